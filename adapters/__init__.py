@@ -1,0 +1,1 @@
+"""One module or folder per outside system. Their private attributes are touched here and nowhere else."""

@@ -1,0 +1,104 @@
+"""A folder of numbered versions, whose `current` link always names a whole checkpoint."""
+
+import fcntl
+import os
+import re
+import shutil
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import wait
+from pathlib import Path
+
+import torch
+
+from fp8sync.adapters.checkpoint.writer import SHARD_BYTES, Blueprint, flush
+from fp8sync.bridge.errors import InputError
+from fp8sync.bridge.formats import TensorSpec
+from fp8sync.bridge.interfaces import Pulse, Sink
+from fp8sync.bridge.layout import Layout
+from fp8sync.bridge.talk import background
+
+_VERSION = re.compile(r"version-(\d{6,})")
+_PARTIAL, _NEXT_LINK, _LOCK = ".fp8sync-partial", ".fp8sync-next", ".fp8sync-lock"
+
+
+class CheckpointSink(Sink):
+    """Stores each version unchanged under `folder`, and keeps the newest `keep`. `close()` frees the folder's lock."""
+
+    keeps_files = True
+    in_place = False
+
+    def __init__(self, folder: str | os.PathLike[str], *, keep: int = 2, shard_bytes: int = SHARD_BYTES) -> None:
+        if keep < 1:
+            raise InputError(f"at least one version must be kept, not {keep}")
+        self.folder, self._keep, self._shard_bytes = Path(folder).absolute(), keep, shard_bytes
+        self.current, self._partial = self.folder / "current", self.folder / _PARTIAL
+        self._buffers: list[torch.Tensor] = []
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            self._lock = (self.folder / _LOCK).open("a")
+        except OSError as error:
+            raise InputError(f"cannot store versions in {folder}: {error.strerror}") from None
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self.version = self._read_version()
+        except (OSError, InputError) as error:
+            self.close()
+            raise error if isinstance(error, InputError) else InputError(f"another receiver uses {folder}") from None
+        self.abort()
+
+    def _read_version(self) -> int:
+        if not os.path.lexists(self.current):
+            return max(self._stored(), default=0)
+        match = self.current.is_symlink() and _VERSION.fullmatch(os.readlink(self.current))
+        if not match or not self.current.is_dir():
+            raise InputError(f"{self.current} is not a link to a version that fp8sync stored: move it away")
+        return int(match[1])
+
+    def _stored(self) -> dict[int, Path]:
+        return {int(match[1]): path for path in self.folder.iterdir() if (match := _VERSION.fullmatch(path.name))}
+
+    def layout(self, offered: Sequence[TensorSpec], pulse: Pulse) -> Layout:
+        self._blueprint = Blueprint(offered, self._shard_bytes)
+        self._blueprint.require_room(self.folder)
+        return Layout(self._blueprint.held, lambda: self._buffers, self.device)
+
+    def begin(self, files: Mapping[str, bytes], pulse: Pulse) -> None:
+        self._pulse = pulse
+        try:
+            self._partial.mkdir()
+            self._blueprint.create(self._partial, files, pulse)
+            self._buffers = self._blueprint.map(self._partial)
+        except BaseException:
+            self.abort()
+            raise
+
+    def finish(self, pulse: Pulse) -> None:
+        self._buffers = []
+        _patiently(lambda: flush(*self._partial.iterdir(), self._partial), pulse)
+
+    def commit(self, version: int) -> None:
+        target, link = self.folder / f"version-{version:06}", self.folder / _NEXT_LINK
+        shutil.rmtree(target, ignore_errors=True)  # left by a crash just before the link was swapped
+        link.unlink(missing_ok=True)
+        link.symlink_to(target.name)
+        self._partial.rename(target)
+        link.replace(self.current)
+        self.version = version
+        flush(self.folder)
+        older = [path for number, path in sorted(self._stored().items(), reverse=True) if number <= version]
+        _patiently(lambda: [shutil.rmtree(path, ignore_errors=True) for path in older[self._keep :]], self._pulse)
+
+    def abort(self) -> None:
+        self._buffers = []
+        shutil.rmtree(self._partial, ignore_errors=True)
+
+    def close(self) -> None:
+        self._lock.close()
+
+
+def _patiently(work: Callable[[], object], pulse: Pulse) -> None:
+    """A disk may take longer than the sender's timeout."""
+    future = background(work)
+    while not wait([future], 0.1).done:
+        pulse()
+    future.result()

@@ -1,0 +1,141 @@
+"""Reading a Hugging Face `config.json`, in the spellings that people have."""
+
+import fnmatch
+import json
+import os
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from fp8sync.adapters.pairing import unsupported
+from fp8sync.bridge.errors import InputError
+from fp8sync.bridge.formats import BLOCK
+
+_IGNORE_KEYS = ("ignored_layers", "modules_to_not_convert", "ignore")
+_FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
+_FUSED["fused_qkv_a_proj"] = ("q_a_proj", "kv_a_proj_with_mqa")
+FUSED_INTO = {part: fused for fused, parts in _FUSED.items() for part in parts}
+"""The linear layers that Megatron or vLLM joins into one parameter."""
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise InputError(f"{path} must hold a JSON object")
+    return value
+
+
+class IgnoreList:
+    """Modules that stay unquantized. An entry is a module, its parent, its last parts, a glob, or `re:` and a regex."""
+
+    def __init__(self, entries: Iterable[str] = ()) -> None:
+        self.entries = list(entries)
+        self._plain = {entry.removesuffix(".weight").rstrip(".") for entry in self.entries}
+        patterns = [entry[3:] for entry in self.entries if entry.startswith("re:")]
+        patterns += [fnmatch.translate(entry) for entry in self.entries if "*" in entry and not entry.startswith("re:")]
+        try:
+            self._patterns = [re.compile(pattern) for pattern in patterns]
+        except re.error as error:
+            raise InputError(f"the ignore list's pattern {error.pattern!r} is invalid: {error}") from None
+
+    def __contains__(self, module: str) -> bool:
+        if not self.entries:
+            return False
+        *parents, last = module.split(".")
+        for parts in ([*parents, last], *([[*parents, FUSED_INTO[last]]] if last in FUSED_INTO else [])):
+            spans = (".".join(parts[a:b]) for a in range(len(parts)) for b in range(a + 1, len(parts) + 1))
+            if not self._plain.isdisjoint(spans) or any(pattern.match(".".join(parts)) for pattern in self._patterns):
+                return True
+        return False
+
+
+class ModelConfig:
+    """The language model's settings, also where they are nested under `text_config`."""
+
+    def __init__(self, raw: Mapping[str, Any], where: str = "the config") -> None:
+        self.raw, self._where = raw, where
+        nested = raw.get("text_config")
+        self._text = {**raw, **nested} if isinstance(nested, dict) else raw
+        self.model_type = str(self._text.get("model_type") or "")
+        quantization = raw.get("quantization_config") or self._text.get("quantization_config") or {}
+        if not isinstance(quantization, dict):
+            raise InputError(f"{where}: quantization_config must be an object")
+        if quantization and (scheme := _foreign_scheme(quantization)):
+            raise unsupported(f"the model of {where}", scheme)
+        self.quantized = bool(quantization)
+        self.power_of_two = quantization.get("scale_fmt") == "ue8m0"
+        lists = [quantization.get(key) or [] for key in _IGNORE_KEYS]
+        if not all(isinstance(names, list) and all(isinstance(name, str) for name in names) for names in lists):
+            raise InputError(f"{where}: the ignore list must be a list of module names")
+        self.ignored = IgnoreList(dict.fromkeys(name for names in lists for name in names))
+
+    @classmethod
+    def read(cls, location: str | os.PathLike[str]) -> "ModelConfig":
+        """`location` is a model's folder, or its `config.json`."""
+        path = Path(location) if Path(location).is_file() else Path(location, "config.json")
+        return cls(read_json(path), str(path))
+
+    def get(self, key: str, default: Any = None) -> Any:
+        value = self._text.get(key)
+        return default if value is None else value
+
+    def count(self, *keys: str, default: int | None = None, least: int = 1) -> int:
+        """The first of `keys` that is set."""
+        key = next((key for key in keys if self.get(key) is not None), keys[0])
+        value = self.get(key, default)
+        if value is None:
+            raise InputError(f"{self._where} has no {key}")
+        if isinstance(value, bool) or not isinstance(value, int | float) or not least <= value < 1 << 31 or value % 1:
+            raise InputError(f"{self._where}: {key} must be a whole number from {least} up, not {value!r}")
+        return int(value)
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        value = self.get(key, default)
+        if value not in (True, False):
+            raise InputError(f"{self._where}: {key} must be true or false, not {value!r}")
+        return bool(value)
+
+
+def _foreign_scheme(quantization: dict[str, Any]) -> str | None:
+    """The name of the scheme, unless it is E4M3 in 128x128 blocks."""
+    method = str(quantization.get("quant_method", "")).lower()
+    if method == "compressed-tensors":
+        groups = quantization.get("config_groups")
+        schemes = [_compressed_scheme(group) for group in groups.values()] if isinstance(groups, dict) else []
+        return next(filter(None, schemes), None if schemes else "compressed-tensors with no config_groups")
+    if method != "fp8":
+        algorithm = str(quantization.get("quant_algo") or method or "an unnamed quant_method")
+        return algorithm.upper() if "fp" in algorithm.lower() else algorithm
+    if "e5m2" in str(quantization.get("fmt")).lower():
+        return "E5M2"
+    if "fp4" in str(quantization.get("store_dtype") or quantization.get("expert_dtype")).lower():
+        return "MXFP4"
+    return _block_scheme(quantization.get("weight_block_size"))
+
+
+def _compressed_scheme(group: object) -> str | None:
+    weights = group.get("weights") if isinstance(group, dict) else None
+    if not isinstance(weights, dict):
+        return "compressed-tensors with no weight scheme"
+    kind, bits, size = weights.get("type"), weights.get("num_bits"), weights.get("group_size")
+    if (kind, bits) == ("float", 4):
+        return "MXFP4" if size == 32 else "NVFP4"
+    if (kind, bits) != ("float", 8):
+        return f"{kind}{bits}"
+    if weights.get("strategy") == "channel":
+        return "per-channel FP8"
+    return _block_scheme([1, size] if size else weights.get("block_structure"))
+
+
+def _block_scheme(block: object) -> str | None:
+    if block is None:
+        return "per-tensor FP8"
+    if block in ([BLOCK, BLOCK], f"{BLOCK}x{BLOCK}"):
+        return None
+    return "MXFP8" if block == [1, 32] else f"FP8 in {'x'.join(map(str, block)) if isinstance(block, list) else block} blocks"

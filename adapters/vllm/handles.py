@@ -1,0 +1,167 @@
+"""The trainer's handles on a vLLM engine: a server, an in-process `LLM`, or a Ray actor."""
+
+import abc
+import dataclasses
+import http.client
+import json
+import time
+from typing import Any
+from urllib.parse import urlsplit
+
+from fp8sync.adapters.vllm.rendezvous import Call, roll_call
+from fp8sync.bridge.errors import InputError, PeerError, SyncError, SyncTimeout
+from fp8sync.bridge.interfaces import Engine, InFlight
+from fp8sync.bridge.messages import MAX_TIMEOUT, Link
+from fp8sync.transport.address import Network
+
+_RPC = "init_weight_transfer_engine"  # unlike update_weights, it opens no session that a dead trainer could leave
+_HOW_TO_START = """start vLLM with VLLM_SERVER_DEV_MODE=1 and --weight-transfer-config '{"backend":"fp8sync"}'"""
+
+
+class _Vllm(Engine):
+    """`reload` takes vLLM's own reload even where writing in place is known to be right."""
+
+    def __init__(self, name: str, link: Link | None, reload: bool) -> None:
+        self.name, self.link, self._reload = name, link, reload
+        self._multimodal = False
+
+    @abc.abstractmethod
+    def _rpc(self, info: dict[str, Any], timeout: float) -> None: ...
+
+    def locate(self, network: Network, timeout: float) -> list[str]:
+        workers = roll_call(lambda call: self._rpc(dataclasses.asdict(call), timeout), network, timeout, self._reload)
+        self._multimodal = any(worker.multimodal for worker in workers)
+        return [worker.address for worker in workers]
+
+    def lend(self, loan: str) -> None:
+        self._rpc(dataclasses.asdict(Call(loan=loan)), MAX_TIMEOUT)
+
+
+def _require_cleared(cleared: object) -> None:
+    if cleared is False:
+        raise SyncError("vLLM could not clear its prefix cache, because requests still hold blocks of it")
+
+
+class VllmServer(_Vllm):
+    """A `vllm serve` process."""
+
+    def __init__(self, url: str, *, api_key: str | None = None, link: Link | None = None, reload: bool = False) -> None:
+        try:
+            parts = urlsplit(url)
+            self._host, self._port = parts.hostname or "", parts.port
+        except ValueError:
+            self._host = ""
+        if not self._host or parts.scheme not in ("http", "https"):
+            raise InputError(f"{url!r} is not a server's URL, such as http://127.0.0.1:8000")
+        super().__init__(url, link, reload)
+        self._connection = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
+        self._root = parts.path.rstrip("/").removesuffix("/v1")
+        self._headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {api_key}"} if api_key else {})
+
+    def _request(self, method: str, route: str, timeout: float, body: object = None) -> dict[str, Any]:
+        connection = self._connection(self._host, self._port, timeout=timeout)
+        try:
+            connection.request(method, self._root + route, body and json.dumps(body).encode(), self._headers)  # type: ignore[arg-type]
+            response = connection.getresponse()
+            text = response.read(1 << 16).decode(errors="replace")
+        except TimeoutError:
+            raise SyncTimeout(f"{self.name} timed out: no answer to {route} for {timeout:g} s") from None
+        except (OSError, http.client.HTTPException) as error:
+            raise PeerError(f"cannot reach {self.name}: {error}") from error
+        finally:
+            connection.close()
+        if response.status == 404 or (response.status != 200 and "weight_transfer_config" in text):
+            raise InputError(f"{self.name} does not take weights: {_HOW_TO_START}")
+        if response.status != 200:
+            raise PeerError(f"{self.name} answered {route} with {response.status}: {text[:500]}")
+        try:
+            return dict(json.loads(text or "{}"))
+        except (ValueError, TypeError):
+            raise PeerError(f"{self.name} is not a vLLM server: it answered {route} with {text[:80]!r}") from None
+
+    def locate(self, network: Network, timeout: float) -> list[str]:
+        deadline = time.monotonic() + timeout
+        while True:  # a server that is still starting refuses connections
+            try:
+                return super().locate(network, max(deadline - time.monotonic(), timeout / 4))
+            except PeerError as error:
+                if not isinstance(error.__cause__, ConnectionRefusedError) or time.monotonic() + 0.2 > deadline:
+                    raise
+            time.sleep(0.2)
+
+    def _rpc(self, info: dict[str, Any], timeout: float) -> None:
+        self._request("POST", f"/{_RPC}", timeout, {"init_info": info})
+
+    def is_running(self, timeout: float) -> bool:
+        return not self._request("GET", "/is_paused", timeout).get("is_paused")
+
+    def pause(self, running: bool, in_flight: InFlight, timeout: float) -> None:
+        # Sleep level 0 only pauses the scheduler. Unlike /pause it has no fixed delay, and queues new requests.
+        if running:
+            self._request("POST", f"/sleep?level=0&mode={in_flight}", timeout)
+        reset = self._request("POST", "/reset_prefix_cache?reset_running_requests=true&reset_external=true", timeout)
+        _require_cleared(reset.get("success"))
+        if self._multimodal:
+            self._request("POST", "/reset_encoder_cache", timeout)
+
+    def resume(self, timeout: float) -> None:
+        self._request("POST", "/wake_up?tags=scheduling", timeout)
+
+
+class VllmLLM(_Vllm):
+    """A `vllm.LLM` in this process. It cannot pause: sync between `generate()` calls."""
+
+    def __init__(self, llm: Any, *, link: Link | None = None, reload: bool = False) -> None:
+        super().__init__(f"LLM at {id(llm):#x}", link, reload)
+        self._llm = llm
+
+    def _rpc(self, info: dict[str, Any], timeout: float) -> None:
+        self._llm.collective_rpc(_RPC, kwargs={"init_info": info})
+
+    def pause(self, running: bool, in_flight: InFlight, timeout: float) -> None:
+        _require_cleared(self._llm.reset_prefix_cache(reset_connector=True))
+        if self._multimodal:
+            self._llm.llm_engine.reset_encoder_cache()
+
+
+class VllmActor(_Vllm):
+    """A Ray actor with the methods of `vllm.LLM` or `AsyncLLM`.
+
+    It needs `collective_rpc` and `reset_prefix_cache`. If it also has `is_paused`, `pause_generation` and
+    `resume_generation`, it may serve requests all along.
+    """
+
+    def __init__(self, actor: Any, *, link: Link | None = None, reload: bool = False) -> None:
+        if missing := [method for method in ("collective_rpc", "reset_prefix_cache") if not hasattr(actor, method)]:
+            raise InputError(f"{actor!r} has no method {' or '.join(missing)}")
+        super().__init__(repr(actor), link, reload)
+        self._actor = actor
+        self._pauses = all(hasattr(actor, m) for m in ("is_paused", "pause_generation", "resume_generation"))
+
+    def _call(self, method: str, timeout: float, *arguments: object, **keywords: object) -> Any:
+        import ray
+
+        try:
+            return ray.get(getattr(self._actor, method).remote(*arguments, **keywords), timeout=timeout)
+        except ray.exceptions.GetTimeoutError:
+            raise SyncTimeout(f"{self.name} timed out: no answer to {method} for {timeout:g} s") from None
+        except ray.exceptions.RayError as error:
+            raise PeerError(f"{self.name} failed in {method}: {error}") from None
+
+    def _rpc(self, info: dict[str, Any], timeout: float) -> None:
+        self._call("collective_rpc", timeout, _RPC, kwargs={"init_info": info})
+
+    def is_running(self, timeout: float) -> bool:
+        return not (self._pauses and self._call("is_paused", timeout))
+
+    def pause(self, running: bool, in_flight: InFlight, timeout: float) -> None:
+        if running and self._pauses:
+            self._call("pause_generation", timeout, mode=in_flight, clear_cache=True)
+        else:
+            _require_cleared(self._call("reset_prefix_cache", timeout))
+
+    def resume(self, timeout: float) -> None:
+        if self._pauses:
+            self._call("resume_generation", timeout)
+        else:  # a generate() call may have slipped in between the pause and the write
+            _require_cleared(self._call("reset_prefix_cache", timeout))

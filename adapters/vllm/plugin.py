@@ -1,0 +1,76 @@
+"""The weight-transfer engine that vLLM makes in each worker."""
+
+import logging
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from vllm.distributed.weight_transfer import WeightTransferEngine
+
+from fp8sync.adapters.vllm.rendezvous import Announcement, Call, announce
+from fp8sync.adapters.vllm.sink import VllmSink
+from fp8sync.bridge.errors import Failure
+from fp8sync.bridge.receiver import Receiver
+from fp8sync.transport.address import Network, any_port, facing
+
+log = logging.getLogger("fp8sync")
+
+
+@dataclass
+class _NoUpdate:
+    pass
+
+
+class Fp8SyncEngine(WeightTransferEngine):
+    """Runs a receiver on a thread of its own, from the first call on. vLLM's update sessions are not used."""
+
+    init_info_cls = Call
+    update_info_cls = _NoUpdate
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self._sink = VllmSink(self.model, self.vllm_config, self.device)
+        self._receiver: Receiver | None = None
+
+    def init_transfer_engine(self, call: Call) -> None:
+        """Never raises: after a worker's error, vLLM would read its stale replies."""
+        try:
+            if not call.loan:
+                self._call_back(call)
+            elif self._receiver:
+                self._receiver.lend(call.loan)
+        except Exception as error:
+            log.error("cannot answer the trainer: %s", error)
+
+    def _call_back(self, call: Call) -> None:
+        parallel, network = self.parallel_config, Network()
+        rank = parallel.data_parallel_index * parallel.world_size + parallel.rank
+        address, failure = "", None
+        try:
+            self._sink.always_reload = call.reload
+            if self._receiver is None:
+                host = os.environ.get("FP8SYNC_WORKER_HOST") or facing(call.rendezvous)
+                self._receiver = Receiver(self._sink, any_port(host), network=network, borrows=True).start()
+            address = self._receiver.address
+        except Exception as error:
+            failure = Failure.of(error)
+        multimodal = self.model_config.is_multimodal_model
+        announce(call, Announcement(call.token, rank, parallel.world_size, address, multimodal, failure), network)
+
+    def start_weight_update(self) -> None:
+        pass
+
+    def receive_weights(self, update_info: _NoUpdate) -> None:
+        raise RuntimeError("the fp8sync back end takes weights from Bridge.sync() or `fp8sync send` only")
+
+    def finish_weight_update(self) -> None:
+        pass
+
+    @staticmethod
+    def trainer_send_weights(*_: object, **__: object) -> None:
+        raise RuntimeError("the fp8sync back end takes weights from Bridge.sync() or `fp8sync send` only")
+
+    def shutdown(self) -> None:
+        if self._receiver and self._receiver.status.whole:  # one that is not must go on saying so
+            self._receiver.close()
+            self._receiver = None

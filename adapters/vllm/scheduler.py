@@ -1,0 +1,49 @@
+"""A scheduler, for vLLM's `--scheduler-cls`, that runs nothing on partly written weights, whoever resumes it."""
+
+from typing import Any
+
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.interface import PauseState
+from vllm.v1.core.sched.scheduler import Scheduler
+
+from fp8sync.adapters.vllm.marker import Marker, path_for
+
+
+class GuardedScheduler(Scheduler):
+    """Requests wait, and run once a sync has healed the engine. Otherwise it is the scheduler that vLLM would pick."""
+
+    def __new__(cls, vllm_config: Any, *_: Any, **__: Any) -> "GuardedScheduler":
+        return super().__new__(_GuardedAsyncScheduler if vllm_config.scheduler_config.async_scheduling else cls)
+
+    def __init__(self, vllm_config: Any, *arguments: Any, **keywords: Any) -> None:
+        self._marker_path = path_for(vllm_config)
+        self._marker = Marker(self._marker_path, create=True)
+        super().__init__(vllm_config, *arguments, **keywords)
+
+    @property
+    def _pause_state(self) -> PauseState:
+        """What the scheduler obeys."""
+        return PauseState.PAUSED_ALL if self._marker.dirty else self._asked
+
+    @_pause_state.setter
+    def _pause_state(self, state: PauseState) -> None:
+        self._asked = state
+
+    @property
+    def pause_state(self) -> PauseState:
+        """What it reports: the state that it returns to."""
+        return self._asked
+
+    def schedule(self, *arguments: Any, **keywords: Any) -> Any:
+        # A sync clears the cache as it pauses, but a resume by someone else may have filled it before the write.
+        if self._marker.take_change():
+            self.reset_prefix_cache(reset_running_requests=True)
+        return super().schedule(*arguments, **keywords)
+
+    def shutdown(self) -> None:
+        self._marker_path.unlink(missing_ok=True)
+        super().shutdown()
+
+
+class _GuardedAsyncScheduler(GuardedScheduler, AsyncScheduler):
+    pass

@@ -1,0 +1,99 @@
+"""One vLLM worker's model as a sink."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from vllm.config import set_current_vllm_config
+
+from fp8sync.adapters.vllm import SCHEDULER
+from fp8sync.adapters.vllm.binding import NotInPlace, bind, require_complete
+from fp8sync.adapters.vllm.derived import Derived
+from fp8sync.adapters.vllm.kernels import SAFE_FLAGS
+from fp8sync.adapters.vllm.marker import Marker, path_for
+from fp8sync.adapters.vllm.reloading import reload_layout, run_reload
+from fp8sync.adapters.vllm.trace import Trace
+from fp8sync.bridge import kernels
+from fp8sync.bridge.errors import RefusedError
+from fp8sync.bridge.formats import TensorSpec
+from fp8sync.bridge.interfaces import Pulse, Sink
+from fp8sync.bridge.layout import Layout
+from fp8sync.transport import cuda_ipc
+
+
+class VllmSink(Sink):
+    def __init__(self, model: Any, vllm_config: Any, device: torch.device) -> None:
+        self.device, self.always_reload = torch.empty(0, device=device).device, False
+        self._model, self._config = model, vllm_config
+        self._marker: Marker | None = None
+        self._derived: Derived | None = None  # None on the reload path
+        self._planned_for: object = None
+
+    def layout(self, offered: Sequence[TensorSpec], pulse: Pulse) -> Layout:
+        if self._planned_for != (offered, self.always_reload):  # a restarted trainer offers the same again
+            self._planned_for = None
+            self._require_supported()
+            with set_current_vllm_config(self._config):
+                self._layout = self._plan(offered, pulse)
+            self._planned_for = offered, self.always_reload
+        return self._layout
+
+    def _require_supported(self) -> None:
+        config, offload = self._config, self._config.offload_config
+        for flag, used in (
+            ("--enable-lora", config.lora_config is not None),
+            ("--enable-eplb", config.parallel_config.enable_eplb),
+            ("--cpu-offload-gb or --offload-group-size", offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size),
+        ):  # fmt: skip
+            if used:
+                raise RefusedError(f"the engine moves its weights about: start it without {flag}")
+
+    def _plan(self, offered: Sequence[TensorSpec], pulse: Pulse) -> Layout:
+        trace = Trace(self._model, offered, pulse)
+        try:
+            layout, reason = bind(trace, self.device), "it was asked for" if self.always_reload else None
+        except NotInPlace as obstacle:
+            reason = f"{obstacle} ({SAFE_FLAGS} are written in place)"
+        notes = require_complete(trace, dummy=self._config.load_config.load_format == "dummy")
+        if reason is None:
+            self._derived = Derived(self._model, trace, self._config.model_config.dtype)
+        else:
+            layout, self._derived = reload_layout(trace, offered, self.device), None
+            notes.append(f"syncs go through vLLM's own reload, which is slow and may re-encode values: {reason}")
+        with contextlib.suppress(FileNotFoundError):
+            self._marker = self._marker or Marker(path_for(self._config), create=False)
+        if self._marker is None and self._config.parallel_config.rank == 0:
+            notes.append(f"without --scheduler-cls {SCHEDULER}, a resume can make it serve a partly written model")
+        if getattr(self._config.speculative_config, "draft_model_config", None) is not None:
+            notes.append("its draft model is left out: it keeps the weights that it does not share with the target")
+        layout.notes += notes
+        return layout
+
+    def begin(self, files: Mapping[str, bytes], pulse: Pulse) -> None:
+        if self._asleep():
+            raise RefusedError('the engine\'s weights are asleep: call wake_up(tags=["weights"]) before syncing')
+        if self._derived:
+            self._derived.require_attached()
+        if self._marker:
+            self._marker.mark()
+
+    def _asleep(self) -> bool:
+        """A sleeping engine keeps its addresses but has no memory behind them; a write would kill it."""
+        if self.device.type != "cuda" or not self._config.model_config.enable_sleep_mode:
+            return False
+        return not cuda_ipc.is_mapped(next(self._model.parameters()).data_ptr())
+
+    def finish(self, pulse: Pulse) -> None:
+        with set_current_vllm_config(self._config):
+            if self._derived:
+                with torch.inference_mode():
+                    self._derived.refresh()
+            else:
+                kernels.synchronize(self.device)
+                run_reload(self._model, self._config.model_config, self._layout, pulse)
+
+    def commit(self, version: int) -> None:
+        if self._marker:
+            self._marker.clear()
+        super().commit(version)

@@ -1,0 +1,52 @@
+"""A full-size Megatron model and vLLM servers with random weights, so that nothing is downloaded."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fp8sync.adapters.checkpoint.writer import Blueprint
+from fp8sync.adapters.models import families, shapes
+from fp8sync.adapters.models.quantization import quantization_config
+from fp8sync.bridge.formats import BF16, TensorSpec
+from tests.stack.engines import Server
+
+
+def write_empty_checkpoint(shape: str, folder: Path) -> None:
+    """A sparse file: Megatron-Bridge's FP8 export insists on a checkpoint, but reads only its names."""
+    specs = families.describe(shapes.named(shape)).specs
+    blueprint = Blueprint([TensorSpec(spec.name, spec.shape, BF16) for spec in specs], shard_bytes=1 << 60)
+    (folder / "config.json").write_text(json.dumps(shapes.SHAPES[shape] | {"rms_norm_eps": 1e-6, "hidden_act": "silu"}))
+    (folder / blueprint.names[0]).write_bytes(blueprint.headers[0])
+    os.truncate(folder / blueprint.names[0], blueprint.sizes[0])
+
+
+def start_server(shape: str, folder: Path, **changes: Any) -> Server:
+    config = quantization_config(families.describe(shapes.named(shape)).specs)
+    settings = {"enforce_eager": True, "compilation_config": None, "kv_cache_memory_bytes": 1 << 28}
+    settings |= {"linear_backend": "cutlass", "moe_backend": "triton"}
+    return Server(folder, config, **settings | changes)
+
+
+def build_trainer(folder: Path, *, fp8_param: bool) -> tuple[Any, list[torch.nn.Module]]:
+    """With no DDP and no optimizer, which would not fit. Each parameter is then an allocation of its own."""
+    from megatron.bridge import AutoBridge
+    from megatron.core import parallel_state
+    from megatron.core.tensor_parallel.random import model_parallel_cuda_manual_seed
+    from megatron.core.transformer.enums import AttnBackend
+
+    if not torch.distributed.is_initialized():
+        torch.cuda.set_device(0)
+        torch.distributed.init_process_group("nccl", f"file://{folder}/rendezvous", rank=0, world_size=1)
+        parallel_state.initialize_model_parallel(create_gloo_process_groups=False)
+        model_parallel_cuda_manual_seed(0)
+    bridge = AutoBridge.from_hf_pretrained(str(folder))
+    provider = bridge.to_megatron_provider(load_weights=False)
+    provider.fp8, provider.fp8_recipe, provider.fp8_param = "e4m3", "blockwise", fp8_param
+    provider.attention_backend, provider.gradient_accumulation_fusion = AttnBackend.unfused, False
+    provider.masked_softmax_fusion = provider.cross_entropy_loss_fusion = provider.moe_permute_fusion = False
+    provider.finalize()
+    with torch.no_grad():
+        return bridge, provider.provide_distributed_model(wrap_with_ddp=False)

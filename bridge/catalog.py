@@ -1,0 +1,105 @@
+"""What the trainer offers: each region once, with the rank that sends it."""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import msgspec
+
+from fp8sync.bridge.errors import InputError, RefusedError
+from fp8sync.bridge.formats import BLOCK, Box, Grid, Region, TensorSpec
+
+MAX_TENSORS = 1 << 20
+MAX_SHARES = 1 << 22
+MAX_TOTAL_BYTES = 2 << 40
+MAX_NAME_LENGTH = 1024
+_SHARES_PER_REPLICA = 16  # no share outweighs this fraction of a replica's fair load, where blocks allow
+
+
+class Share(msgspec.Struct, frozen=True, array_like=True):
+    box: Box
+    grid: Grid
+    holders: int  # an index into Catalog.groups
+    sender: int
+
+
+class Entry(msgspec.Struct, frozen=True, array_like=True):
+    spec: TensorSpec
+    shares: list[Share]
+
+
+class Catalog(msgspec.Struct, frozen=True):
+    entries: list[Entry]
+    groups: list[tuple[int, ...]]  # sets of ranks that hold the same bytes
+
+    def validate(self, senders: int) -> None:
+        """Refuse a peer's catalog that is inconsistent or over a limit."""
+        specs = [entry.spec for entry in self.entries]
+        for what, amount, limit in (
+            ("tensors", len(specs), MAX_TENSORS),
+            ("regions", sum(len(entry.shares) for entry in self.entries), MAX_SHARES),
+            ("bytes", sum(spec.nbytes for spec in specs), MAX_TOTAL_BYTES),
+            ("characters in a name", max((len(spec.name + spec.scale_suffix) for spec in specs), default=0), MAX_NAME_LENGTH),
+        ):  # fmt: skip
+            if amount > limit:
+                raise RefusedError(f"the sender offers {amount:,} {what}; the limit is {limit:,}")
+        names = [spec.name for spec in specs] + [spec.name + spec.scale_suffix for spec in specs if spec.format.block]
+        if len(set(names)) != len(names):
+            raise RefusedError("the sender offers two tensors under one name")
+        if any(not 0 <= rank < senders for group in self.groups for rank in group):
+            raise RefusedError("the offer names a rank that does not exist")
+        for entry in self.entries:
+            whole = entry.spec.box
+            for share in entry.shares:
+                inside = share.box.overlap(whole) == share.box and all(0 <= n < BLOCK for n in share.grid)
+                if not (inside and 0 <= share.holders < len(self.groups) and 0 <= share.sender < senders):
+                    raise RefusedError(f"the offer of {entry.spec.name} is malformed")
+
+
+def build_catalog(manifests: Sequence[Sequence[Region]]) -> Catalog:
+    """Merge the regions of all trainer ranks, and deal out those with replicas so that ranks send equal bytes."""
+    specs: dict[str, TensorSpec] = {}
+    holders: dict[tuple[str, Box, Grid], list[int]] = defaultdict(list)
+    for rank, regions in enumerate(manifests):
+        for region in regions:
+            spec = region.spec
+            if (known := specs.setdefault(spec.name, spec)) != spec:
+                raise InputError(
+                    f"trainer ranks disagree on {spec.name}: "
+                    f"{list(known.shape)} {known.format} against {list(spec.shape)} {spec.format}"
+                )
+            if region.box.rows and region.box.cols:
+                ranks = holders[spec.name, region.box, region.grid]
+                if not ranks or ranks[-1] != rank:
+                    ranks.append(rank)
+    groups: dict[tuple[int, ...], list[Region]] = defaultdict(list)
+    for (name, box, grid), ranks in holders.items():
+        groups[tuple(ranks)].append(Region(specs[name], box, grid))
+
+    entries = {name: Entry(spec, []) for name, spec in specs.items()}
+    loads = [0] * len(manifests)
+    order = sorted(groups, key=len)  # the ranks with least choice are loaded first
+    for index, group in enumerate(order):
+        queue = [(loads[rank], rank) for rank in group]
+        heapq.heapify(queue)
+        for size, region, box in sorted(_portions(groups[group], len(group)), key=lambda portion: -portion[0]):
+            rank = queue[0][1]
+            loads[rank] += size
+            heapq.heapreplace(queue, (loads[rank], rank))
+            entries[region.spec.name].shares.append(Share(box, region.grid, index, rank))
+    return Catalog(list(entries.values()), order)
+
+
+def _portions(regions: list[Region], replicas: int) -> Iterator[tuple[int, Region, Box]]:
+    """Cut large regions between blocks, so that they can be dealt out evenly."""
+    sizes = [region.box.nbytes(region.spec.format) for region in regions]
+    largest = max(1, sum(sizes) // (replicas * _SHARES_PER_REPLICA))
+    for region, size in zip(regions, sizes, strict=True):
+        box = region.box
+        if replicas == 1 or size <= largest:
+            yield size, region, box
+            continue
+        step = max(1, box.rows * largest // size // BLOCK) * BLOCK
+        for top in range(box.top - box.top % BLOCK, box.bottom, step):
+            part = Box(max(top, box.top), box.left, min(top + step, box.bottom), box.right)
+            yield part.nbytes(region.spec.format), region, part

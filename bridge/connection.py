@@ -1,0 +1,101 @@
+"""One trainer rank's connection to one engine: its channels, routes and links."""
+
+from collections.abc import Callable, Sequence
+
+import msgspec
+
+from fp8sync.bridge import messages as m
+from fp8sync.bridge.errors import SyncError
+from fp8sync.bridge.links.direct import Exporter, grant_locally
+from fp8sync.bridge.links.framed import Packer
+from fp8sync.bridge.options import Options
+from fp8sync.bridge.route import Route
+from fp8sync.bridge.talk import Peer, Talk
+from fp8sync.transport.errors import TransportError
+
+
+class Endpoint(msgspec.Struct, frozen=True):
+    """One receiver. The mappings are by trainer rank, and hold only the ranks that send to it."""
+
+    address: str
+    links: dict[int, m.Link]
+    inflows: dict[int, int]
+    twins: str
+
+
+class Wiring(msgspec.Struct, frozen=True):
+    """What the first rank has agreed with an engine, as told to all ranks."""
+
+    session: str
+    endpoints: list[Endpoint]
+    converted: dict[str, str]
+    left_out: tuple[str, ...]
+    notes: tuple[str, ...]
+
+
+class Outlet:
+    """This rank's route to one receiver."""
+
+    def __init__(self, peer: Peer, link: m.Link, route: Route, window: int) -> None:
+        self.peer, self.link, self.route, self._window = peer, link, route, window
+        self.exporter = Exporter()
+        self._packer: Packer | None = None
+
+    def send(self, share: int, sent: Callable[[int], None]) -> Talk[int]:
+        """Returns the payload's size. `share` is this outlet's part of the rank's staging memory."""
+        tiles = self.route.tiles
+        if self.link == "local":
+            yield from grant_locally(self.peer, self.route)
+        elif self.link == "cuda_ipc" and (grant := self.exporter.grant(self.route.table)):
+            yield from self.peer.do(grant)
+        else:
+            self._packer = self._packer or Packer(self.link, tiles, min(share, self._window))
+            yield from self._packer.send(self.peer, self.route, sent)
+            return tiles.nbytes
+        sent(tiles.stream_bytes)
+        return tiles.nbytes
+
+    def seal(self) -> Talk[None]:
+        yield from self.peer.do(m.Seal(self.route.digests))
+
+    def unmap(self) -> Talk[None]:
+        self.exporter.forget()
+        yield from self.peer.do(m.Unmap())
+
+    def close(self) -> None:
+        if self._packer:
+            self._packer.close()
+
+
+class Connection:
+    """`peers` are the first rank's open channels; other ranks open their own, to the receivers that they serve."""
+
+    def __init__(self, wiring: Wiring, rank: int, peers: Sequence[Peer]) -> None:
+        self.wiring, self._rank = wiring, rank
+        self.peers = dict(enumerate(peers))
+        self.outlets: dict[int, Outlet] = {}
+
+    def join(self, options: Options, route_for: Callable[[list[m.Piece]], Route]) -> Talk[None]:
+        def join_one(index: int, endpoint: Endpoint) -> Talk[None]:
+            if index not in self.peers:
+                self.peers[index] = Peer(endpoint.address, options.network, options.timeout)
+            peer = self.peers[index]
+            wanted = yield from peer.ask(m.Join(self.wiring.session, self._rank), m.Wanted)
+            self.outlets[index] = Outlet(peer, endpoint.links[self._rank], route_for(wanted.pieces), wanted.window)
+
+        yield [join_one(*item) for item in enumerate(self.wiring.endpoints) if self._rank in item[1].links]
+
+    def is_sound(self) -> bool:
+        """Whether the session has outlasted the time since the last sync."""
+        try:
+            for peer in self.peers.values():
+                peer.require_quiet()
+        except (SyncError, TransportError):
+            return False
+        return True
+
+    def close(self) -> None:
+        for peer in self.peers.values():
+            peer.channel.close()
+        for outlet in self.outlets.values():
+            outlet.close()

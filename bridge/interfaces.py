@@ -1,0 +1,100 @@
+"""What an adapter implements: a source of weights, a sink for them, or a handle on an engine."""
+
+import abc
+from collections.abc import Callable, Mapping, Sequence
+from typing import Literal
+
+import torch
+
+from fp8sync.bridge.formats import TensorSpec
+from fp8sync.bridge.layout import Layout
+from fp8sync.bridge.messages import Link
+from fp8sync.transport.address import Network
+
+Pulse = Callable[[], None]
+"""Call it during long work, as often as you like: it keeps the other side from timing out."""
+InFlight = Literal["keep", "wait", "abort"]
+
+
+class Source(abc.ABC):
+    """One trainer rank's weights."""
+
+    group: "torch.distributed.ProcessGroup | None" = None
+    """All trainer ranks, if there are several. It is used once, to pass on the first rank's address."""
+    power_of_two = True
+    """The kind of scale to use where fp8sync quantizes."""
+
+    @abc.abstractmethod
+    def layout(self) -> Layout:
+        """Called at the start of each sync, on every rank. Return the same object while nothing but values changed."""
+
+    def files(self) -> Mapping[str, bytes]:
+        """Files that belong beside the weights, for receivers that store them."""
+        return {}
+
+
+class Sink(abc.ABC):
+    """One rollout rank's weights. The receiver calls `begin`, writes, then `finish` and `commit`, or `abort`."""
+
+    device = torch.device("cpu")
+    version = 0
+    keeps_files = False
+    in_place = True
+    """Whether writes land on the version in service. If so, it is not whole from `begin` until a `commit`."""
+
+    @abc.abstractmethod
+    def layout(self, offered: Sequence[TensorSpec], pulse: Pulse) -> Layout:
+        """The regions to fill. Changes no weight. Its buffers are asked for only after `begin`."""
+
+    def begin(self, files: Mapping[str, bytes], pulse: Pulse) -> None:  # noqa: B027
+        """Make the buffers writable, or raise. Nothing has been written yet."""
+
+    def finish(self, pulse: Pulse) -> None:  # noqa: B027
+        """Every region is written and verified. Do all that can still fail."""
+
+    def commit(self, version: int) -> None:
+        self.version = version
+
+    def abort(self) -> None:  # noqa: B027
+        """The update that `begin` started will not be committed."""
+
+
+class Engine(abc.ABC):
+    """A handle on one rollout engine, used by the first trainer rank. Each call gets a thread of its own."""
+
+    name: str
+    link: Link | None = None
+    """Overrides the bridge's choice of link for this engine."""
+    networked = False
+    """Whether to use TCP instead of shared memory even on one machine."""
+
+    @abc.abstractmethod
+    def locate(self, network: Network, timeout: float) -> list[str]:
+        """The addresses of the engine's receivers, one per rank."""
+
+    def is_running(self, timeout: float) -> bool:
+        """Whether the engine must be resumed after the update."""
+        return False
+
+    def pause(self, running: bool, in_flight: InFlight, timeout: float) -> None:  # noqa: B027
+        """Stop serving, if `running`, and drop all that was computed from the old weights."""
+
+    def lend(self, loan: str) -> None:  # noqa: B027
+        """Have each rank call `Receiver.lend(loan)` on the thread that runs its model; return when all have."""
+
+    def resume(self, timeout: float) -> None:  # noqa: B027
+        """Undo `pause`."""
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.name!r})"
+
+
+class Remote(Engine):
+    """Standalone receivers, such as `fp8sync receive`. Several addresses are the ranks of one engine."""
+
+    def __init__(self, address: str, *more: str, link: Link | None = None) -> None:
+        self.addresses, self.name, self.link = [address, *more], address, link
+        self.networked = address.startswith("tcp://")
+
+    def locate(self, network: Network, timeout: float) -> list[str]:
+        return self.addresses

@@ -1,0 +1,93 @@
+"""Where a receiver's pieces land, and the conversions that follow for those that cannot land in place."""
+
+from collections import defaultdict
+
+import numpy as np
+import torch
+
+from fp8sync.bridge.formats import BLOCK, DTYPES, Grid, Region
+from fp8sync.bridge.interfaces import Pulse
+from fp8sync.bridge.kernels import blockwise
+from fp8sync.bridge.layout import Arena, Held, Layout, Memory
+from fp8sync.bridge.messages import Piece
+from fp8sync.bridge.planner import Move, Plan, Way
+
+_SCRATCH = -1  # appended to the layout's buffers
+
+
+class Landing:
+    """Exact pieces land in live memory. The rest land in scratch memory as they were sent, until `convert`."""
+
+    def __init__(self, layout: Layout, plan: Plan, power_of_two: bool) -> None:
+        self.layout, self._power_of_two = layout, power_of_two
+        self.wanted: dict[int, list[Piece]] = defaultdict(list)  # by sender
+        self.places: dict[int, list[Held]] = defaultdict(list)
+        self.converted: dict[str, str] = {}
+        self._pending: dict[tuple[int, Way], list[Held]] = defaultdict(list)
+        arena = Arena(_SCRATCH)
+        for move in plan.moves:
+            name = move.piece.spec.name
+            self.wanted[move.sender].append(Piece(name, move.piece.box, move.way is Way.QUANTIZE_AT_SOURCE))
+            self.places[move.sender].append(self._place(move, arena))
+            if move.way is not Way.EXACT:
+                self.converted[name] = move.way.value
+        self._scratch = arena.allocate(layout.device)
+
+    def _place(self, move: Move, arena: Arena) -> Held:
+        live = self.layout.held[move.target].part(move.piece.box)
+        if move.way in (Way.EXACT, Way.QUANTIZE_AT_SOURCE):
+            return live
+        if move.way is Way.WIDEN_SCALES:
+            place = live._replace(spec=move.piece.spec, scale=arena.scales(move.piece))
+        else:
+            place = arena.hold(move.piece)
+        self._pending[move.target, move.way].append(place)
+        return place
+
+    def locate(self) -> Memory:
+        buffers, addresses = self.layout.locate()
+        return Memory([*buffers, self._scratch], np.append(addresses, self._scratch.data_ptr()))
+
+    def convert(self, memory: Memory, pulse: Pulse) -> dict[str, float]:
+        """Fill the regions whose pieces are in scratch memory. Returns the largest change in each re-gridded tensor."""
+        errors: dict[str, float] = {}
+        for (index, way), pieces in self._pending.items():
+            target = self.layout.held[index]
+            if way is Way.WIDEN_SCALES:
+                for piece in pieces:
+                    _views(target.part(piece.box), memory)[1].copy_(_views(piece, memory)[1])
+                continue
+            values, (data, *scales) = _assemble(target.region, pieces, memory), _views(target, memory)
+            if not scales:
+                data.copy_(values)
+            else:
+                data[:], scales[0][:] = blockwise.quantize(values, self._power_of_two, _inset(target))
+            if way is Way.REGRID:
+                error = float((_decode(target, memory) - values).abs().max())
+                errors[target.spec.name] = max(error, errors.get(target.spec.name, 0.0))
+            pulse()
+        return errors
+
+
+def _views(held: Held, memory: Memory) -> list[torch.Tensor]:
+    return [plane.view(memory.buffers) for plane in held.planes()]
+
+
+def _inset(held: Held) -> Grid:
+    return (held.box.top - held.grid[0]) % BLOCK, (held.box.left - held.grid[1]) % BLOCK
+
+
+def _decode(held: Held, memory: Memory) -> torch.Tensor:
+    data, *scales = _views(held, memory)
+    return blockwise.dequantize(data, scales[0], _inset(held)) if scales else data
+
+
+def _assemble(region: Region, pieces: list[Held], memory: Memory) -> torch.Tensor:
+    if len(pieces) == 1:
+        return _decode(pieces[0], memory)
+    format = pieces[0].spec.format
+    dtype = torch.float32 if format.block else DTYPES[format.dtype]
+    values = torch.empty(region.box.rows, region.box.cols, dtype=dtype, device=memory.buffers[_SCRATCH].device)
+    for piece in pieces:
+        values[piece.box.within(region.box)] = _decode(piece, memory)
+    return values

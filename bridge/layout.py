@@ -1,0 +1,150 @@
+"""Regions tied to live memory."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from fp8sync.bridge.errors import InputError
+from fp8sync.bridge.formats import ALIGNED, DTYPES, Box, Grid, Region, TensorSpec
+
+
+class Place(NamedTuple):
+    """Where a rectangle starts in one of a layout's buffers, and the distance between its rows, in bytes."""
+
+    buffer: int
+    offset: int
+    stride: int
+
+    def at(self, inner: Box, outer: Box, itemsize: int) -> "Place":
+        """The place of `inner`, when this is the place of `outer`."""
+        shift = (inner.top - outer.top) * self.stride + (inner.left - outer.left) * itemsize
+        return Place(self.buffer, self.offset + shift, self.stride)
+
+
+class Plane(NamedTuple):
+    """A rectangle of one element type: the data of a region, or its scales."""
+
+    place: Place
+    rows: int
+    cols: int
+    dtype: str
+
+    @property
+    def width(self) -> int:
+        return self.cols * DTYPES[self.dtype].itemsize
+
+    def view(self, buffers: Sequence[torch.Tensor]) -> torch.Tensor:
+        buffer, dtype = buffers[self.place.buffer], DTYPES[self.dtype]
+        if not self.rows * self.cols:
+            return torch.empty(self.rows, self.cols, dtype=dtype, device=buffer.device)
+        start = int(buffer.storage_offset()) * buffer.element_size() + self.place.offset
+        raw = torch.empty(0, dtype=torch.uint8, device=buffer.device)
+        stride = self.place.stride if self.rows > 1 else self.width
+        return raw.set_(buffer.untyped_storage(), start, (self.rows, self.width), (stride, 1)).view(dtype)
+
+
+class Held(NamedTuple):
+    """A region and its memory. `scale` is the place of the scale of the region's first block."""
+
+    spec: TensorSpec
+    box: Box
+    data: Place
+    scale: Place | None = None
+    grid: Grid = ALIGNED
+
+    @property
+    def region(self) -> Region:
+        return Region(self.spec, self.box, self.grid)
+
+    def part(self, box: Box) -> "Held":
+        format = self.spec.format
+        scale = self.scale and self.scale.at(box.scales(self.grid), self.box.scales(self.grid), format.scale_size)
+        return Held(self.spec, box, self.data.at(box, self.box, format.itemsize), scale, self.grid)
+
+    def planes(self) -> list[Plane]:
+        format = self.spec.format
+        planes = [Plane(self.data, self.box.rows, self.box.cols, format.dtype)]
+        if self.scale is not None and format.scale is not None:
+            scales = self.box.scales(self.grid)
+            planes.append(Plane(self.scale, scales.rows, scales.cols, format.scale))
+        return planes
+
+
+class Memory(NamedTuple):
+    """A layout's buffers at one moment. Holding this keeps their storage alive."""
+
+    buffers: Sequence[torch.Tensor]
+    addresses: np.ndarray  # the same object for as long as nothing moves
+
+
+class Layout:
+    """What one rank holds, and where.
+
+    `buffers` is called on every sync, because frameworks move their storage. It returns tensors of the same
+    shapes and strides each time. `notes` go into every report.
+    """
+
+    def __init__(
+        self,
+        held: Sequence[Held],
+        buffers: Callable[[], Sequence[torch.Tensor]],
+        device: torch.device,
+        notes: Iterable[str] = (),
+    ) -> None:
+        if device.type not in ("cpu", "cuda"):
+            raise InputError(f"the weights are on the {device.type} device; fp8sync reads CPU and CUDA memory")
+        self.held, self.device, self.notes = held, device, list(notes)
+        self._buffers = buffers
+        self._pointers: list[int] | None = None
+        self._addresses = np.zeros(0, np.int64)
+        self._needs: dict[int, tuple[int, str]] = {}
+        self._forms: dict[int, object] = {}
+        for part in held:
+            for plane in part.planes():
+                end = plane.place.offset + (plane.rows - 1) * plane.place.stride + plane.width
+                if plane.rows and plane.cols and end > self._needs.get(plane.place.buffer, (0, ""))[0]:
+                    self._needs[plane.place.buffer] = end, part.spec.name
+
+    def locate(self) -> Memory:
+        """The buffers as they are now. Kernels use raw addresses, so storage that moved is checked again."""
+        buffers = self._buffers()
+        pointers = list(map(torch.Tensor.data_ptr, buffers))
+        if pointers != self._pointers:
+            for index, (end, name) in self._needs.items():
+                self._check(index, buffers[index], end, name)
+            self._pointers, self._addresses = pointers, np.array(pointers, np.int64)
+        return Memory(buffers, self._addresses)
+
+    def _check(self, index: int, buffer: torch.Tensor, end: int, name: str) -> None:
+        if buffer.untyped_storage().nbytes() < buffer.storage_offset() * buffer.element_size() + end:
+            raise InputError(f"the storage of {name} has been freed: load the weights back before syncing")
+        if buffer.device != self.device and not (self.device.type == "cuda" and buffer.is_pinned()):
+            raise InputError(f"{name} is on {buffer.device}, not {self.device}: move it back before syncing")
+        form = buffer.shape, buffer.stride(), buffer.dtype
+        if self._forms.setdefault(index, form) != form:
+            raise InputError(f"{name} has changed its shape, strides or type since the plan was made")
+
+
+class Arena:
+    """Lays regions out one after another in a buffer that is yet to be allocated."""
+
+    def __init__(self, buffer: int) -> None:
+        self.buffer, self.size = buffer, 0
+
+    def place(self, rows: int, width: int) -> Place:
+        offset = self.size
+        self.size += -(-rows * width // 16) * 16
+        return Place(self.buffer, offset, width)
+
+    def scales(self, region: Region) -> Place | None:
+        box, size = region.box.scales(region.grid), region.spec.format.scale_size
+        return self.place(box.rows, box.cols * size) if size else None
+
+    def hold(self, region: Region) -> Held:
+        data = self.place(region.box.rows, region.box.cols * region.spec.format.itemsize)
+        return Held(region.spec, region.box, data, self.scales(region), region.grid)
+
+    def allocate(self, device: torch.device) -> torch.Tensor:
+        return torch.empty(self.size, dtype=torch.uint8, device=device)

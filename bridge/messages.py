@@ -1,0 +1,179 @@
+"""The messages between senders and receivers. docs/protocol.md gives their order."""
+
+from typing import Annotated, Literal
+
+import msgspec
+
+from fp8sync.bridge.catalog import Catalog
+from fp8sync.bridge.errors import Failure
+from fp8sync.bridge.formats import Box
+from fp8sync.transport.site import Site
+
+Link = Literal["local", "cuda_ipc", "shm", "nccl", "tcp"]
+Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 60)]
+Token = Annotated[str, msgspec.Meta(max_length=64)]
+MAX_TIMEOUT = 86400.0
+MIN_STAGING_BYTES, MAX_STAGING_BYTES = 1 << 20, 4 << 30
+
+
+class Message(msgspec.Struct, frozen=True, tag=True):
+    pass
+
+
+class Alive(Message):
+    """Either way, unanswered: the other side is still at work, so deadlines start over."""
+
+
+class Done(Message):
+    request: str
+
+
+class Query(Message):
+    """From anyone, at any time."""
+
+
+class Status(Message):
+    version: Count
+    whole: bool
+
+
+class Hello(Message):
+    """Starts a session, and ends the one before it. `loan` names the loan under which the receiver will plan."""
+
+    session: Token
+    loan: Token
+    timeout: Annotated[float, msgspec.Meta(gt=0, le=MAX_TIMEOUT)]
+
+
+class Welcome(Message):
+    site: Site
+    keeps_files: bool
+
+
+class Terms(msgspec.Struct, frozen=True):
+    regrid: bool
+    power_of_two: bool
+    staged: bool
+    staging_bytes: Annotated[int, msgspec.Meta(ge=MIN_STAGING_BYTES, le=MAX_STAGING_BYTES)]
+
+
+class Offer(Message):
+    catalog: Catalog
+    links: Annotated[list[Link], msgspec.Meta(max_length=1 << 16)]  # by trainer rank
+    near: list[Count]  # the trainer ranks on the receiver's own GPU
+    terms: Terms
+
+
+class Planned(Message):
+    inflows: dict[Count, Count]  # packed bytes, by trainer rank
+    twins: str  # equal for receivers that take the same pieces from the same ranks over NCCL
+    converted: dict[str, str]
+    unclaimed: list[Count]  # indices into the catalog
+    notes: list[str]
+
+
+class Join(Message):
+    session: Token
+    rank: Count
+
+
+class Piece(msgspec.Struct, frozen=True, array_like=True):
+    name: str
+    box: Box
+    quantize: bool
+
+
+class Wanted(Message):
+    pieces: list[Piece]
+    window: Count  # the most bytes that this sender may have in flight
+
+
+class Begin(Message):
+    """`pausing` is stored first, so that a later sender knows that the pause is fp8sync's to lift."""
+
+    loan: Token
+    pausing: bool
+    files: dict[str, bytes]
+
+
+class Ready(Message):
+    version: Count
+    whole: bool
+    owes_resume: bool
+
+
+class Open(Message):
+    """Take the weights out of service."""
+
+
+class Grant(Message):
+    """Read the route from the sender's memory. `table` has an allocation, offset and stride for each tile.
+
+    Without one, the last grant's holds. Within a process, `token` names the table instead.
+    """
+
+    handles: list[bytes] = []
+    table: bytes | None = None
+    token: Token | None = None
+
+
+class Frame(Message):
+    """The tiles from `start` to `stop`, packed: in the payload, or at `offset` in memory that `segment` named."""
+
+    start: Count
+    stop: Count
+    offset: Count = 0
+    segment: bytes | None = None
+
+
+class Seat(msgspec.Struct, frozen=True):
+    """A receiver's part in a NCCL exchange. It takes its bytes from `upstream` if there is one, else from `senders`."""
+
+    unique: bytes
+    rank: Count
+    size: Annotated[int, msgspec.Meta(ge=2, le=1 << 20)]
+    rounds: Annotated[int, msgspec.Meta(ge=1, le=1 << 22)]
+    senders: dict[Count, Count]  # NCCL ranks, by trainer rank
+    upstream: Count | None
+    downstream: Count | None
+
+
+class Exchange(Message):
+    seat: Seat
+
+
+class Seal(Message):
+    """The route is complete. `digests` holds a little-endian uint64 per piece, unless verification is off."""
+
+    digests: bytes | None
+
+
+class Finish(Message):
+    pass
+
+
+class Finished(Message):
+    errors: dict[str, float]  # the largest change in each re-gridded tensor
+
+
+class Commit(Message):
+    version: Count
+
+
+class Resumed(Message):
+    """Unanswered."""
+
+
+class Unmap(Message):
+    """Let go of the sender's memory."""
+
+
+class Goodbye(Message):
+    """Ends the session, and any update in it."""
+
+
+Request = (
+    Alive | Query | Hello | Offer | Join | Begin | Open | Grant | Frame | Exchange | Seal | Finish | Commit | Resumed
+    | Unmap | Goodbye
+)  # fmt: skip
+Reply = Alive | Done | Status | Welcome | Planned | Wanted | Ready | Finished | Failure

@@ -1,0 +1,41 @@
+"""The settings of a bridge."""
+
+from dataclasses import dataclass, field
+from typing import get_args
+
+from fp8sync.bridge.errors import InputError
+from fp8sync.bridge.interfaces import InFlight
+from fp8sync.bridge.links import LINKS
+from fp8sync.bridge.messages import MAX_STAGING_BYTES, MAX_TIMEOUT, MIN_STAGING_BYTES, Link
+from fp8sync.transport.address import Network
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """Keyword arguments of `Bridge`. Give every trainer rank the same."""
+
+    timeout: float = 60.0
+    """Seconds that any wait may last without progress, connecting included."""
+    verify: bool = True
+    """Compare digests of both sides' memory, and refuse NaN and invalid scales."""
+    link: Link | None = None
+    """By default the fastest for each pair of ranks."""
+    staging_bytes: int = 128 << 20
+    """Bounds the buffers through which a rank sends or receives."""
+    regrid: bool = False
+    """Requantize FP8 tensors whose blocks differ between the two sides, instead of refusing them."""
+    in_flight: InFlight = "keep"
+    """What becomes of requests that are running when the engine pauses."""
+    staged: bool = False
+    """Receive and verify into a second copy while the old version serves; pause only to copy it in."""
+    network: Network = field(default_factory=Network)
+
+    def __post_init__(self) -> None:
+        if not 0 < self.timeout <= MAX_TIMEOUT:
+            raise InputError(f"timeout must be above 0 and at most {MAX_TIMEOUT:g} seconds, not {self.timeout}")
+        if not MIN_STAGING_BYTES <= self.staging_bytes <= MAX_STAGING_BYTES:
+            raise InputError(f"staging_bytes must be from 1 MiB to 4 GiB, not {self.staging_bytes}")
+        if self.link not in (None, *LINKS):
+            raise InputError(f"link must be one of {', '.join(LINKS)}, not {self.link!r}")
+        if self.in_flight not in get_args(InFlight):
+            raise InputError(f"in_flight must be one of {', '.join(get_args(InFlight))}, not {self.in_flight!r}")

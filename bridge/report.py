@@ -1,0 +1,93 @@
+"""What a sync did."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class EngineReport:
+    name: str
+    version: int | None = None  # None if it failed
+    error: str | None = None
+    links: tuple[str, ...] = ()
+    bytes_received: int = 0
+    paused_seconds: float = 0.0
+    converted: dict[str, str] = field(default_factory=dict)  # how, by tensor; every other tensor is exact
+    max_errors: dict[str, float] = field(default_factory=dict)  # the largest change in each re-gridded tensor
+    left_out: tuple[str, ...] = ()  # the trainer's tensors for which the engine has no place
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class SyncReport:
+    """The same on every trainer rank, but for `seconds` and `phases`."""
+
+    engines: tuple[EngineReport, ...]
+    bytes_by_rank: tuple[int, ...]  # what left each trainer rank; bytes that engines relay count once
+    seconds: float
+    phases: dict[str, float]
+
+    @property
+    def version(self) -> int:
+        """The highest version committed. Each engine counts its own."""
+        return max(engine.version or 0 for engine in self.engines)
+
+    @property
+    def bytes_sent(self) -> int:
+        """The payload, summed over receivers."""
+        return sum(engine.bytes_received for engine in self.engines)
+
+    @property
+    def failed(self) -> dict[str, str]:
+        return {engine.name: engine.error for engine in self.engines if engine.error is not None}
+
+    @property
+    def converted(self) -> dict[str, str]:
+        return {name: how for engine in self.engines for name, how in engine.converted.items()}
+
+    @property
+    def left_out(self) -> list[str]:
+        return list(dict.fromkeys(name for engine in self.engines for name in engine.left_out))
+
+    @property
+    def exact(self) -> bool:
+        return not any(engine.converted for engine in self.engines)
+
+    def metrics(self, prefix: str = "fp8sync/") -> dict[str, float]:
+        """Flat numbers, for Weights & Biases or TensorBoard."""
+        numbers = {
+            "version": self.version,
+            "seconds": self.seconds,
+            "bytes_sent": self.bytes_sent,
+            "paused_seconds": max(engine.paused_seconds for engine in self.engines),
+            "engines_failed": len(self.failed),
+            "tensors_converted": len(self.converted),
+            "tensors_left_out": len(self.left_out),
+            "max_error": max((error for engine in self.engines for error in engine.max_errors.values()), default=0.0),
+            **{f"{phase}_seconds": seconds for phase, seconds in self.phases.items()},
+        }
+        return {prefix + key: value for key, value in numbers.items()}
+
+    def __str__(self) -> str:
+        parts = [f"version {self.version}: {self.bytes_sent / 1e6:,.1f} MB in {self.seconds * 1e3:,.1f} ms"]
+        parts.append("exact" if self.exact else f"{len(self.converted):,} tensors converted")
+        parts += [f"{len(self.left_out):,} left out"] * bool(self.left_out)
+        return ", ".join(parts + [f"{name} FAILED" for name in self.failed])
+
+
+class Stopwatch:
+    def __init__(self) -> None:
+        self._began = time.perf_counter()
+        self.phases = dict.fromkeys(("connect", "prepare", "pause", "copy", "verify", "commit"), 0.0)
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self.phases[name] += time.perf_counter() - began
+
+    @property
+    def seconds(self) -> float:
+        return time.perf_counter() - self._began

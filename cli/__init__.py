@@ -1,0 +1,1 @@
+"""The `fp8sync` command: one module per subcommand."""

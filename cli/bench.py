@@ -1,0 +1,92 @@
+"""fp8sync bench"""
+
+import os
+import time
+from collections.abc import Callable
+from statistics import median
+from typing import Annotated, Any
+
+import torch
+import typer
+from rich.console import Console
+from rich.table import Table
+
+from fp8sync.adapters.models.shapes import SHAPES
+from fp8sync.bridge import Bridge, InputError, Options, Remote, kernels
+from fp8sync.cli import common
+from fp8sync.cli.bench_model import BenchModel, Trainer
+from fp8sync.cli.child import child
+
+
+def bench(
+    shape: Annotated[str, typer.Option(help=f"One of {', '.join(SHAPES)}.")] = "small-dense",
+    device: Annotated[str | None, typer.Option(help="cpu or cuda. By default the GPU, if there is one.")] = None,
+    link: Annotated[str | None, typer.Option(help="tcp, shm or cuda_ipc. By default tcp on the CPU.")] = None,
+    repeats: Annotated[int, typer.Option(min=1, help="Timed syncs, after one that is not.")] = 5,
+    verify: Annotated[bool, typer.Option(help="Digest both sides, on both routes.")] = True,
+    as_json: common.AsJson = False,
+) -> None:
+    """Time direct FP8 against the BF16 round trip and a plain copy, between two processes."""
+    device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+    if device not in ("cpu", "cuda") or (device == "cuda" and not torch.cuda.is_available()):
+        raise InputError(f"there is no device {device!r} here")
+    options: dict[str, Any] = {"link": link, "verify": verify, "timeout": 600.0}
+    Options(**options)
+    with common.progress_bar("measuring", in_bytes=False) as progress:
+        progress(0, 1)
+        result = _measure(shape, torch.device(device), repeats, options, progress)
+    common.print_json(result) if as_json else _show(result)
+
+
+def _measure(
+    shape: str, device: torch.device, repeats: int, options: dict[str, Any], progress: Callable[[int, int], None]
+) -> dict[str, Any]:
+    model = BenchModel(shape, device, pow2=True, copies=2)
+    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{os.cpu_count()} CPU cores"
+    result: dict[str, Any] = {"shape": shape, "hardware": hardware, "repeats": repeats, "verify": options["verify"]}
+    with child("fp8sync.cli.bench_model", shape, device.type) as ask:
+        model.randomize()
+        for index, (route, address) in enumerate(zip(("fp8", "bf16"), ask("addresses"), strict=True)):
+            with Bridge(Trainer(model, round_trip=bool(index)), [Remote(address)], **options) as bridge:
+                reports = []
+                for step in range(repeats + 1):
+                    reports.append(bridge.sync())
+                    progress(index * (repeats + 1) + step, 2 * repeats + 2)
+            result |= {
+                f"{route}_seconds": median(report.seconds for report in reports[1:]),
+                f"{route}_transfer_seconds": median(report.phases["copy"] for report in reports[1:]),
+                f"{route}_bytes": reports[0].bytes_sent,
+                "link": reports[0].engines[0].links[0],
+            }
+        result["bf16_conversion_seconds"] = median(model.seconds[-repeats:]) + median(ask("seconds")[-repeats:])
+        result["values_changed"], result["values"] = ask("changes")
+    return result | {"floor_seconds": floor_seconds(*model.buffers, repeats)}
+
+
+def floor_seconds(source: torch.Tensor, target: torch.Tensor, repeats: int) -> float:
+    """One contiguous copy of the bytes of `source`."""
+    times = []
+    for _ in range(repeats + 1):
+        began = time.perf_counter()
+        target[: len(source)].copy_(source)
+        kernels.synchronize(source.device)
+        times.append(time.perf_counter() - began)
+    return median(times[1:])
+
+
+def _show(result: dict[str, Any]) -> None:
+    def ms(key: str) -> str:
+        return f"{result[key + '_seconds'] * 1e3:,.1f}"
+
+    table = Table("", box=None)
+    for heading in ("total ms", "convert ms", "transfer ms", "bytes", "values changed"):
+        table.add_column(heading, justify="right")
+    fp8, bf16 = common.size(result["fp8_bytes"]), common.size(result["bf16_bytes"])
+    changed = f"{result['values_changed'] / result['values']:.1%}"
+    table.add_row("direct FP8", ms("fp8"), "0.0", ms("fp8_transfer"), fp8, "0")
+    table.add_row("BF16 round trip", ms("bf16"), ms("bf16_conversion"), ms("bf16_transfer"), bf16, changed)
+    table.add_row("copy floor", ms("floor"), "", ms("floor"), fp8, "")
+    print(f"{result['shape']} over {result['link']} on {result['hardware']}, median of {result['repeats']}")
+    Console(width=100).print(table)
+    print(f"Direct FP8 is {result['bf16_seconds'] / result['fp8_seconds']:.1f} times as fast.", end=" ")
+    print("Totals include verification." if result["verify"] else "Verification was off.")

@@ -1,0 +1,50 @@
+"""Options and output that several subcommands share."""
+
+import contextlib
+import json
+from collections.abc import Callable, Iterator
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn, TransferSpeedColumn
+
+from fp8sync.adapters.vllm import VllmServer
+from fp8sync.bridge import Engine, InputError, Network, Remote
+from fp8sync.bridge.messages import Link
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
+Timeout = Annotated[float, typer.Option(help="Seconds that any wait may last without progress, connecting included.")]
+Insecure = Annotated[bool, typer.Option("--insecure", help="Allow addresses beyond loopback without FP8SYNC_SECRET.")]
+
+
+def network(insecure: bool) -> Network:
+    return Network(insecure=True) if insecure else Network()
+
+
+def engine_at(address: str, network: Network, link: Link | None = None) -> Engine:
+    if address.startswith(("http://", "https://")):
+        return VllmServer(address, link=link)
+    if not address.startswith(("tcp://", "ipc://")):
+        raise InputError(f"{address!r} is not an address: write tcp://HOST:PORT, ipc://PATH or http://HOST:PORT")
+    network.check(address)
+    return Remote(address, link=link)
+
+
+def print_json(value: object, indent: int | None = None) -> None:
+    print(json.dumps(value, indent=indent), flush=True)
+
+
+def size(count: float) -> str:
+    return f"{count / 1e9:,.2f} GB" if count >= 1e9 else f"{count / 1e6:,.2f} MB"
+
+
+@contextlib.contextmanager
+def progress_bar(label: str, *, in_bytes: bool = True) -> Iterator[Callable[[int, int], None]]:
+    """On standard error, if that is a terminal, and only while there is work left."""
+    console = Console(stderr=True)
+    rates = (DownloadColumn(), TransferSpeedColumn()) if in_bytes else ()
+    columns = TextColumn(label, markup=False), BarColumn(), *rates, TimeRemainingColumn()
+    with Progress(*columns, console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal) as bar:
+        task = bar.add_task(label, visible=False)
+        yield lambda done, total: bar.update(task, completed=done, total=total, visible=done < total)

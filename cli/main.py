@@ -1,0 +1,36 @@
+"""The entry point. Exit status: 0 done; 1 the sync failed or the check found problems; 2 bad arguments or input."""
+
+import logging
+import os
+import sys
+
+import typer
+
+from fp8sync.bridge.errors import Failure, InputError, SyncError
+from fp8sync.cli import bench, check, config, demo, receive, send, status
+from fp8sync.transport.errors import TransportError
+
+app = typer.Typer(
+    help="Stream blockwise FP8 weights from a trainer into inference engines, byte for byte.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (demo.demo, send.send, receive.receive, status.status, check.check, config.config, bench.bench):
+    app.command()(command)
+
+
+def main() -> None:
+    level = logging.getLevelNamesMapping().get(os.environ.get("FP8SYNC_LOG", "").upper(), logging.WARNING)
+    logging.basicConfig(level=level, format="fp8sync: %(message)s")
+    try:
+        app(prog_name="fp8sync")
+    except (SyncError, TransportError, OSError) as raised:
+        error = Failure.of(raised).error()
+        print(f"fp8sync: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)
+
+
+if __name__ == "__main__":
+    main()

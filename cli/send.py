@@ -1,0 +1,58 @@
+"""fp8sync send"""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, cast
+
+import typer
+
+from fp8sync.adapters.checkpoint import CheckpointSource
+from fp8sync.bridge import Bridge, Source
+from fp8sync.bridge.layout import Layout
+from fp8sync.bridge.messages import Link
+from fp8sync.cli import common
+
+
+class _InTurn(Source):
+    """Stands for one checkpoint after another."""
+
+    def __init__(self, current: CheckpointSource) -> None:
+        self.current = current
+
+    def layout(self) -> Layout:
+        return self.current.layout()
+
+    def files(self) -> Mapping[str, bytes]:
+        return self.current.files()
+
+
+def send(
+    checkpoints: Annotated[list[Path], typer.Argument(help="Folders of safetensors files.", metavar="CHECKPOINT...")],
+    to: Annotated[list[str], typer.Option(help="tcp:// or ipc:// for a receiver, http:// for vLLM. Repeatable.")],
+    timeout: common.Timeout = 60.0,
+    link: Annotated[str | None, typer.Option(help="tcp or shm. By default the fastest that the address allows.")] = None,
+    regrid: Annotated[bool, typer.Option("--regrid", help="Requantize tensors whose blocks do not line up.")] = False,
+    staged: Annotated[bool, typer.Option("--staged", help="Let engines serve on until all has arrived.")] = False,
+    insecure: common.Insecure = False,
+    as_json: common.AsJson = False,
+) -> None:
+    """Send each checkpoint folder in turn, as one version."""
+    network = common.network(insecure)
+    engines = [common.engine_at(address, network) for address in to]
+    sources = [CheckpointSource(folder) for folder in checkpoints]  # names any damage before anything is sent
+    source, failed = _InTurn(sources[0]), False
+    options = {"timeout": timeout, "link": cast(Link | None, link), "regrid": regrid, "staged": staged}
+    with common.progress_bar("sending") as progress:
+        bridge = Bridge(source, engines, progress=progress, network=network, **options)
+        try:
+            for folder, source.current in zip(checkpoints, sources, strict=True):  # noqa: B020
+                report = bridge.sync()
+                failed |= bool(report.failed)
+                if as_json:
+                    line = {"version": report.version, "bytes_sent": report.bytes_sent, "seconds": report.seconds}
+                    common.print_json(line | {"converted": len(report.converted), "failed": report.failed})
+                else:
+                    print(f"{folder}: {report}", flush=True)
+        finally:
+            bridge.close()
+    raise typer.Exit(int(failed))

@@ -1,0 +1,141 @@
+"""A GPU engine's life: long runs, sleep, dead trainers, other kernels."""
+
+import os
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import psutil
+import pytest
+import requests
+import torch
+
+from fp8sync.adapters.tensors import TensorSource
+from fp8sync.adapters.vllm import VllmLLM, VllmServer
+from fp8sync.bridge import Bridge, RefusedError, status_of
+from fp8sync.bridge.connection import Outlet
+from tests.stack.engines import CUTLASS, InProcess, Server, assert_same_ranks, cold_loads
+from tests.stack.processes import GPU, Ranks, alone
+from tests.stack.test_vllm import _a_b_a, config_for, tensors_of, two_versions
+
+DEVICE = "cuda" if GPU else "cpu"
+
+
+class Weights(dict):
+    def __init__(self, folder):
+        self._versions = {name: {k: t.to(DEVICE) for k, t in tensors_of(folder / name).items()} for name in "ab"}
+        super().__init__({name: tensor.clone() for name, tensor in self._versions["a"].items()})
+
+    def become(self, version):
+        for name, tensor in self._versions[version].items():
+            self[name].copy_(tensor)
+
+
+def long_run(folder, server, syncs):
+    weights, stop, expected, samples = Weights(folder), threading.Event(), set(), []
+
+    def ask():
+        return [str(server.generate([5, 6, 7], 1)) for _ in iter(stop.is_set, True)]
+
+    def sample():
+        own = psutil.Process()
+        here = {"rss": own.memory_info().rss, "descriptors": own.num_fds(), "gpu": torch.cuda.memory_reserved()}
+        samples.append([here, *server.inspect("resources")])
+
+    with Bridge(TensorSource(weights), [VllmServer(server.url)]) as bridge, ThreadPoolExecutor() as pool:
+        for name in "ab":
+            weights.become(name)
+            bridge.sync()
+            expected.add(str(server.generate([5, 6, 7], 1)))
+        sample()
+        asking = pool.submit(ask)
+        try:
+            for step in range(syncs):
+                weights.become("ab"[step % 2])
+                report = bridge.sync()
+        finally:
+            stop.set()
+        answers = asking.result()
+        sample()
+    print("MEASURED", syncs, "syncs,", len(answers), "requests; before and after:", samples, report.phases)
+    assert set(answers) == expected
+    for before, after in zip(*samples, strict=True):
+        assert after["descriptors"] <= before["descriptors"] and after["gpu"] <= before["gpu"] + (4 << 20)
+        assert after["rss"] <= before["rss"] + (32 << 20)
+
+
+def die_before_sealing(folder, server):
+    weights = Weights(folder)
+    with mock.patch.object(Outlet, "seal", lambda _: os.kill(os.getpid(), signal.SIGKILL)):
+        Bridge(TensorSource(weights), [VllmServer(server.url)]).sync()
+
+
+def test_a_server_through_a_long_run_sleep_and_a_dead_trainer(tmp_path):
+    """F3, F4, S7, S9."""
+    folders = two_versions(tmp_path, "qwen3_moe")
+    with Server(tmp_path / "bf16", config_for(folders[0]), enable_sleep_mode=GPU or None, **CUTLASS) as server:
+        colds = dict(zip("ab", cold_loads(folders, **CUTLASS), strict=True))
+        engine, weights = VllmServer(server.ready().url), Weights(tmp_path)
+
+        def sync(bridge, name, then=None):
+            weights.become(name)
+            report = bridge.sync()
+            if then:
+                assert server.paused
+                server.post(then)
+            assert_same_ranks(server.inspect("bits"), colds[name][0])
+            assert server.generate() == colds[name][1]
+            return report
+
+        long_run(tmp_path, server, 1000 if GPU else 20)
+
+        version = status_of(engine).version
+        with pytest.raises(EOFError):
+            Ranks(1, die_before_sealing, tmp_path, server).results()
+        assert not status_of(engine).whole
+        server.post("/resume")
+        with pytest.raises(requests.Timeout):
+            server.generate(timeout=1)
+        with Bridge(TensorSource(weights), [engine]) as bridge:
+            assert sync(bridge, "b").version == version + 1
+            for level, name in ((2, "a"), (1, "b")) if GPU else ():
+                server.post(f"/sleep?level={level}")
+                with pytest.raises(RefusedError, match="asleep"):
+                    bridge.sync()
+                server.post("/wake_up?tags=weights")
+                sync(bridge, name, then="/wake_up?tags=kv_cache")
+        with Bridge(TensorSource(weights), [engine], staged=True) as bridge:
+            weights.become("a")
+            future = bridge.start_sync()
+            weights.become("b")
+            assert future.result().exact and server.generate() == colds["a"][1]
+        with Bridge(TensorSource(weights), [VllmServer(server.url, reload=True)]) as bridge:
+            assert "reload" in sync(bridge, "b").engines[0].notes[0]
+
+
+def _deepgemm(folder):
+    engine = InProcess(folder / "bf16", config_for(folder / "a"))
+    assert "DeepGemm" in str(engine.inspect("kernels")) or not GPU
+    with Bridge(TensorSource(Weights(folder)), [VllmLLM(engine.llm)]) as bridge:
+        assert bridge.sync().engines[0].links == ("local",)
+    return engine.inspect("bits"), engine.generate(tokens=1)
+
+
+def test_deepgemm_reads_scales_that_are_not_powers_of_two(tmp_path):
+    """P9, into an in-process LLM. Rounded scales beside these bytes would be off by up to a factor of two."""
+    folders = two_versions(tmp_path, "qwen3")
+    running = Ranks(1, _deepgemm, tmp_path)
+    ((cold_bits, (cold_tokens, cold_logprobs)),) = cold_loads(folders[:1], **CUTLASS)
+    bits, (tokens, logprobs) = running.results()[0]
+    print("MEASURED DeepGEMM in place against CUTLASS cold:", tokens, cold_tokens[0], abs(logprobs[0] - cold_logprobs[0]))
+    assert_same_ranks(bits, cold_bits)
+    assert tokens[0] == cold_tokens[0] and abs(logprobs[0] - cold_logprobs[0]) < 0.1
+
+
+def test_mla_parameters_and_absorbed_weights_equal_a_cold_load(tmp_path):
+    """P3, P7, S8. It generates nothing, because MLA's prefill needs FlashAttention."""
+    changes = {"attention_backend": "TRITON_MLA", "enforce_eager": True, "compilation_config": {"mode": 0}, **CUTLASS}
+    colds = cold_loads(two_versions(tmp_path, "deepseek_v3"), generate=False, **changes)
+    assert any("W_UK_T" in name for name in colds[0][0][0])
+    assert not alone(_a_b_a, tmp_path, colds, False, False, changes).engines[0].notes

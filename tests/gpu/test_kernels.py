@@ -1,0 +1,35 @@
+import numpy as np
+import pytest
+import torch
+
+from tests import oracle, tables
+
+
+@pytest.mark.parametrize("aligned", [True, False])
+def test_copies_and_digests_equal_the_cpus(aligned):
+    for seed in range(3):
+        assert np.array_equal(tables.check_copy("cuda", seed, aligned), tables.check_copy("cpu", seed, aligned))
+
+
+def test_invalid_values_are_flagged():
+    tables.check_invalid_values("cuda")
+
+
+@pytest.mark.parametrize("pow2", [True, False])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_both_quantizers_equal_transformer_engine(dtype, pow2):
+    """P8."""
+    from transformer_engine.pytorch.tensor.float8_blockwise_tensor import Float8BlockQuantizer, tex
+
+    quantizer = Float8BlockQuantizer(tex.DType.kFloat8E4M3, rowwise=True, columnwise=False, force_pow_2_scales=pow2)
+    weights, differ = tables.awkward_weights(dtype), []
+    for device in ("cuda", "cpu"):
+        for name, (data, scales) in tables.quantize_with_kernel(weights, device, pow2).items():
+            theirs = quantizer(weights[name].cuda())
+            their_data, their_scales = theirs._rowwise_data.cpu(), theirs._rowwise_scale_inv[:, : scales.shape[1]].cpu()
+            if device == "cpu":  # there, a NaN keeps its sign
+                data = data.view(torch.uint8).where(data.view(torch.uint8) != 0xFF, 0x7F)
+            if not (torch.equal(data.view(torch.uint8), their_data) and oracle.same_bits(scales, their_scales)):
+                unequal = scales != their_scales
+                differ.append((device, name, int((data.view(torch.uint8) != their_data).sum()), scales[unequal][:3], their_scales[unequal][:3]))
+    assert not differ

@@ -1,0 +1,173 @@
+"""GPU tensors over every link, into receivers in other processes."""
+
+import contextlib
+import os
+import signal
+import time
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from fp8sync.adapters.tensors import CallbackSink, TensorSource
+from fp8sync.bridge import Bridge, InputError, PeerError, Receiver, Remote, status_of
+from fp8sync.bridge.links.rounds import Rounds
+from fp8sync.bridge.talk import Peer
+from tests import oracle
+from tests.commands import free_address
+from tests.stack.processes import GPU, Ranks, alone
+
+DEVICE = "cuda" if GPU else "cpu"
+
+
+def serve(address, folder):
+    def keep(_, tensors):
+        save_file({name: t.cpu().clone() for name, t in tensors.items() if name != "ballast"}, folder / address[-5:])
+
+    Receiver(CallbackSink(keep, device=DEVICE), address).serve()
+
+
+class Rollout(contextlib.AbstractContextManager):
+    def __init__(self, folder):
+        self.address = free_address()
+        self._path, environment = Path(folder, self.address[-5:]), {"NCCL_HOSTID": self.address}
+        self._ranks = Ranks(1, serve, self.address, folder, environment=environment)
+        self._process = self._ranks.processes[0]
+        self.pid = self._process.pid
+
+    def __getstate__(self):
+        return {key: value for key, value in vars(self).items() if key not in ("_process", "_ranks")}
+
+    def holds(self, tensors):
+        oracle.assert_same(load_file(self._path), {name: t for name, t in tensors.items() if name != "ballast"})
+
+    def __exit__(self, *_):
+        self._process.kill()
+
+
+@pytest.fixture(scope="module")
+def rollout(tmp_path_factory):
+    with Rollout(tmp_path_factory.mktemp("rollout")) as rollout:
+        yield rollout
+
+
+def model(seed):
+    return oracle.small_model(seed, DEVICE) | {"table": torch.randn(4096, 1024, device=DEVICE)}
+
+
+def _three_syncs(rollout, links):
+    for link in links:
+        tensors = model(0)
+        with Bridge(TensorSource(tensors), [Remote(rollout.address)], link=link, staging_bytes=4 << 20) as bridge:
+            for seed in (1, 2, 3):
+                for name, tensor in model(seed).items():  # in place, then in new storage
+                    tensors[name] = tensors[name].copy_(tensor) if seed < 3 else tensor
+                assert bridge.sync().engines[0].links == (link,)
+                rollout.holds(tensors)
+
+
+def test_each_link(rollout):
+    """L10: the table is four times the staging memory."""
+    alone(_three_syncs, rollout, ["cuda_ipc", "nccl", "shm", "tcp"] if GPU else ["shm", "tcp"])
+
+
+def test_expandable_segments_go_through_staging(rollout):
+    """F5."""
+    alone(_three_syncs, rollout, ["cuda_ipc"], environment={"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"})
+
+
+def _offload(rollout):
+    size = 12 << 30  # well above what other tests on this GPU allocate at a time
+    tensors = model(0) | {"ballast": torch.ones(size, dtype=torch.uint8, device="cuda")}
+    storage = tensors["ballast"].untyped_storage()
+    with Bridge(TensorSource(tensors), [Remote(rollout.address)]) as bridge:
+        for explicit in (True, False):
+            bridge.sync()
+            before = torch.cuda.mem_get_info()[0]
+            if explicit:
+                bridge.release()
+            storage.resize_(0)
+            torch.cuda.empty_cache()
+            time.sleep(0 if explicit else 1)
+            print("MEASURED freed", explicit, (torch.cuda.mem_get_info()[0] - before) / size)
+            assert torch.cuda.mem_get_info()[0] - before > size * 0.7
+            with pytest.raises(InputError, match="ballast has been freed"):
+                bridge.sync()
+            storage.resize_(size)
+        for fill in (2, 3):  # freed and allocated again at once, most likely at the same address
+            bridge.sync()
+            storage.resize_(0)
+            torch.cuda.empty_cache()
+            storage.resize_(size)
+            tensors["ballast"].fill_(fill)
+        bridge.sync()
+
+
+def test_memory_that_the_trainer_frees_is_freed(rollout):
+    """S5. Verification would notice a stale mapping."""
+    alone(_offload, rollout)
+
+
+def _die_during_the_pull(rollout):
+    def confirmation(_, request):
+        if request.__name__ == "Grant" and grants:
+            time.sleep(0.001)
+            os.kill(os.getpid(), signal.SIGKILL)
+        return expect(_, request)
+
+    tensors, expect = model(0) | {"ballast": torch.ones(8 << 30, dtype=torch.uint8, device="cuda")}, Peer.confirmation
+    with mock.patch.object(Peer, "confirmation", confirmation), Bridge(TensorSource(tensors), [Remote(rollout.address)]) as bridge:
+        for grants in (0, 1):  # noqa: B007
+            bridge.sync()
+
+
+def test_a_receiver_outlives_a_trainer_that_dies_during_the_pull(rollout):
+    with pytest.raises(EOFError):
+        alone(_die_during_the_pull, rollout)
+    assert not status_of(Remote(rollout.address)).whole
+    alone(_three_syncs, rollout, ["cuda_ipc"])
+
+
+def _relay_and_deaths(rollouts):
+    tensors, send = model(0), Rounds.send
+    engines = [Remote(rollout.address) for rollout in rollouts]
+
+    def signal_during_exchange(rollout, number):
+        def interrupted(*arguments):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(rollout.pid, number)
+            send(*arguments)
+
+        return mock.patch.object(Rounds, "send", interrupted)
+
+    for engine in engines:
+        status_of(engine)
+    with Bridge(TensorSource(tensors), engines, link="nccl", staging_bytes=4 << 20, timeout=20) as bridge:
+        report = bridge.sync()
+        assert not report.failed and report.bytes_sent == 3 * report.bytes_by_rank[0]
+        for rollout in rollouts:
+            rollout.holds(tensors)
+        tensors.update(model(1))
+        with signal_during_exchange(rollouts[1], signal.SIGKILL):
+            report = bridge.sync()
+        print("MEASURED a sync with a killed relay", report.seconds, report.failed)
+        assert list(report.failed) == [rollouts[1].address]
+        rollouts[0].holds(tensors), rollouts[2].holds(tensors)
+    with Bridge(TensorSource(tensors), engines[:1], link="nccl", timeout=6) as bridge:
+        bridge.sync()
+        began = time.monotonic()
+        with signal_during_exchange(rollouts[0], signal.SIGSTOP), pytest.raises(PeerError, match="timed out"):
+            bridge.sync()
+        print("MEASURED a stopped NCCL peer at timeout 6", time.monotonic() - began)
+        os.kill(rollouts[0].pid, signal.SIGCONT)
+        tensors.update(model(2))
+        bridge.sync()
+        rollouts[0].holds(tensors)
+
+
+def test_nccl_relays_to_replicas_and_outlives_dead_ones(tmp_path):
+    """F2."""
+    with Rollout(tmp_path) as first, Rollout(tmp_path) as second, Rollout(tmp_path) as third:
+        alone(_relay_and_deaths, [first, second, third])

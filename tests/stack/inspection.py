@@ -1,0 +1,50 @@
+"""A vLLM worker extension that shows tests the live parameters."""
+
+import hashlib
+
+import torch
+
+from tests import oracle
+
+
+def _parameters(model):
+    """With MLA's derived tensors. Attention's own scale parameters are only read while loading."""
+    found = {name: tensor for name, tensor in model.named_parameters() if not name.endswith("_scale")}
+    for name, module in model.named_modules():
+        found |= {f"{name}.{key}": getattr(module, key) for key in ("W_UV", "W_UK_T") if hasattr(module, key)}
+    return {name: tensor.data for name, tensor in found.items() if tensor.numel()}
+
+
+class Inspector:
+    def inspect_bits(self):
+        return {name: hashlib.sha1(oracle.raw(t).numpy()).hexdigest() for name, t in _parameters(self.get_model()).items()}
+
+    def inspect_addresses(self):
+        return {name: tensor.data_ptr() for name, tensor in _parameters(self.get_model()).items()}
+
+    def inspect_save(self, path):
+        torch.save({name: tensor.cpu() for name, tensor in _parameters(self.get_model()).items()}, path)
+
+    def inspect_poison(self):
+        with torch.inference_mode():
+            for tensor in _parameters(self.get_model()).values():
+                tensor.fill_(torch.nan)
+
+    def inspect_kernels(self):
+        methods = [getattr(module, "quant_method", None) for module in self.get_model().modules()]
+        linear = {type(method.fp8_linear).__name__ for method in methods if hasattr(method, "fp8_linear")}
+        return sorted(linear | {method.fp8_backend.name for method in methods if hasattr(method, "fp8_backend")})
+
+    def inspect_resources(self):
+        import psutil
+
+        process = psutil.Process()
+        on_gpu = torch.cuda.memory_reserved() if torch.cuda.is_available() else 0
+        return {"rss": process.memory_info().rss, "descriptors": process.num_fds(), "gpu": on_gpu}
+
+    def inspect_peak(self):
+        """The rise in allocated GPU memory since the last call."""
+        rise = torch.cuda.max_memory_allocated() - getattr(self, "_inspected_level", 0)
+        torch.cuda.reset_peak_memory_stats()
+        self._inspected_level = torch.cuda.memory_allocated()
+        return [rise]

@@ -1,0 +1,246 @@
+"""vLLM's real engine, loaders and FP8 layers on the CPU. The oracle is an engine that loaded a checkpoint cold."""
+
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import pytest
+import requests
+import torch
+from safetensors.torch import load_file
+
+from fp8sync.adapters.checkpoint import CheckpointSource
+from fp8sync.adapters.models import families, parallel
+from fp8sync.adapters.models.config import ModelConfig
+from fp8sync.adapters.models.quantization import quantization_config
+from fp8sync.adapters.tensors import TensorSource
+from fp8sync.adapters.vllm import VllmLLM, VllmServer
+from fp8sync.bridge import Bridge, InputError, RefusedError, VerificationError
+from fp8sync.bridge.route import Route
+from tests import oracle
+from tests.commands import fp8sync
+from tests.stack import tiny
+from tests.stack.engines import InProcess, Server, assert_same_ranks, cold_loads
+from tests.stack.processes import alone
+
+
+def two_versions(folder, family, keep=lambda name: False, **changes):
+    """A BF16 checkpoint, and two FP8 ones with scales that are not powers of two."""
+    first = tiny.write(folder / "bf16", family, **changes)
+    versions = (oracle.quantize_all(tensors, keep, pow2=False) for tensors in (first, tiny.randomize(first, 1)))
+    return [tiny.save(folder / name, folder / "bf16", tensors) for name, tensors in zip("ab", versions, strict=True)]
+
+
+def tensors_of(folder):
+    return load_file(folder / "model.safetensors")
+
+
+def config_for(folder):
+    return quantization_config(families.describe(ModelConfig.read(folder)).specs)
+
+
+def _a_b_a(folder, colds, generate, reload=False, changes=None):
+    engine = InProcess(folder / "bf16", config_for(folder / "a"), **changes or {})
+    engine.inspect("poison")
+    addresses, live = engine.inspect("addresses"), tensors_of(folder / "a")
+    with Bridge(TensorSource(live), [VllmLLM(engine.llm, reload=reload)]) as bridge:
+        for version, name in enumerate("aba", 1):
+            live.update(tensors_of(folder / name))
+            report = bridge.sync()
+            bits, output = colds["ab".index(name)]
+            assert_same_ranks(engine.inspect("bits"), bits)
+            assert_same_ranks(engine.inspect("addresses"), addresses)
+            assert (report.version, report.exact, report.left_out) == (version, True, [])
+            if generate:
+                assert engine.generate() == output and engine.cached_tokens == 0
+                assert engine.generate() == output and engine.cached_tokens > 0
+    return report
+
+
+@pytest.mark.parametrize(("family", "changes"), [("qwen3", {"tie_word_embeddings": True}), ("qwen3_moe", {}), ("llama", {})])
+def test_each_sync_into_an_llm_equals_a_cold_load(tmp_path, family, changes):
+    """S1, S6."""
+    colds = cold_loads(two_versions(tmp_path, family, **changes))
+    assert colds[0][1] != colds[1][1]
+    report = alone(_a_b_a, tmp_path, colds, True)
+    assert report.engines[0].notes == ()
+
+
+def _refusals(folder):
+    tensors, config = tensors_of(folder / "a"), config_for(folder / "a")
+    engine = InProcess(folder / "bf16", config)
+    Bridge(TensorSource(tensors), [VllmLLM(engine.llm)]).sync()
+    before, expert = engine.inspect("bits"), "model.layers.1.mlp.experts.2.down_proj.weight"
+
+    def refused(kind, match, *removed, **added):
+        changed = {name: t for name, t in (tensors_of(folder / "b") | added).items() if name not in removed}
+        with pytest.raises(kind, match=match):
+            Bridge(TensorSource(changed), [VllmLLM(engine.llm)]).sync()
+        assert engine.inspect("bits") == before
+
+    refused(InputError, f"{expert}_scale_inv is missing", f"{expert}_scale_inv")
+    refused(RefusedError, "layers.1.mlp.experts.2.down_proj is missing", expert, f"{expert}_scale_inv")
+    key = "model.layers.0.self_attn.k_proj.weight"
+    refused(RefusedError, r"qkv_proj.weight gets only .*q_proj.weight, .*v_proj.weight", key, f"{key}_scale_inv")
+    refused(RefusedError, "model.norm.weight gets nothing", "model.norm.weight")
+    refused(RefusedError, "model.stray.weight", **{"model.stray.weight": torch.ones(3)})
+    refused(RefusedError, r"lm_head.weight \[900, 384\]", **{"lm_head.weight": tensors["lm_head.weight"][:900]})
+    assert Bridge(TensorSource(tensors), [VllmLLM(engine.llm)]).sync().version == 2
+
+
+def test_a_model_that_does_not_fill_the_engine_changes_nothing(tmp_path):
+    """S2, L6."""
+    two_versions(tmp_path, "qwen3_moe")
+    alone(_refusals, tmp_path)
+
+
+def _refused_at_connect(folder, quantization, match):
+    engine = InProcess(folder / "bf16", quantization)
+    with pytest.raises(RefusedError, match=match), Bridge(CheckpointSource(folder / "a"), [VllmLLM(engine.llm)]):
+        pass
+
+
+def test_a_router_in_fp8_is_reported_at_connect_time(tmp_path):
+    """P6."""
+    two_versions(tmp_path, "qwen3_moe")
+    quantization = config_for(tmp_path / "a") | {"ignored_layers": ["lm_head"]}
+    alone(_refused_at_connect, tmp_path, quantization, "router model.layers.0.mlp.gate in FP8.*ignored_layers")
+
+
+@pytest.fixture(scope="module")
+def moe(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("moe")
+    versions = two_versions(folder, "qwen3_moe", num_key_value_heads=1)
+    return folder, dict(zip("ab", cold_loads(versions), strict=True))
+
+
+@pytest.fixture(scope="module")
+def server(moe):
+    with Server(moe[0] / "bf16", config_for(moe[0] / "a")) as server:
+        yield server.ready()
+
+
+def send(server, folder, **options):
+    with Bridge(CheckpointSource(folder), [VllmServer(server.url)], **options) as bridge:
+        return bridge.sync()
+
+
+def test_a_server_is_paused_written_cleared_and_resumed(moe, server):
+    folder, colds = moe
+    for name in "aba":
+        send(server, folder / name)
+        assert server.inspect("bits") == colds[name][0] and not server.paused
+        assert server.generate() == colds[name][1] and server.cached_tokens == 0
+
+
+def test_a_pause_by_someone_else_stays(moe, server):
+    folder, colds = moe
+    server.generate()
+    server.post("/pause?mode=keep&clear_cache=false")
+    send(server, folder / "b")
+    assert server.paused
+    server.post("/resume")
+    assert server.generate() == colds["b"][1] and server.cached_tokens == 0
+
+
+def test_the_command_sends_to_a_server(moe, server):
+    folder, colds = moe
+    before = fp8sync("status", server.url, "--json").json()
+    lines = fp8sync("send", folder / "a", folder / "b", "--to", server.url, "--json").lines()
+    assert [line["version"] for line in lines] == [before["version"] + 1, before["version"] + 2]
+    assert server.inspect("bits") == colds["b"][0]
+
+
+def wrong_digests():
+    prepare = Route.prepare
+
+    def spoil(route, *arguments, **keywords):
+        prepare(route, *arguments, **keywords)
+        route.digests = bytes(len(route.digests))
+
+    return mock.patch.object(Route, "prepare", spoil)
+
+
+def test_a_partly_written_server_serves_nothing_until_healed(moe, server):
+    folder, colds = moe
+    version = send(server, folder / "a").version
+    with wrong_digests(), pytest.raises(VerificationError):
+        send(server, folder / "b")
+    assert fp8sync("status", server.url, "--json", status=1).json() == {"version": version, "whole": False}
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(server.generate)
+        for route in ("/resume", "/wake_up"):
+            server.post(route)
+            with pytest.raises(requests.Timeout):
+                server.generate(timeout=1)
+        assert send(server, folder / "a").version == version + 1
+        assert waiting.result() == colds["a"][1] and not server.paused
+
+
+def test_a_staged_sync_that_fails_leaves_the_old_version_serving(moe, server):
+    folder, colds = moe
+    send(server, folder / "a", staged=True)
+    with wrong_digests(), pytest.raises(VerificationError):
+        send(server, folder / "b", staged=True)
+    assert server.generate() == colds["a"][1]
+
+
+@pytest.mark.parametrize("in_flight", ["keep", "wait"])
+def test_requests_during_syncs_are_not_lost_and_see_whole_versions(moe, server, in_flight):
+    """S9. A request for one token is one forward pass."""
+    folder, _ = moe
+    live, expected, stop = tensors_of(folder / "a"), [], threading.Event()
+
+    def ask():
+        answers = []
+        while not stop.is_set():
+            answers.append(server.generate([5, 6, 7], 1))
+        return answers
+
+    with Bridge(TensorSource(live), [VllmServer(server.url)], in_flight=in_flight) as bridge, ThreadPoolExecutor() as pool:
+
+        def sync(name):
+            live.update(tensors_of(folder / name))
+            bridge.sync()
+
+        for name in "ab":
+            sync(name)
+            expected.append(server.generate([5, 6, 7], 1))
+        asking = pool.submit(ask)
+        for name in "ab" * 4:
+            sync(name)
+            time.sleep(0.2)
+        stop.set()
+    assert {str(answer) for answer in asking.result()} == set(map(str, expected))
+
+
+def _regions(worker):
+    return [held.region for held in worker.weight_transfer_engine._sink._layout.held]
+
+
+def _sharded(folder, sizes, other_url):
+    from tests.stack.test_megatron import assert_same_regions
+
+    engine = InProcess(folder / "bf16", config_for(folder / "a"), **sizes)
+    engine.inspect("poison")
+    with Bridge(CheckpointSource(folder / "b"), [VllmLLM(engine.llm), VllmServer(other_url)]) as bridge:
+        report = bridge.sync()
+    tp = sizes.get("tensor_parallel_size", 1)
+    rollout = parallel.RolloutSizes(tp, ep=tp if sizes.get("enable_expert_parallel") else 1)
+    predicted = list(parallel.layouts(families.describe(ModelConfig.read(folder / "a")), rollout))
+    for regions, learned in zip(predicted, engine.llm.collective_rpc(_regions), strict=True):
+        assert_same_regions(regions, learned)
+    shards = sum(region.box.nbytes(region.spec.format) for regions in predicted for region in regions)
+    assert not report.failed and report.engines[0].bytes_received == shards
+    return engine.inspect("bits"), engine.generate()
+
+
+@pytest.mark.parametrize("expert_parallel", [None, True])
+def test_two_engines_of_different_layouts_in_one_sync(moe, server, expert_parallel):
+    """L8: one KV head reaches both ranks. S2: another rank's experts are not missing."""
+    folder, colds = moe
+    send(server, folder / "a")
+    sizes = {"tensor_parallel_size": 2, "enable_expert_parallel": expert_parallel}
+    assert [alone(_sharded, folder, sizes, server.url)] == cold_loads([folder / "b"], **sizes)
+    assert server.inspect("bits") == colds["b"][0]

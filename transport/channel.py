@@ -1,0 +1,251 @@
+"""Typed messages over ZeroMQ. A message is a header, a MessagePack body and an optional payload.
+
+No call here blocks beyond its timeout. Each endpoint belongs to one thread at a time.
+"""
+
+import contextlib
+import fcntl
+import functools
+import logging
+import math
+import os
+import socket
+import stat
+import time
+import zlib
+from collections.abc import Iterable
+from typing import IO, Any, NamedTuple
+
+import msgspec
+import zmq
+from zmq.utils.monitor import recv_monitor_message
+
+from fp8sync.transport.address import Network, host_of
+from fp8sync.transport.errors import AddressError, PeerTimeout, TransportError
+
+log = logging.getLogger("fp8sync")
+
+FAMILY = b"fp8sync/"
+PROTOCOL = FAMILY + b"1"
+MAX_MESSAGE_BYTES = 256 << 20
+_PROBE_SECONDS = 1.0  # ZeroMQ reports a lost connection a moment before it forgets the peer
+
+
+class Envelope(NamedTuple):
+    peer: bytes
+    message: Any
+    payload: memoryview | None
+
+
+def header(body: bytes | memoryview) -> bytes:
+    return b"%s %08x" % (PROTOCOL, zlib.crc32(body))
+
+
+def _frames(message: object, payload: object) -> list[Any]:
+    body = msgspec.msgpack.encode(message)
+    if len(body) > MAX_MESSAGE_BYTES:
+        raise TransportError(f"a message of {len(body):,} bytes is over the limit of {MAX_MESSAGE_BYTES:,}")
+    return [header(body), body] if payload is None else [header(body), body, payload]
+
+
+def decode(decoder: msgspec.msgpack.Decoder, frames: list[memoryview]) -> tuple[Any, memoryview | None]:
+    """The message and payload in `frames`. Whatever they hold, the only error is TransportError."""
+    version = bytes(frames[0][:32]).partition(b" ")[0] if frames else b""
+    if version != PROTOCOL and version.startswith(FAMILY):
+        raise TransportError(f"the peer speaks {version!r} and this side {PROTOCOL!r}: install the same fp8sync")
+    if version != PROTOCOL or len(frames) not in (2, 3):
+        raise TransportError("the peer does not speak fp8sync's protocol")
+    if frames[0] != header(frames[1]):
+        raise TransportError("a message was damaged on the way")
+    try:
+        return decoder.decode(frames[1]), frames[2] if len(frames) == 3 else None
+    except (msgspec.MsgspecError, ValueError, OverflowError, RecursionError, MemoryError) as error:
+        raise TransportError(f"malformed message: {error}") from None
+
+
+def _open(context: zmq.Context, kind: int, address: str, network: Network) -> zmq.Socket:
+    channel = context.socket(kind)
+    channel.linger, channel.maxmsgsize = 0, MAX_MESSAGE_BYTES
+    channel.ipv6 = "[" in address
+    channel.tcp_keepalive, channel.tcp_keepalive_idle = 1, 30
+    network.protect(channel, server=kind == zmq.ROUTER)
+    return channel
+
+
+def _readable(channel: zmq.Socket) -> bool:
+    return bool(int(channel.getsockopt(zmq.EVENTS)) & zmq.POLLIN)
+
+
+@functools.cache
+def _shared_context(pid: int) -> zmq.Context:
+    context: zmq.Context = zmq.Context(io_threads=2)
+    context.set(zmq.MAX_SOCKETS, 16384)
+    return context
+
+
+class Dialer:
+    """The connecting end. It waits for a listener to appear, but a lost connection is final."""
+
+    def __init__(self, address: str, kind: Any, network: Network) -> None:
+        network.check(address)
+        self.address = address
+        self._decoder = msgspec.msgpack.Decoder(kind)
+        self._socket = _open(_shared_context(os.getpid()), zmq.DEALER, address, network)
+        self._events = self._socket.get_monitor_socket(
+            zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+        )
+        self._met = self._turned_away = False
+        self._lost: str | None = None
+        try:
+            self._socket.connect(address)
+        except zmq.ZMQError as error:
+            self.close()
+            raise AddressError(f"cannot connect to {address}: {error.strerror}") from None
+
+    def send(self, message: object, payload: object = None) -> None:
+        """Queue a message. `payload` is not copied: leave it alone until the peer has answered."""
+        try:
+            self._socket.send_multipart(_frames(message, payload), zmq.NOBLOCK, copy=False)
+        except zmq.ZMQError as error:
+            raise TransportError(f"cannot send to {self.address}: {error.strerror}") from None
+
+    def take(self) -> Any | None:
+        """The next message, if one has arrived. Raises once the connection is lost and drained."""
+        if self._socket.closed:
+            raise TransportError(f"the connection to {self.address} is closed")
+        while _readable(self._events):
+            self._note(recv_monitor_message(self._events)["event"])
+        while _readable(self._socket):
+            frames = [frame.buffer for frame in self._socket.recv_multipart(copy=False)]
+            if len(frames[0]):  # an empty message only probes the connection
+                return decode(self._decoder, frames)[0]
+        if self._lost:
+            raise TransportError(self._lost)
+        return None
+
+    def receive(self, timeout: float) -> Any:
+        deadline = time.monotonic() + timeout
+        while (message := self.take()) is None:
+            if (left := deadline - time.monotonic()) <= 0:
+                raise self.silence(timeout)
+            wait([self], left)
+        return message
+
+    def silence(self, seconds: float) -> PeerTimeout:
+        """The error for a peer that has said nothing for `seconds`."""
+        if self._met:
+            return PeerTimeout(f"{self.address} timed out: no answer for {seconds:g} s")
+        hint = "it hangs up: is FP8SYNC_SECRET the same on both sides?" if self._turned_away else "is it running?"
+        return PeerTimeout(f"timed out connecting to {self.address} after {seconds:g} s: {hint}")
+
+    def _note(self, event: int) -> None:
+        if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+            self._met = True
+        elif event == zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL:
+            self._lost = f"the handshake with {self.address} failed: is FP8SYNC_SECRET the same on both sides?"
+        elif self._met:
+            self._lost = self._lost or f"lost the connection to {self.address}"
+        else:
+            self._turned_away = True
+
+    def close(self) -> None:
+        if not self._socket.closed:
+            self._socket.disable_monitor()
+            self._events.close(0)
+            self._socket.close()
+
+
+def wait(dialers: Iterable[Dialer], seconds: float, descriptors: Iterable[int] = ()) -> set[Dialer]:
+    """Those of `dialers` on which `take()` has news. Waits up to `seconds` for one, or for a readable descriptor."""
+    owners: dict[Any, Dialer] = {end: dialer for dialer in dialers for end in (dialer._socket, dialer._events)}
+    ready = zmq.zmq_poll([(end, zmq.POLLIN) for end in (*owners, *descriptors)], math.ceil(seconds * 1000))
+    return {owners[end] for end, _ in ready if end in owners}
+
+
+class Listener:
+    """The binding end. Port 0 picks a free port; `address` is the one bound."""
+
+    def __init__(self, address: str, kind: Any, network: Network) -> None:
+        network.check(address)
+        self._decoder = msgspec.msgpack.Decoder(kind)
+        self._lock = _claim(address)
+        self._context: zmq.Context = zmq.Context(io_threads=2)
+        self._socket = _open(self._context, zmq.ROUTER, address, network)
+        self._socket.router_mandatory, self._socket.rcvhwm = True, 16
+        self._events = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
+        self._probe_until = 0.0
+        try:
+            self._socket.bind(_numeric(address))
+        except (zmq.ZMQError, OSError) as error:
+            self.close()
+            raise AddressError(f"cannot listen on {address}: {error.strerror}") from None
+        self.address = self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
+
+    def receive(self, timeout: float) -> Envelope | None:
+        """The next message, or None. One that cannot be read comes as the TransportError that says why."""
+        if not self._socket.poll(int(timeout * 1000)):
+            return None
+        peer, *frames = (frame.buffer for frame in self._socket.recv_multipart(copy=False))
+        try:
+            return Envelope(bytes(peer), *decode(self._decoder, frames))
+        except TransportError as error:
+            log.warning("dropped a message on %s: %s", self.address, error)
+            return Envelope(bytes(peer), error, None)
+
+    def send(self, peer: bytes, message: object) -> None:
+        """Queue a message. One for a peer that is gone is dropped: `gone()` reports those."""
+        with contextlib.suppress(zmq.ZMQError):
+            self._socket.send_multipart([peer, *_frames(message, None)], zmq.NOBLOCK, copy=False)
+
+    def gone(self, peers: Iterable[bytes]) -> list[bytes]:
+        """Those of `peers` whose connection has just been lost. Call it a few times a second."""
+        while _readable(self._events):
+            self._events.recv_multipart()
+            self._probe_until = time.monotonic() + _PROBE_SECONDS
+        if time.monotonic() > self._probe_until:
+            return []
+        return [peer for peer in peers if not self._reaches(peer)]
+
+    def _reaches(self, peer: bytes) -> bool:
+        try:
+            self._socket.send_multipart([peer, b""], zmq.NOBLOCK)
+        except zmq.ZMQError as error:
+            return error.errno != zmq.EHOSTUNREACH
+        return True
+
+    def close(self) -> None:
+        """Gives the last answers a second to leave."""
+        if not self._socket.closed:
+            self._socket.disable_monitor()
+            self._events.close(0)
+            self._socket.close(1000)
+            self._context.term()
+        if self._lock:
+            self._lock.close()
+
+
+def _numeric(address: str) -> str:
+    """ZeroMQ binds to IP addresses, not to host names."""
+    host = host_of(address)
+    if host is None or host == "*" or ":" in host:
+        return address
+    return f"tcp://{socket.gethostbyname(host)}:{address.rpartition(':')[2]}"
+
+
+def _claim(address: str) -> IO[str] | None:
+    """Lock an `ipc://` path: ZeroMQ would take it from a live listener, or delete a file that lies there."""
+    path = address.removeprefix("ipc://")
+    if path == address or path.startswith("@"):
+        return None
+    if os.path.exists(path) and not stat.S_ISSOCK(os.stat(path).st_mode):
+        raise AddressError(f"cannot listen on {address}: {path} exists and is not a socket")
+    with contextlib.ExitStack() as stack:
+        try:
+            lock = stack.enter_context(open(f"{path}.lock", "a"))
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise AddressError(f"cannot listen on {address}: another process does") from None
+        except OSError as error:
+            raise AddressError(f"cannot listen on {address}: {error.strerror}") from None
+        stack.pop_all()
+    return lock

@@ -1,0 +1,13 @@
+"""What can go wrong between two processes."""
+
+
+class TransportError(Exception):
+    """A peer is unreachable, gone or talking nonsense, or memory could not be shared."""
+
+
+class PeerTimeout(TransportError):
+    """A wait ran out with no sign of progress."""
+
+
+class AddressError(TransportError, ValueError):
+    """An address is malformed, taken, or not allowed without a secret."""

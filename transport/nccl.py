@@ -1,0 +1,130 @@
+"""A NCCL communicator of our own that never blocks: every wait polls, and a deadline aborts it."""
+
+import ctypes
+import functools
+import threading
+import time
+from collections.abc import Callable, Sequence
+from ctypes import byref, c_int, c_size_t, c_void_p
+from typing import NamedTuple
+
+import torch
+
+from fp8sync.transport.errors import PeerTimeout, TransportError
+
+_IN_PROGRESS, _UINT8, _UNSET = 7, 1, -(2**31)
+_ABORT_SECONDS = 2.0
+
+
+class _Id(ctypes.Structure):
+    _fields_ = (("bytes", ctypes.c_ubyte * 128),)
+
+
+class _Config(ctypes.Structure):
+    """ncclConfig_t as of NCCL 2.18. Later versions accept it and default the rest."""
+
+    _fields_ = (
+        ("size", c_size_t),
+        ("magic", ctypes.c_uint),
+        ("version", ctypes.c_uint),
+        ("blocking", c_int),
+        ("cluster_size", c_int),
+        ("min_ctas", c_int),
+        ("max_ctas", c_int),
+        ("net_name", ctypes.c_char_p),
+        ("split_share", c_int),
+    )
+
+
+class Transfer(NamedTuple):
+    sending: bool
+    peer: int
+    address: int
+    size: int
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    library = ctypes.CDLL("libnccl.so.2")  # the copy that torch has loaded
+    library.ncclGetErrorString.restype = library.ncclGetLastError.restype = ctypes.c_char_p
+    return library
+
+
+def available() -> bool:
+    try:
+        return _library() is not None
+    except OSError:
+        return False
+
+
+def _check(code: int) -> None:
+    if code not in (0, _IN_PROGRESS):
+        kind, detail = _library().ncclGetErrorString(code), _library().ncclGetLastError(None)
+        raise TransportError(f"NCCL: {kind.decode()}. {(detail or b'').decode(errors='replace')}".strip())
+
+
+def new_id() -> bytes:
+    unique = _Id()
+    _check(_library().ncclGetUniqueId(byref(unique)))
+    return bytes(unique)
+
+
+class Communicator:
+    """`watch` is called now and then during each wait, and may raise to end it. After any error, `close()`."""
+
+    def __init__(self, unique: bytes, rank: int, size: int, timeout: float, watch: Callable[[], None]) -> None:
+        if len(unique) != ctypes.sizeof(_Id) or not 0 <= rank < size:
+            raise TransportError("malformed NCCL rendezvous")
+        self._timeout, self._watch = timeout, watch
+        self._handle = c_void_p()
+        self._stream = torch.cuda.Stream()
+        config = _Config(ctypes.sizeof(_Config), 0xCAFEBEEF, 21801, 0, _UNSET, _UNSET, _UNSET, None, _UNSET)
+        try:
+            arguments = byref(self._handle), size, _Id.from_buffer_copy(unique), rank, byref(config)
+            _check(_library().ncclCommInitRankConfig(*arguments))
+            self._until(self._settled)
+        except BaseException:
+            self.close()
+            raise
+
+    def post(self, transfers: Sequence[Transfer]) -> None:
+        """Start `transfers` together, behind the work now on the current stream."""
+        library, stream = _library(), c_void_p(self._stream.cuda_stream)
+        self._stream.wait_stream(torch.cuda.current_stream())
+        _check(library.ncclGroupStart())
+        try:
+            for sending, peer, address, size in transfers:
+                call = library.ncclSend if sending else library.ncclRecv
+                _check(call(c_void_p(address), c_size_t(size), _UINT8, peer, self._handle, stream))
+        finally:
+            code = library.ncclGroupEnd()
+        _check(code)
+        self._until(self._settled)
+
+    def wait(self) -> None:
+        """Until everything posted has completed."""
+        self._until(lambda: self._settled() and self._stream.query())
+
+    def _settled(self) -> bool:
+        state = c_int()
+        _check(_library().ncclCommGetAsyncError(self._handle, byref(state)))
+        _check(state.value)
+        return state.value == 0
+
+    def _until(self, done: Callable[[], bool]) -> None:
+        began = time.monotonic()
+        while not done():
+            waited = time.monotonic() - began
+            if waited > self._timeout:
+                raise PeerTimeout(f"NCCL timed out: no progress for {self._timeout:g} s")
+            if waited > 0.02:
+                self._watch()
+            time.sleep(0.002 if waited > 0.02 else 0)
+
+    def close(self) -> None:
+        """Abort, which also ends kernels that wait for a dead peer. Even an abort can hang, so it gets a thread."""
+        handle, self._handle = self._handle, c_void_p()
+        if handle:
+            thread = threading.Thread(target=_library().ncclCommAbort, args=(handle,), daemon=True)
+            thread.start()
+            thread.join(_ABORT_SECONDS)

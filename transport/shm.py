@@ -1,0 +1,54 @@
+"""Host memory shared by two processes of one machine."""
+
+import mmap
+import os
+import re
+import secrets
+from pathlib import Path
+
+import torch
+
+from fp8sync.transport.errors import TransportError
+
+FOLDER = Path("/dev/shm")
+_NAME = re.compile(r"fp8sync-[0-9a-f]{32}")
+
+
+def create(size: int) -> tuple[str, torch.Tensor]:
+    """A new segment's name and bytes. The peer's `attach` removes the name; `discard` does if none comes."""
+    name = f"fp8sync-{secrets.token_hex(16)}"
+    try:
+        descriptor = os.open(FOLDER / name, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+        try:
+            os.posix_fallocate(descriptor, 0, size)  # a full /dev/shm fails here, not with SIGBUS later
+            return name, _map(descriptor, size)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        discard(name)
+        raise TransportError(
+            f"cannot make {size:,} bytes of shared memory: {error.strerror}. Lower staging_bytes, or use link='tcp'"
+        ) from None
+
+
+def attach(name: str) -> torch.Tensor:
+    """The bytes of a peer's segment, which lives on for as long as either side holds it."""
+    if not _NAME.fullmatch(name):
+        raise TransportError(f"{name!r} is not one of fp8sync's shared-memory segments")
+    try:
+        descriptor = os.open(FOLDER / name, os.O_RDWR | os.O_NOFOLLOW)
+        try:
+            discard(name)
+            return _map(descriptor, os.fstat(descriptor).st_size)
+        finally:
+            os.close(descriptor)
+    except (OSError, ValueError) as error:
+        raise TransportError(f"cannot open the sender's shared memory ({error}): use link='tcp'") from None
+
+
+def discard(name: str) -> None:
+    (FOLDER / name).unlink(missing_ok=True)
+
+
+def _map(descriptor: int, size: int) -> torch.Tensor:
+    return torch.frombuffer(mmap.mmap(descriptor, size), dtype=torch.uint8)
