@@ -30,6 +30,7 @@ class Dispatch:
         self._rank, self._options, self._board, self._pulse = rank, options, board, pulse
         self._power_of_two = power_of_two
         self._routes: weakref.WeakValueDictionary[tuple[m.Piece, ...], Route] = weakref.WeakValueDictionary()
+        self._prepared: set[Route] = set()
         self._schedule: Schedule[_Receiver] | None = None
         self._rounds: Rounds | None = None
         self._exchanging: list[int] = []
@@ -47,20 +48,26 @@ class Dispatch:
             return self._routes.get(key) or self._routes.setdefault(key, Route(key, layout, self._power_of_two))
 
         self.drop([key for key in self.connections if key not in roster.kept])
-        if not roster.kept:
+        if not roster.kept and not self._prepared:
             self._routes.clear()
         self.connections |= {key: Connection(wiring, self._rank, peers(key)) for key, wiring in roster.wirings.items()}
         return self._each({key: self.connections[key].join(self._options, route_for) for key in roster.wirings})[1]
 
     def prepare(self, keys: Sequence[int], layout: Layout, snapshot: bool) -> None:
         memory = layout.locate()
-        for route in dict.fromkeys(outlet.route for outlet in self.outlets(keys)):
+        self._prepared = {outlet.route for outlet in self.outlets(keys)}
+        for route in self._prepared:
             route.prepare(layout, memory, verify=self._options.verify, snapshot=snapshot, pulse=self._pulse)
+
+    def unprepared(self, keys: Sequence[int]) -> Failures:
+        """Engines that were connected anew during a sync, and now want other pieces."""
+        failure = Failure("PeerError", "it changed its layout during the sync")
+        return {key: failure for key in keys if any(out.route not in self._prepared for out in self.outlets([key]))}
 
     def release(self) -> None:
         """Stop holding the trainer's storage."""
-        for route in list(self._routes.values()):
-            route.release()
+        while self._prepared:
+            self._prepared.pop().release()
 
     def copy(self, keys: Sequence[int], nccl_id: bytes | None, progress: Progress | None) -> Tally:
         failures, left = self._exchange(keys, nccl_id) if nccl_id else ({}, 0)

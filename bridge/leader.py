@@ -19,6 +19,7 @@ from fp8sync.transport.site import Site
 T = TypeVar("T")
 Failures = dict[int, Failure]  # by the engine's key
 _RETRY_SECONDS = 1.0  # the most that an engine known to be dead may hold up the others
+_REGROUP_SECONDS = 5.0  # for the survivors of a NCCL exchange, which have their communicators to abort first
 
 
 class Arrival(msgspec.Struct):
@@ -92,8 +93,8 @@ class Leader:
         controls, timeout = list(self.controls.values()), self._options.timeout
 
         def connect(control: Control) -> Talk[Wiring]:
-            hasty = control.has_failed and kept and only is None
-            return control.connect(trainer, controls, min(timeout, _RETRY_SECONDS) if hasty else timeout)
+            patience = _REGROUP_SECONDS if only else _RETRY_SECONDS if control.has_failed and kept else timeout
+            return control.connect(trainer, controls, min(timeout, patience))
 
         failures: Failures = {}
         wirings = self._each([key for key in only or self.controls if key not in kept], connect, failures)

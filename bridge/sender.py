@@ -81,8 +81,7 @@ class Bridge:
         """Plan now instead of in the first sync. Changes no weight. Raises if an engine does not fit, or none answers."""
         sync = _Sync()
         with self._turn(), self._step():
-            joined = Tally(self._connect(sync))
-            sync.failures |= self._team.agree(joined, Tally, self._leader.settle, Failures, self._pulse)
+            self._settle(sync, self._connect(sync))
         misfits = [key for key, why in sync.failures.items() if isinstance(why.error(), InputError | RefusedError)]
         if misfits or not sync.live:
             raise sync.error(misfits or sync.failures)
@@ -95,20 +94,21 @@ class Bridge:
         """
         sync = _Sync()
         with self._turn():
-            return self._deliver(sync, self._prepare(sync, snapshot=False), snapshot=False)
+            self._prepare(sync, snapshot=False)
+            return self._deliver(sync)
 
     def start_sync(self) -> Future[SyncReport]:
         """Take a snapshot and return while it travels, so that training can go on. The next call waits for it."""
         sync = _Sync()
         with self._turn():
-            unjoined = self._prepare(sync, snapshot=True)
+            self._prepare(sync, snapshot=True)
 
             def deliver() -> SyncReport:
                 with self._busy:
                     if self._layout and self._layout.device.type == "cuda":
                         torch.cuda.set_device(self._layout.device)
                         torch.cuda.set_stream(torch.cuda.Stream())
-                    return self._deliver(sync, unjoined, snapshot=True)
+                    return self._deliver(sync)
 
             self._pending = background(deliver)
             self._pending.add_done_callback(_log_failure)
@@ -210,25 +210,28 @@ class Bridge:
             for note in (*wiring.notes, *left_out):
                 log.warning("%s: %s", roster.names[key], note)
 
-    def _prepare(self, sync: _Sync, snapshot: bool, only: list[int] | None = None) -> Failures:
+    def _prepare(self, sync: _Sync, snapshot: bool) -> None:
         with self._step():
-            unjoined = self._connect(sync, only)
+            unjoined = self._connect(sync)
             assert self._layout is not None
             with sync.clock.phase("prepare"), _on(self._layout.device):
                 self._dispatch.prepare([key for key in sync.live if key not in unjoined], self._layout, snapshot)
                 sync.files = self.source.files() if self._team.rank == 0 else {}
-            # Errors of this step surface here, so that `start_sync` raises them on every rank before it returns.
-            return self._team.agree(Tally(unjoined), Tally, self._leader.settle, Failures, self._pulse)
+            self._settle(sync, unjoined)
 
-    def _deliver(self, sync: _Sync, unjoined: Failures, snapshot: bool) -> SyncReport:
-        sync.failures |= unjoined
+    def _settle(self, sync: _Sync, failures: Failures) -> None:
+        sync.failures |= self._team.agree(Tally(failures), Tally, self._leader.settle, Failures, self._pulse)
+
+    def _deliver(self, sync: _Sync) -> SyncReport:
         together = self._dispatch.shares_nccl(sync.live)
         self._attempt(sync)
         again = [key for key in together if key in sync.failures]
-        if len(again) > 1 and not snapshot:  # one engine's death ends the exchange for all: go on without it
+        if len(again) > 1:  # one engine's death ends the exchange for all: go on without it, on the same routes
             sync.failures = {key: failure for key, failure in sync.failures.items() if key not in again}
-            sync.failures |= self._prepare(sync, snapshot, again)
+            with self._step():
+                self._settle(sync, self._connect(sync, again) | self._dispatch.unprepared(sync.live))
             self._attempt(sync)
+        self._dispatch.release()
         if not sync.reports:
             raise sync.error(sync.failures)
         reports = sync.reports | {k: EngineReport(sync.names[k], error=why.message) for k, why in sync.failures.items()}
@@ -253,7 +256,6 @@ class Bridge:
                 tally.failures |= dispatch.seal([key for key in sync.live if key not in tally.failures])
             with clock.phase("commit"):
                 outcome = team.agree(tally, Tally, lambda votes: leader.commit(votes, sync.live), Outcome, self._pulse)
-            dispatch.release()
             sync.failures |= outcome.failures
             dispatch.drop(list(sync.failures))
         self._record(sync, outcome)

@@ -27,6 +27,7 @@ class VllmSink(Sink):
         self.device, self.always_reload = torch.empty(0, device=device).device, False
         self._model, self._config = model, vllm_config
         self._marker: Marker | None = None
+        self._marker_path = path_for(vllm_config)  # now: vLLM draws another instance id once it has started
         self._derived: Derived | None = None  # None on the reload path
         self._planned_for: object = None
 
@@ -62,7 +63,7 @@ class VllmSink(Sink):
             layout, self._derived = reload_layout(trace, offered, self.device), None
             notes.append(f"syncs go through vLLM's own reload, which is slow and may re-encode values: {reason}")
         with contextlib.suppress(FileNotFoundError):
-            self._marker = self._marker or Marker(path_for(self._config), create=False)
+            self._marker = self._marker or Marker(self._marker_path, create=False)
         if self._marker is None and self._config.parallel_config.rank == 0:
             notes.append(f"without --scheduler-cls {SCHEDULER}, a resume can make it serve a partly written model")
         if getattr(self._config.speculative_config, "draft_model_config", None) is not None:

@@ -17,8 +17,8 @@ from fp8sync.bridge.tiles import CHECK_MASKS, Table, Tiles
 
 _GOLDEN = tl.constexpr(cpu.GOLDEN)
 _TILE_KEYS_FROM = tl.constexpr(cpu.TILE_KEYS_FROM)
-COPY_VECTORS, COPY_WARPS = 1024, 8
-DIGEST_VECTORS, DIGEST_WARPS = 512, 4
+COPY_VECTORS, COPY_WARPS = 2048, 16
+DIGEST_VECTORS, DIGEST_WARPS = 512, 8
 
 
 @triton.jit

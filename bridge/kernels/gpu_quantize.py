@@ -12,7 +12,6 @@ from fp8sync.bridge.kernels.blockwise import E4M3_MAX, EXPONENT_BITS
 
 _BLOCK, _E4M3_MAX, _EXPONENT_BITS = tl.constexpr(BLOCK), tl.constexpr(E4M3_MAX), tl.constexpr(EXPONENT_BITS)
 _INFINITY = tl.constexpr(float("inf"))
-WARPS = 8
 
 
 @triton.jit
@@ -68,4 +67,4 @@ def launch(jobs: torch.Tensor, owners: torch.Tensor, dtype: str, pow2: bool, ali
     `owners` names each block's job. `aligned` promises multiples of 16 for sources, data and columns.
     """
     constants = getattr(tl, dtype), torch.finfo(DTYPES[dtype]).max, pow2, aligned, reverse
-    _quantize[(len(owners),)](jobs, owners, *constants, num_warps=WARPS, enable_reflect_ftz=False)
+    _quantize[(len(owners),)](jobs, owners, *constants, num_warps=4 if aligned else 16, enable_reflect_ftz=False)

@@ -55,14 +55,16 @@ def _platform_of_026():
 
 def _platform():
     from vllm.platforms.cpu import CpuPlatform
+    from vllm.utils import system_utils
 
     configure = CpuPlatform.check_and_update_config
 
     def configure_without_triton(config):
         with mock.patch("vllm.triton_utils.HAS_TRITON", True):
             configure(config)
-        os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"  # workers inherit the stand-ins
 
+    # Workers must inherit the stand-ins.
+    system_utils._maybe_force_spawn = lambda: os.environ.update(VLLM_WORKER_MULTIPROC_METHOD="fork")
     CpuPlatform.check_and_update_config = staticmethod(configure_without_triton)
     CpuPlatform.uses_standalone_cpu_model_runner = staticmethod(lambda: True)
 

@@ -88,7 +88,7 @@ class Server:
     def __init__(self, folder, quantization=None, environment=None, **changes):
         with socket.create_server(("127.0.0.1", 0)) as reserved:
             port = reserved.getsockname()[1]
-        self.url = f"http://127.0.0.1:{port}"
+        self.url, self._owner = f"http://127.0.0.1:{port}", os.getpid()
         command = [sys.executable, "-m", "tests.stack.serve", "serve", str(folder), "--host=127.0.0.1", f"--port={port}"]
         for key, value in settings(quantization, enable_prompt_tokens_details=True, **changes).items():
             flag = "--" + key.replace("_", "-")
@@ -101,11 +101,11 @@ class Server:
         )  # fmt: skip
 
     def __getstate__(self):
-        return {"url": self.url, "_process": None}
+        return {"url": self.url, "_owner": None}
 
     def ready(self, seconds=400):
         deadline = time.monotonic() + seconds
-        while time.monotonic() < deadline and (self._process is None or self._process.poll() is None):
+        while time.monotonic() < deadline and (self._owner != os.getpid() or self._process.poll() is None):
             with contextlib.suppress(requests.ConnectionError):
                 return requests.get(f"{self.url}/health", timeout=60).raise_for_status() or self
             time.sleep(0.3)
@@ -155,6 +155,9 @@ def served_tensors(engine, folder):
         if match := re.fullmatch(r"(.*\.experts).*\.w(13|2)_(weight.*)", name):
             kind = "gate_up_proj" if match[2] == "13" else "down_proj"
             stacked |= {f"{match[1]}.{expert}.{kind}.{match[3]}": part for expert, part in enumerate(tensor)}
+        elif "embed_tokens" in name or "lm_head" in name:
+            stacked[name], padding = tensor.tensor_split([config["vocab_size"]])
+            assert not padding.any()
         else:
             stacked[name] = tensor
     for name, tensor in stacked.items():

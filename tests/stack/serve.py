@@ -1,4 +1,4 @@
-"""`vllm serve`, with the CPU stand-ins if there is no GPU. Spawned workers import this module too."""
+"""`vllm serve`, with the CPU stand-ins if there is no GPU."""
 
 import torch
 

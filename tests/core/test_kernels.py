@@ -1,0 +1,87 @@
+import numpy as np
+import pytest
+import torch
+
+from fp8sync.adapters.tensors import TensorSource
+from fp8sync.bridge import kernels
+from fp8sync.bridge.kernels import blockwise
+from fp8sync.bridge.tiles import Tiles
+from tests import oracle, tables
+
+
+@pytest.mark.parametrize("aligned", [True, False])
+def test_tiles_land_where_slicing_puts_them_and_nowhere_else(aligned):
+    digests = {tables.check_copy("cpu", seed, aligned).tobytes() for seed in range(3)}
+    assert len(digests) == 3
+
+
+def digests(tensors):
+    layout = TensorSource(tensors).layout()
+    tiles = Tiles(layout.held, layout.device)
+    sums = kernels.digest(tiles, tiles.bind(layout.locate().addresses)).sums
+    return {held.spec.name: int(digest) for held, digest in zip(layout.held, sums, strict=True)}
+
+
+def test_the_digest_is_the_one_that_the_protocol_states():
+    def key(index):
+        product = (index + 1) * 0x9E3779B97F4A7C15 % 2**64
+        return product ^ product >> 29 | 1
+
+    data = bytes(range(1, 22))
+    words = [int.from_bytes(data[at : at + 8], "little") for at in range(0, len(data), 8)]
+    expected = sum((word ^ word >> 32) * key(index) for index, word in enumerate(words)) * key(2**20) % 2**64
+    assert digests({"x": torch.tensor([*data], dtype=torch.uint8)}) == {"x": expected}
+
+
+def flip_a_bit(data, scales):
+    data.view(torch.uint8)[300, 700] ^= 0x80
+
+
+def flip_the_top_bits_of_two_words(data, scales):
+    data.view(torch.uint8)[0, [7, 15]] ^= 0x80
+
+
+def swap_two_blocks(data, scales):
+    data[:128, :128], data[128:256, 256:384] = data[128:256, 256:384].clone(), data[:128, :128].clone()
+
+
+def swap_two_tiles(data, scales):
+    data[:170], data[170:340] = data[170:340].clone(), data[:170].clone()
+
+
+def zero_a_scale(data, scales):
+    scales[2, 5] = 0
+
+
+def keep_a_stale_tensor(data, scales):
+    data.copy_(oracle.small_model(1)["b.down_proj.weight"])
+
+
+@pytest.mark.parametrize(
+    "damage", [flip_a_bit, flip_the_top_bits_of_two_words, swap_two_blocks, swap_two_tiles, zero_a_scale, keep_a_stale_tensor]
+)
+def test_the_digest_notices(damage):
+    tensors = oracle.small_model(0)
+    before = digests(tensors)
+    damage(tensors["b.down_proj.weight"], tensors["b.down_proj.weight_scale_inv"])
+    assert [name for name, digest in digests(tensors).items() if digest != before[name]] == ["b.down_proj.weight"]
+
+
+def test_invalid_values_are_flagged():
+    tables.check_invalid_values("cpu")
+
+
+@pytest.mark.parametrize("pow2", [True, False])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_quantizing_equals_the_oracle(dtype, pow2):
+    weights = tables.awkward_weights(dtype)
+    for name, got in tables.quantize_with_kernel(weights, "cpu", pow2).items():
+        assert all(map(oracle.same_bits, got, oracle.quantize(weights[name], pow2))), name
+
+
+def test_a_weight_that_is_zero_but_for_one_element():
+    """P8."""
+    weight = tables.awkward_weights(torch.bfloat16)["one element"]
+    data, scales = blockwise.quantize(weight)
+    assert np.isfinite(scales.numpy()).all() and (scales > 0).all()
+    assert torch.equal(blockwise.dequantize(data, scales) != 0, weight != 0)

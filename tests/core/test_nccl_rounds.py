@@ -1,0 +1,93 @@
+"""The NCCL link's schedule, with a stand-in for NCCL itself. tests/gpu runs the real one."""
+
+import ctypes
+import itertools
+import secrets
+import threading
+import time
+from collections import defaultdict, deque
+
+import msgspec
+import pytest
+
+from fp8sync.adapters.tensors import TensorSource
+from fp8sync.bridge import Bridge, Remote
+from fp8sync.transport import nccl, site
+from fp8sync.transport.errors import PeerTimeout
+from tests import oracle
+from tests.core.test_bridge import become
+from tests.core.test_planner import check_random_sync
+from tests.rigs import Collector
+
+
+class Communicator:
+    """As strict as NCCL may be: no buffering, so a send completes only when its receive is posted."""
+
+    lock, posted = threading.Lock(), defaultdict(lambda: (deque(), deque()))  # noqa: RUF012
+
+    def __init__(self, unique, rank, size, timeout, watch):
+        self._unique, self._rank, self._timeout, self._watch, self._open = unique, rank, timeout, watch, []
+
+    def post(self, transfers):
+        assert not self._open, "a group was posted before the last one completed"
+        with self.lock:
+            for sending, peer, address, size in transfers:
+                queues = self.posted[self._unique, *((self._rank, peer) if sending else (peer, self._rank))]
+                self._open.append(threading.Event())
+                queues[sending].append((address, size, self._open[-1]))
+                if all(queues):
+                    (target, wanted, received), (source, size, sent) = (queue.popleft() for queue in queues)
+                    assert size == wanted
+                    ctypes.memmove(target, source, size)
+                    received.set(), sent.set()
+
+    def wait(self):
+        deadline = time.monotonic() + self._timeout
+        while self._open:
+            if self._open[-1].wait(0.02):
+                self._open.pop()
+            elif time.monotonic() > deadline:
+                raise PeerTimeout("NCCL timed out")
+            else:
+                self._watch()
+
+    def close(self):
+        with self.lock:
+            for key in [key for key in self.posted if key[0] == self._unique]:
+                del self.posted[key]
+
+
+@pytest.fixture(autouse=True)
+def a_gpu_and_a_machine_each(monkeypatch):
+    numbers, here = itertools.count(), site.here
+
+    def elsewhere(device):
+        name = str(next(numbers))
+        return msgspec.structs.replace(here(device), host=name, process=name, gpu=name)
+
+    monkeypatch.setattr(site, "here", elsewhere)
+    monkeypatch.setattr(nccl, "Communicator", Communicator)
+    monkeypatch.setattr(nccl, "available", lambda: True)
+    monkeypatch.setattr(nccl, "new_id", lambda: secrets.token_bytes(128))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_layouts_arrive_and_replicas_cost_the_trainer_nothing(seed):
+    one, three = (check_random_sync(seed, None, replicas, timeout=10) for replicas in (1, 3))
+    assert three.engines[0].links == ("nccl",)
+    assert three.bytes_by_rank == one.bytes_by_rank and three.bytes_sent == 3 * one.bytes_sent
+
+
+@pytest.mark.parametrize("method", ["sync", "start_sync"])
+def test_links_mix_and_a_failing_relay_does_not_stop_the_engines_behind_it(method):
+    tensors = oracle.small_model(0)
+    with Collector() as first, Collector() as second, Collector() as third, Collector() as apart:
+        engines = [first.engine, second.engine, third.engine, Remote(apart.address, link="tcp")]
+        with Bridge(TensorSource(tensors), engines, timeout=5) as bridge:
+            assert [engine.links for engine in bridge.sync().engines] == [("nccl",)] * 3 + [("tcp",)]
+            second.receiver._session.intake.take_exchange = lambda *_: second.receiver._stop.set() or 1 / 0
+            become(tensors, 1)
+            report = bridge.sync() if method == "sync" else bridge.start_sync().result()
+    assert list(report.failed) == [second.address]
+    for collector in (first, third, apart):
+        oracle.assert_same(collector.versions[2], tensors)
