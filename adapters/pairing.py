@@ -65,7 +65,7 @@ def _scheme(shape: tuple[int, ...], scale: Stored, scale_name: str) -> str:
         return "MXFP8"
     if scale.dtype not in FLOATS:
         return f"FP8 with {scale.dtype} scales"
-    if count == experts and len(scale.shape) < len(shape) or count == 1:
+    if (count == experts and len(scale.shape) < len(shape)) or count == 1:
         return f"per-tensor FP8 ({scale_name} holds one value)"
     if count == experts * rows:
         return f"per-channel FP8 ({scale_name} holds one value a row)"

@@ -102,7 +102,9 @@ def named_tensors(layout: Layout) -> Iterator[tuple[str, torch.Tensor]]:
             raise RefusedError(f"{name} shares {BLOCK}x{BLOCK} blocks with its neighbours, so it has no exact export")
         whole = sum(part.box.rows * part.box.cols for part in parts) == math.prod(spec.shape)
         names = {name: spec.shape, name + spec.scale_suffix: spec.scale_shape}
-        for (key, shape), planes in zip(names.items(), zip(*(part.planes() for part in parts), strict=True), strict=False):
+        for (key, shape), planes in zip(
+            names.items(), zip(*(part.planes() for part in parts), strict=True), strict=False
+        ):
             views = [plane.view(buffers) for plane in planes]
             tensor = views[0] if len(views) == 1 else _join(views, along)
             yield key, tensor.reshape(shape) if whole else tensor.squeeze(0) if len(shape) == 1 else tensor

@@ -36,7 +36,12 @@ def summary(times: list[float]) -> dict[str, Any]:
     """Of all syncs but the first, which is given apart."""
     later = sorted(times[1:])
     p95 = later[min(len(later) - 1, int(0.95 * len(later)))]
-    return {"first_seconds": times[0], "median_seconds": statistics.median(later), "p95_seconds": p95, "syncs": len(later)}
+    return {
+        "first_seconds": times[0],
+        "median_seconds": statistics.median(later),
+        "p95_seconds": p95,
+        "syncs": len(later),
+    }
 
 
 def publish(result: dict[str, Any], path: Path | None) -> None:

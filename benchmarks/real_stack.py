@@ -4,7 +4,7 @@ python -m benchmarks.real_stack --shape qwen3-8b --out result.json
 """
 
 import argparse
-import gc
+import json
 import os
 import statistics
 import tempfile
@@ -15,10 +15,11 @@ from typing import Any
 
 import torch
 
-from benchmarks import full_size, stock
-from benchmarks.common import median_of, publish, summary, timed
+from benchmarks import full_size, peers, stock
+from benchmarks.common import median_of, summary, timed
 from fp8sync.adapters.megatron import MegatronSource
 from fp8sync.adapters.vllm import VllmServer
+from fp8sync.adapters.vllm.weight_source import Fp8WeightSource
 from fp8sync.bridge import Bridge
 from tests.stack.engines import Server
 
@@ -51,17 +52,23 @@ def measure_fp8sync(auto_bridge: Any, model: Any, server: Server, repeats: int) 
     return row | {"bytes": reports[0].bytes_sent, "converted": len(reports[0].converted)}
 
 
-def measure_peer(send: Callable[[], object], server: Server, repeats: int, size: int) -> dict[str, Any]:
-    """The engine is paused for all of it."""
+def measure_peer(
+    send: Callable[[], object], server: Server, repeats: int, size: int, before: Callable[[], object] = lambda: None
+) -> dict[str, Any]:
+    """The engine is paused for `send`, but not for `before`."""
+    pauses = []
 
     def sync() -> None:
+        before()
+        began = time.perf_counter()
         server.post("/pause?mode=keep")
         send()
         server.post("/resume")
+        pauses.append(time.perf_counter() - began)
 
     memory = PeakMemory(server)
     row = summary(timed(sync, repeats + 1))
-    return row | memory.read() | {"paused_seconds": row["median_seconds"], "bytes": size}
+    return row | memory.read() | {"paused_seconds": statistics.median(pauses[1:]), "bytes": size}
 
 
 def measure(arguments: argparse.Namespace, folder: Path) -> dict[str, Any]:
@@ -69,7 +76,11 @@ def measure(arguments: argparse.Namespace, folder: Path) -> dict[str, Any]:
 
     def record(name: str, row: dict[str, Any]) -> None:
         rows[name] = row
-        publish({"shape": shape, "gpu": torch.cuda.get_device_name(), "rows": rows}, arguments.out)
+        print(name, row, flush=True)
+        if arguments.out:
+            arguments.out.write_text(
+                json.dumps({"shape": shape, "gpu": torch.cuda.get_device_name(), "rows": rows}, indent=2)
+            )
 
     full_size.write_empty_checkpoint(shape, folder)
     with full_size.start_server(shape, folder) as ours, full_size.start_server(shape, folder, **stock.SERVER) as theirs:
@@ -80,24 +91,42 @@ def measure(arguments: argparse.Namespace, folder: Path) -> dict[str, Any]:
         record("fp8sync", measure_fp8sync(auto_bridge, model, ours, arguments.repeats))
         size = rows["fp8sync"]["bytes"]
 
-        def measure_stock(export: stock.Export, packed: bool) -> dict[str, Any]:
-            return measure_peer(stock.connect(theirs.url, export, known, packed), theirs, arguments.peer_repeats, size)
+        def compare(name: str, send: Callable[[], object], *before: Callable[[], object], exact: bool = True) -> None:
+            theirs.inspect("poison")
+            record(name, measure_peer(send, theirs, arguments.peer_repeats, size, *before))
+            assert not exact or theirs.generate([1, 2, 3]) == expected, f"{name} gave another model"
 
-        record("stock FP8 export, packed", measure_stock(exports[0], True))
-        record("stock FP8 export, unpacked", measure_stock(exports[0], False))
-        assert ours.generate([1, 2, 3]) == theirs.generate([1, 2, 3]), "the two routes gave different models"
-        packed = rows["stock FP8 export, packed"]["median_seconds"] < rows["stock FP8 export, unpacked"]["median_seconds"]
-        record("stock BF16 export, requantized", measure_stock(exports[1], packed))
+        expected = ours.generate([1, 2, 3])
+        packed, unpacked = "stock FP8 export, packed", "stock FP8 export, unpacked"
+        compare(packed, stock.connect(theirs.url, stock.Exported(exports[0], known), packed=True))
+        compare(unpacked, stock.connect(theirs.url, stock.Exported(exports[0], known), packed=False))
+        faster = rows[packed]["median_seconds"] < rows[unpacked]["median_seconds"]
+        requantizing = stock.connect(theirs.url, stock.Exported(exports[1], known), faster)
+        compare("stock BF16 export, requantized", requantizing, exact=False)
+        record("copy floor", measure_floor(size, arguments.repeats))
         if arguments.bf16_parameters:
-            auto_bridge, model = full_size.build_trainer(folder, fp8_param=False)
-            record("fp8sync from BF16 parameters", measure_fp8sync(auto_bridge, model, ours, arguments.repeats))
-    gc.collect()
-    torch.cuda.empty_cache()
-    source, target = torch.empty((2, size), dtype=torch.uint8, device="cuda")
+            other = full_size.build_trainer(folder, fp8_param=False)
+            record("fp8sync from BF16 parameters", measure_fp8sync(*other, ours, arguments.repeats))
+        exported = Fp8WeightSource(MegatronSource(model, auto_bridge))
+        compare("fp8sync's export into vLLM's IPC engine", stock.connect(theirs.url, exported, faster))
+        if peers.installed():
+            tensors = dict(exported.iter_full())
+            compare("verl bucketed transfer", peers.verl(theirs, tensors))
+            register, update = peers.checkpoint_engine(theirs, tensors)
+            compare("checkpoint-engine", update, register)
+    return rows
+
+
+def measure_floor(size: int, repeats: int) -> dict[str, Any]:
+    """As few copies as fit beside the three models."""
+    parts = -(-size // (10 << 30))
+    source, target = torch.empty((2, size // parts // 256 * 256), dtype=torch.uint8, device="cuda")
     for part in source.split(1 << 30):
         part.random_()
-    record("copy floor", {"median_seconds": median_of(lambda: target.copy_(source), arguments.repeats), "bytes": size})
-    return rows
+    seconds = median_of(lambda: [target.copy_(source) for _ in range(parts)], repeats)
+    del source, target, part
+    torch.cuda.empty_cache()
+    return {"median_seconds": seconds, "bytes": size}
 
 
 if __name__ == "__main__":
@@ -107,6 +136,8 @@ if __name__ == "__main__":
     parser.add_argument("--peer-repeats", type=int, default=5)
     parser.add_argument("--bf16-parameters", action="store_true", help="also sync from a trainer with BF16 parameters")
     parser.add_argument("--out", type=Path)
-    os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", NCCL_SOCKET_IFNAME="lo", TORCHDYNAMO_DISABLE="1")
+    os.environ.update(
+        VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", NCCL_SOCKET_IFNAME="lo", TORCHDYNAMO_DISABLE="1"
+    )
     with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
         measure(parser.parse_args(), Path(scratch))

@@ -5,11 +5,19 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from vllm.distributed.weight_transfer import (
+    HTTPVLLMWeightSyncClient,
+    ParamMeta,
+    WeightSource,
+    WeightTransferTrainerFactory,
+)
+from vllm.distributed.weight_transfer.ipc_engine import IPCTrainerInitInfo
 
 Export = Callable[[], Iterator[tuple[str, torch.Tensor]]]
 SERVER = {
     "weight_transfer_config": {"backend": "ipc"},
     "scheduler_cls": None,
+    "worker_extension_cls": "benchmarks.peers.Worker",
     "environment": {"VLLM_ALLOW_INSECURE_SERIALIZATION": "1"},
 }
 
@@ -42,24 +50,23 @@ def bf16_export(bridge: Any, model: Any) -> Export:
     return export
 
 
-def describe(export: Export) -> list[Any]:
-    from vllm.distributed.weight_transfer import ParamMeta
-
+def describe(export: Export) -> list[ParamMeta]:
     return [ParamMeta(name, tensor.dtype, tensor.shape) for name, tensor in export()]
 
 
-def connect(url: str, export: Export, known: list[Any], packed: bool) -> Callable[[], None]:
+class Exported(WeightSource):
+    def __init__(self, export: Export, known: list[ParamMeta]) -> None:
+        self._export, self._known = export, known
+
+    @cached_property
+    def metadata(self) -> list[ParamMeta]:
+        return self._known
+
+    def iter_full(self) -> Iterator[tuple[str, torch.Tensor]]:
+        return self._export()
+
+
+def connect(url: str, source: WeightSource, packed: bool) -> Callable[[], None]:
     """The function that sends one version. The caller pauses and resumes."""
-    from vllm.distributed import weight_transfer
-    from vllm.distributed.weight_transfer.ipc_engine import IPCTrainerInitInfo
-
-    class Exported(weight_transfer.WeightSource):
-        @cached_property
-        def metadata(self) -> list[Any]:
-            return known
-
-        def iter_full(self) -> Iterator[tuple[str, torch.Tensor]]:
-            return export()
-
-    client, info = weight_transfer.HTTPVLLMWeightSyncClient(url), IPCTrainerInitInfo(rank=0, packed=packed)
-    return weight_transfer.WeightTransferTrainerFactory.trainer_init(info, client=client, source=Exported()).send_weights
+    client, info = HTTPVLLMWeightSyncClient(url), IPCTrainerInitInfo(rank=0, packed=packed)
+    return WeightTransferTrainerFactory.trainer_init(info, client=client, source=source).send_weights

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import msgspec
 
 from fp8sync.bridge import messages as m
+from fp8sync.bridge.delta import Change
 from fp8sync.bridge.errors import SyncError
 from fp8sync.bridge.links.direct import Exporter, grant_locally
 from fp8sync.bridge.links.framed import Packer
@@ -50,8 +51,14 @@ class Outlet:
             yield from self.peer.do(grant)
         else:
             self._packer = self._packer or Packer(self.link, tiles, min(share, self._window))
-            yield from self._packer.send(self.peer, self.route, sent)
-            return tiles.nbytes
+            route, changes = self.route, [Change(range(len(tiles)), None)]
+            if (
+                route.basis
+                and self.link != "cuda_ipc"
+                and (yield from self.peer.ask(m.Basis(route.basis), m.Matches)).matches
+            ):
+                changes = route.changes
+            return (yield from self._packer.send(self.peer, route, changes, sent))
         sent(tiles.stream_bytes)
         return tiles.nbytes
 

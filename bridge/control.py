@@ -73,7 +73,7 @@ class Control:
 
     def _offer(self, trainer: Trainer, receiver: Site, own_gpu: bool) -> m.Offer:
         options, engine = self._options, self.engine
-        use_nccl = own_gpu and receiver.gpu is not None and nccl.available()
+        use_nccl = own_gpu and receiver.gpu is not None and not options.delta and nccl.available()
         chosen = [
             links.choose(sender, receiver, forced=engine.link or options.link, networked=engine.networked, nccl=use_nccl)
             for sender in trainer.sites
@@ -83,7 +83,7 @@ class Control:
             for rank, sender in enumerate(trainer.sites)
             if chosen[rank] in ("local", "cuda_ipc") and sender.gpu == receiver.gpu
         ]
-        terms = m.Terms(options.regrid, trainer.power_of_two, options.staged, options.staging_bytes)
+        terms = m.Terms(options.regrid, trainer.power_of_two, options.staged, options.delta, options.staging_bytes)
         return m.Offer(cast(Catalog, trainer.encoded), chosen, near, terms)
 
     def _wiring(self, session: str, catalog: Catalog, offers: list[m.Offer], plans: list[m.Planned]) -> Wiring:

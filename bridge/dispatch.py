@@ -58,6 +58,9 @@ class Dispatch:
         self._prepared = {outlet.route for outlet in self.outlets(keys)}
         for route in self._prepared:
             route.prepare(layout, memory, verify=self._options.verify, snapshot=snapshot, pulse=self._pulse)
+        if self._options.delta:
+            for route in {outlet.route for outlet in self.outlets(keys) if outlet.link in ("tcp", "shm")}:
+                route.find_changes(self._options.delta_base_on_host, self._pulse)
 
     def unprepared(self, keys: Sequence[int]) -> Failures:
         """Engines that were connected anew during a sync, and now want other pieces."""

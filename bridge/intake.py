@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 import torch
 
-from fp8sync.bridge import kernels
+from fp8sync.bridge import delta, kernels
 from fp8sync.bridge import messages as m
 from fp8sync.bridge.errors import PeerError, VerificationError, some
 from fp8sync.bridge.interfaces import Pulse
@@ -66,6 +66,7 @@ class Intake:
         moves.require_sound()
         pulse()
         self.staged, self._pulse = offer.terms.staged, pulse
+        self.builds_on_last = offer.terms.delta and not self.staged  # a stage keeps the last version by itself
         self._landing = landing = Landing(layout, moves, offer.terms.power_of_two)
         uploader = functools.cache(lambda: Uploader(layout.device))
         self.inflows = {
@@ -115,6 +116,15 @@ class Intake:
 
     def take_frame(self, inflow: Inflow, frame: m.Frame, payload: memoryview | None) -> None:
         inflow.unpacker.unpack(frame, payload, inflow.accept(frame.start, frame.stop, "tcp", "shm", "cuda_ipc"))
+
+    def holds(self, inflow: Inflow, basis: m.Basis) -> bool:
+        if inflow.target is None or inflow.arrived:
+            raise PeerError("data came out of turn")
+        return kernels.digest(inflow.tiles, inflow.target, pulse=self._pulse).sums.tobytes() == basis.digests
+
+    def take_patch(self, inflow: Inflow, patch: m.Patch, payload: memoryview | None) -> None:
+        target = inflow.accept(patch.start, patch.stop, "tcp", "shm")
+        delta.apply(payload or memoryview(b""), range(patch.start, patch.stop), inflow.tiles, target)
 
     def take_grant(self, inflow: Inflow, grant: m.Grant) -> None:
         inflow.puller.pull(grant, inflow.link, inflow.accept(0, len(inflow.tiles), "local", "cuda_ipc"))

@@ -49,6 +49,9 @@ class Sink(abc.ABC):
     def begin(self, files: Mapping[str, bytes], pulse: Pulse) -> None:  # noqa: B027
         """Make the buffers writable, or raise. Nothing has been written yet."""
 
+    def recall(self, pulse: Pulse) -> None:  # noqa: B027
+        """A delta may follow: if `begin` made new buffers, copy the last version into them."""
+
     def finish(self, pulse: Pulse) -> None:  # noqa: B027
         """Every region is written and verified. Do all that can still fail."""
 

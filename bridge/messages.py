@@ -54,6 +54,7 @@ class Terms(msgspec.Struct, frozen=True):
     regrid: bool
     power_of_two: bool
     staged: bool
+    delta: bool
     staging_bytes: Annotated[int, msgspec.Meta(ge=MIN_STAGING_BYTES, le=MAX_STAGING_BYTES)]
 
 
@@ -126,6 +127,23 @@ class Frame(Message):
     segment: bytes | None = None
 
 
+class Basis(Message):
+    """Does the receiver still hold the version with these digests?"""
+
+    digests: bytes
+
+
+class Matches(Message):
+    matches: bool
+
+
+class Patch(Message):
+    """Stands for a `Frame` of the same tiles. The payload holds their changes."""
+
+    start: Count
+    stop: Count
+
+
 class Seat(msgspec.Struct, frozen=True):
     """A receiver's part in a NCCL exchange. It takes its bytes from `upstream` if there is one, else from `senders`."""
 
@@ -174,6 +192,6 @@ class Goodbye(Message):
 
 Request = (
     Alive | Query | Hello | Offer | Join | Begin | Open | Grant | Frame | Exchange | Seal | Finish | Commit | Resumed
-    | Unmap | Goodbye
+    | Basis | Patch | Unmap | Goodbye
 )  # fmt: skip
-Reply = Alive | Done | Status | Welcome | Planned | Wanted | Ready | Finished | Failure
+Reply = Alive | Done | Status | Welcome | Planned | Wanted | Ready | Matches | Finished | Failure

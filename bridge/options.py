@@ -28,6 +28,10 @@ class Options:
     """What becomes of requests that are running when the engine pauses."""
     staged: bool = False
     """Receive and verify into a second copy while the old version serves; pause only to copy it in."""
+    delta: bool = False
+    """Over TCP and shared memory, send only the bytes that changed. Keeps a copy of what this rank sends."""
+    delta_base_on_host: bool = False
+    """Keep that copy in pinned host memory instead of on the GPU."""
     network: Network = field(default_factory=Network)
 
     def __post_init__(self) -> None:
@@ -35,6 +39,8 @@ class Options:
             raise InputError(f"timeout must be above 0 and at most {MAX_TIMEOUT:g} seconds, not {self.timeout}")
         if not MIN_STAGING_BYTES <= self.staging_bytes <= MAX_STAGING_BYTES:
             raise InputError(f"staging_bytes must be from 1 MiB to 4 GiB, not {self.staging_bytes}")
+        if self.delta and not self.verify:
+            raise InputError("delta needs verify: only digests tell which version a receiver holds")
         if self.link not in (None, *LINKS):
             raise InputError(f"link must be one of {', '.join(LINKS)}, not {self.link!r}")
         if self.in_flight not in get_args(InFlight):

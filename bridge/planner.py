@@ -85,7 +85,9 @@ def _way(source: TensorSpec, parts: list[tuple[Share, Box]], region: Region, reg
     if have.block is None:
         if have.dtype not in FLOATS or want.scale != "float32":
             return f"{have} cannot be quantized to {want}"
-        whole_blocks = cut is None and region.grid == ALIGNED and not (region.box.top % BLOCK or region.box.left % BLOCK)
+        whole_blocks = (
+            cut is None and region.grid == ALIGNED and not (region.box.top % BLOCK or region.box.left % BLOCK)
+        )
         return Way.QUANTIZE_AT_SOURCE if whole_blocks else Way.QUANTIZE_ON_ARRIVAL
     if have != want and want.scale != "float32":
         return f"{have} cannot be stored as {want}"

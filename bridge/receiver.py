@@ -186,6 +186,10 @@ class Receiver:
                 intake.take_frame(_inflow(session, peer), message, payload)
                 if self._progress:
                     self._progress(*intake.progress)
+            case m.Basis():
+                return m.Matches(intake.holds(_inflow(session, peer), message))
+            case m.Patch():
+                intake.take_patch(_inflow(session, peer), message, payload)
             case m.Grant():
                 intake.take_grant(_inflow(session, peer), message)
             case m.Exchange() if leading:
@@ -224,6 +228,8 @@ class Receiver:
         self._borrow(session)
         self.sink.begin(session.files, session.pulse)
         session.step, self._whole = _Step.OPEN, self._whole and not self.sink.in_place
+        if intake.builds_on_last:
+            self.sink.recall(session.pulse)
         intake.locate()
         intake.open()
 

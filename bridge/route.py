@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from fp8sync.bridge import kernels
+from fp8sync.bridge.delta import Base, Change
 from fp8sync.bridge.errors import DivergedError, PeerError, some
 from fp8sync.bridge.formats import BLOCK, FLOATS, FP8, Region, TensorSpec
 from fp8sync.bridge.interfaces import Pulse
@@ -27,6 +28,9 @@ class Route:
         self.pieces, self._power_of_two = pieces, power_of_two
         self.digests: bytes | None = None
         self.keepalive: object = None  # the memory that `table` points into
+        self.basis: bytes | None = None
+        self.changes: list[Change] = []
+        self._base: Base | None = None
         self._snapshot: tuple[torch.Tensor, Table] | None = None
         self._attach(layout)
 
@@ -65,8 +69,13 @@ class Route:
             self.keepalive, self.table = self._snapshot
         kernels.synchronize(layout.device)
 
+    def find_changes(self, on_host: bool, pulse: Pulse) -> None:
+        """After `prepare`: sets `basis`, the digests of the version before, and the `changes` from it."""
+        self._base = self._base or Base(self.tiles, on_host)
+        self.basis, self.changes = self._base.advance(self.tiles, self.table, self.digests, pulse)
+
     def release(self) -> None:
-        self.keepalive = None
+        self.keepalive, self.basis, self.changes = None, None, []
 
 
 def _find(piece: Piece, candidates: Sequence[Held]) -> Held:

@@ -9,7 +9,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Generator, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
 from fp8sync.bridge import messages as m
@@ -37,6 +37,14 @@ def background(function: Callable[..., T], *arguments: object) -> "Future[T]":
 
     threading.Thread(target=work, daemon=True, name="fp8sync").start()
     return future
+
+
+def patiently(work: Callable[[], object], pulse: Pulse) -> None:
+    """For work that cannot call `pulse` itself and may outlast a peer's timeout, such as a disk's."""
+    future = background(work)
+    while not wait([future], _TICK).done:
+        pulse()
+    future.result()
 
 
 class Heartbeat:

@@ -43,6 +43,14 @@ class Table:
     def __len__(self) -> int:
         return len(self.array)
 
+    def start_of_run(self, span: range, size: int) -> int | None:
+        """The address of the tiles in `span`, if they already lie there packed in `size` bytes with no gap."""
+        address, stride, rows, width = self.array[span.start : span.stop].T
+        ends = address + rows * width
+        if ends[-1] - address[0] == size and (stride == width).all() and (address[1:] == ends[:-1]).all():
+            return int(address[0])
+        return None
+
     @cached_property
     def tensor(self) -> torch.Tensor:
         return torch.from_numpy(self.array).to(self.device)
@@ -62,7 +70,7 @@ class Tiles:
             np.int64,
         ).reshape(-1, 7)
         self.places = planes[:, :3].copy()  # by plane: buffer, offset, stride
-        self.shapes = rows, width = planes[:, 3], planes[:, 4]
+        rows, width = planes[:, 3], planes[:, 4]
         self.nbytes = int((rows * width).sum())
 
         tall, across = np.maximum(1, TILE_BYTES // width), -(-width // TILE_BYTES)
@@ -110,13 +118,17 @@ class Tiles:
         stride = np.where(self._rows == 1, self._width, stride)
         return Table(np.stack([address, stride, self._rows, self._width], axis=1), self.device)
 
-    def frames(self, limit: int) -> Iterator[range]:
+    def frames(self, limit: int, within: range | None = None) -> Iterator[range]:
         """Runs of tiles of at most `limit` packed bytes, or of one tile."""
-        start = 0
-        while start < len(self):
-            stop = max(start + 1, int(np.searchsorted(self.positions, self.positions[start] + limit, "right")) - 1)
-            yield range(start, stop)
+        start, end = (within.start, within.stop) if within else (0, len(self))
+        while start < end:
+            stop = max(start + 1, int(self.positions.searchsorted(self.positions[start] + limit, "right")) - 1)
+            yield range(start, min(stop, end))
             start = stop
+
+    def payload(self, span: range) -> int:
+        """The size of `span` without the padding between tiles."""
+        return int(self._rows[span.start : span.stop] @ self._width[span.start : span.stop])
 
     def extent(self, span: range) -> tuple[int, int]:
         """The position and size of `span` in the packed stream."""

@@ -24,7 +24,9 @@ class BenchModel:
         specs = families.describe(shapes.named(shape)).specs
         arenas = Arena(0), Arena(1)
         fp8 = [arenas[0].hold(Region(spec, spec.box)) for spec in specs]
-        bf16 = [arenas[1].hold(Region(TensorSpec(h.spec.name, h.spec.shape, BF16), h.box)) if h.scale else h for h in fp8]
+        bf16 = [
+            arenas[1].hold(Region(TensorSpec(h.spec.name, h.spec.shape, BF16), h.box)) if h.scale else h for h in fp8
+        ]
         arenas[1].size = max(arenas[1].size, arenas[0].size)  # it is also the target of the floor's copy
         require_memory(copies * (arenas[0].size + arenas[1].size), device, f"the benchmark of {shape}")
         self.buffers = [arena.allocate(device).zero_() for arena in arenas]

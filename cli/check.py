@@ -45,7 +45,10 @@ def _explain(verdict: Verdict) -> None:
         alike[re.sub(r"\.\d+\.", ".*.", tensor), re.sub(r"\.\d+\.", ".*.", reason)].append(tensor)
     for (_, reason), tensors in alike.items():
         print(f"  {tensors[0]}" + f" and {len(tensors) - 1:,} like it" * (len(tensors) > 1) + f"\n    {reason}")
-    for side, verb, sizes in (("trainer", "sends", verdict.bytes_sent), ("rollout", "receives", verdict.bytes_received)):
+    for side, verb, sizes in (
+        ("trainer", "sends", verdict.bytes_sent),
+        ("rollout", "receives", verdict.bytes_received),
+    ):
         low, high = common.size(min(sizes)), common.size(max(sizes))
         who = f"Each of {len(sizes):,} {side} ranks" if len(sizes) > 1 else f"The {side}"
         print(f"{who} {verb} {low}" + f" to {high}" * (low != high) + ".")

@@ -45,6 +45,8 @@ def progress_bar(label: str, *, in_bytes: bool = True) -> Iterator[Callable[[int
     console = Console(stderr=True)
     rates = (DownloadColumn(), TransferSpeedColumn()) if in_bytes else ()
     columns = TextColumn(label, markup=False), BarColumn(), *rates, TimeRemainingColumn()
-    with Progress(*columns, console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal) as bar:
+    with Progress(
+        *columns, console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal
+    ) as bar:
         task = bar.add_task(label, visible=False)
         yield lambda done, total: bar.update(task, completed=done, total=total, visible=done < total)

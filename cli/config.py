@@ -15,7 +15,9 @@ from fp8sync.cli import common
 
 def config(
     model_dir: Annotated[Path, typer.Argument(help="A folder with a config.json, and perhaps the weights.")],
-    ignore: Annotated[list[str] | None, typer.Option(help="A module, parent or glob to keep in BF16. Repeatable.")] = None,
+    ignore: Annotated[
+        list[str] | None, typer.Option(help="A module, parent or glob to keep in BF16. Repeatable.")
+    ] = None,
 ) -> None:
     """Print the quantization_config to start vLLM with."""
     model = ModelConfig.read(model_dir)

@@ -58,7 +58,9 @@ def demo(steps: Annotated[int, typer.Option(min=1, help="How many steps to train
         print("version  sync ms  trainer loss  rollout loss  the rollout writes")
         for _ in range(steps):
             optimizer.zero_grad()
-            _loss({name: value + (masters[name] - masters[name].detach()) for name, value in _decode(tensors).items()}).backward()
+            _loss(
+                {name: value + (masters[name] - masters[name].detach()) for name, value in _decode(tensors).items()}
+            ).backward()
             optimizer.step()
             tensors.update(_encode(masters))
             report = bridge.sync()

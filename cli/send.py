@@ -30,7 +30,10 @@ def send(
     checkpoints: Annotated[list[Path], typer.Argument(help="Folders of safetensors files.", metavar="CHECKPOINT...")],
     to: Annotated[list[str], typer.Option(help="tcp:// or ipc:// for a receiver, http:// for vLLM. Repeatable.")],
     timeout: common.Timeout = 60.0,
-    link: Annotated[str | None, typer.Option(help="tcp or shm. By default the fastest that the address allows.")] = None,
+    delta: Annotated[bool, typer.Option("--delta", help="After the first version, send only what changed.")] = False,
+    link: Annotated[
+        str | None, typer.Option(help="tcp or shm. By default the fastest that the address allows.")
+    ] = None,
     regrid: Annotated[bool, typer.Option("--regrid", help="Requantize tensors whose blocks do not line up.")] = False,
     staged: Annotated[bool, typer.Option("--staged", help="Let engines serve on until all has arrived.")] = False,
     insecure: common.Insecure = False,
@@ -41,11 +44,11 @@ def send(
     engines = [common.engine_at(address, network) for address in to]
     sources = [CheckpointSource(folder) for folder in checkpoints]  # names any damage before anything is sent
     source, failed = _InTurn(sources[0]), False
-    options = {"timeout": timeout, "link": cast(Link | None, link), "regrid": regrid, "staged": staged}
+    options = {"timeout": timeout, "link": cast(Link | None, link), "regrid": regrid, "staged": staged, "delta": delta}
     with common.progress_bar("sending") as progress:
         bridge = Bridge(source, engines, progress=progress, network=network, **options)
         try:
-            for folder, source.current in zip(checkpoints, sources, strict=True):  # noqa: B020
+            for folder, source.current in zip(checkpoints, sources, strict=True):
                 report = bridge.sync()
                 failed |= bool(report.failed)
                 if as_json:

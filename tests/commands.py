@@ -46,7 +46,9 @@ def free_address():
 
 def write_checkpoint(folder, tensors, shards=1):
     folder.mkdir(parents=True)
-    names = [f"model-{n + 1:05}-of-{shards:05}.safetensors" for n in range(shards)] if shards > 1 else ["model.safetensors"]
+    names = (
+        [f"model-{n + 1:05}-of-{shards:05}.safetensors" for n in range(shards)] if shards > 1 else ["model.safetensors"]
+    )
     where = {name: names[index % shards] for index, name in enumerate(tensors)}
     for file in names:
         save_file({name: tensor.contiguous() for name, tensor in tensors.items() if where[name] == file}, folder / file)

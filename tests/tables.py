@@ -19,7 +19,9 @@ def scatter(seed, device, aligned):
     for index, (rows, cols) in enumerate(SIZES):
         unit = 16 if aligned else 1
         offset, stride = -(-at // 16) * 16 + chance.randrange(4) * unit, cols + chance.randrange(3) * unit
-        held.append(Held(TensorSpec(str(index), (rows, cols), Format("uint8")), Box(0, 0, rows, cols), Place(0, offset, stride)))
+        held.append(
+            Held(TensorSpec(str(index), (rows, cols), Format("uint8")), Box(0, 0, rows, cols), Place(0, offset, stride))
+        )
         at = offset + rows * stride
     buffer = torch.randint(256, (at + 16,), dtype=torch.uint8, generator=torch.Generator().manual_seed(seed)).to(device)
     tiles = Tiles(held, buffer.device)
@@ -65,7 +67,10 @@ def check_invalid_values(device):
         for byte in range(256):
             data = torch.zeros(2, width, dtype=torch.uint8)
             data[1, byte % width] = byte
-            tensors[f"{width}.{byte}"], tensors[f"{width}.{byte}_scale_inv"] = data.view(torch.float8_e4m3fn), torch.ones(1, 1)
+            tensors[f"{width}.{byte}"], tensors[f"{width}.{byte}_scale_inv"] = (
+                data.view(torch.float8_e4m3fn),
+                torch.ones(1, 1),
+            )
         bad |= {f"{width}.127", f"{width}.255"}
     for dtype in (torch.float32, torch.bfloat16, torch.float16):
         for value in (0.0, 1e-40, torch.finfo(dtype).max, -1.0, torch.inf, -torch.inf, torch.nan, -torch.nan):
@@ -80,11 +85,16 @@ def check_invalid_values(device):
 
 def awkward_weights(dtype):
     generator, largest = torch.Generator().manual_seed(0), torch.finfo(dtype).max
-    weights = {f"random {shape}": torch.randn(shape, generator=generator) for shape in ((256, 512), (576, 200), (16, 16), (130, 1000))}
+    weights = {
+        f"random {shape}": torch.randn(shape, generator=generator)
+        for shape in ((256, 512), (576, 200), (16, 16), (130, 1000))
+    }
     weights["zero"], weights["one element"] = torch.zeros(2, 256, 256)
     weights["one element"][200, 3] = -0.37
     exponents = torch.arange(-140, 127, 3).repeat_interleave(128)[:, None]
-    weights["every magnitude"] = (torch.rand(len(exponents), 128, generator=generator) * 2.0**exponents).clamp(max=largest)
+    weights["every magnitude"] = (torch.rand(len(exponents), 128, generator=generator) * 2.0**exponents).clamp(
+        max=largest
+    )
     weights["extreme"] = torch.randn(512, 128, generator=generator)
     weights["extreme"][::128, 5] = torch.tensor([largest, torch.inf, -torch.inf, torch.nan])
     weights["ties"] = torch.arange(-448 * 16, 448 * 16).view(112, 128) / 16
@@ -98,7 +108,9 @@ def quantize_with_kernel(weights, device, pow2):
 
     shards = []
     for name, weight in weights.items():
-        plain, fp8 = (TensorSpec(name, tuple(weight.shape), format) for format in (Format(dtype_name(weight.dtype)), FP8))
+        plain, fp8 = (
+            TensorSpec(name, tuple(weight.shape), format) for format in (Format(dtype_name(weight.dtype)), FP8)
+        )
         shards += [Shard(Region(plain, plain.box), weight.to(device)), Shard.empty(Region(fp8, fp8.box), device)]
     layout = layout_of(shards)
     Quantizer(list(zip(layout.held[::2], layout.held[1::2], strict=True)), layout.device, pow2).run(layout.locate())

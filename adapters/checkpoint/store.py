@@ -1,11 +1,11 @@
 """A folder of numbered versions, whose `current` link always names a whole checkpoint."""
 
+import contextlib
 import fcntl
 import os
 import re
 import shutil
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import wait
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -15,7 +15,7 @@ from fp8sync.bridge.errors import InputError
 from fp8sync.bridge.formats import TensorSpec
 from fp8sync.bridge.interfaces import Pulse, Sink
 from fp8sync.bridge.layout import Layout
-from fp8sync.bridge.talk import background
+from fp8sync.bridge.talk import patiently
 
 _VERSION = re.compile(r"version-(\d{6,})")
 _PARTIAL, _NEXT_LINK, _LOCK = ".fp8sync-partial", ".fp8sync-next", ".fp8sync-lock"
@@ -72,9 +72,18 @@ class CheckpointSink(Sink):
             self.abort()
             raise
 
+    def recall(self, pulse: Pulse) -> None:
+        def copy() -> None:
+            for name, header, buffer in zip(self._blueprint.names, self._blueprint.headers, self._buffers, strict=True):
+                with contextlib.suppress(FileNotFoundError), (self.current / name).open("rb") as file:
+                    if file.read(len(header)) == header:
+                        file.readinto(buffer.numpy()[len(header) :].data)
+
+        patiently(copy, pulse)
+
     def finish(self, pulse: Pulse) -> None:
         self._buffers = []
-        _patiently(lambda: flush(*self._partial.iterdir(), self._partial), pulse)
+        patiently(lambda: flush(*self._partial.iterdir(), self._partial), pulse)
 
     def commit(self, version: int) -> None:
         target, link = self.folder / f"version-{version:06}", self.folder / _NEXT_LINK
@@ -86,7 +95,7 @@ class CheckpointSink(Sink):
         self.version = version
         flush(self.folder)
         older = [path for number, path in sorted(self._stored().items(), reverse=True) if number <= version]
-        _patiently(lambda: [shutil.rmtree(path, ignore_errors=True) for path in older[self._keep :]], self._pulse)
+        patiently(lambda: [shutil.rmtree(path, ignore_errors=True) for path in older[self._keep :]], self._pulse)
 
     def abort(self) -> None:
         self._buffers = []
@@ -94,11 +103,3 @@ class CheckpointSink(Sink):
 
     def close(self) -> None:
         self._lock.close()
-
-
-def _patiently(work: Callable[[], object], pulse: Pulse) -> None:
-    """A disk may take longer than the sender's timeout."""
-    future = background(work)
-    while not wait([future], 0.1).done:
-        pulse()
-    future.result()

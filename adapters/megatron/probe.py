@@ -65,7 +65,9 @@ def probe(export: Export, shape: tuple[int, ...], mapping: Any) -> list[Patch] |
     def widen(box: Box) -> Box:
         return box._replace(left=box.left // _NARROW * shape[1], right=box.right // _NARROW * shape[1])
 
-    return [Patch(p.name, (p.shape[0], p.shape[1] // _NARROW * shape[1]), widen(p.box), widen(p.local)) for p in patches]
+    return [
+        Patch(p.name, (p.shape[0], p.shape[1] // _NARROW * shape[1]), widen(p.box), widen(p.local)) for p in patches
+    ]
 
 
 def _probe(export: Export, shape: tuple[int, ...]) -> list[Patch] | None:
@@ -94,7 +96,9 @@ def _rectangles(moved: np.ndarray, indices: np.ndarray) -> list[tuple[Box, Box]]
         for left, right in _runs(np.where(first < 0, _ELSEWHERE, first % width)):
             row, col = divmod(int(moved[top, left]), width)
             local = Box(row, col, row + bottom - top, col + right - left)
-            if row < 0 or not np.array_equal(moved[top:bottom, left:right], indices[row : local.bottom, col : local.right]):
+            if row < 0 or not np.array_equal(
+                moved[top:bottom, left:right], indices[row : local.bottom, col : local.right]
+            ):
                 return None
             found.append((Box(top, left, bottom, right), local))
             if len(found) > max(height, width):

@@ -61,7 +61,9 @@ def _problems(model: Model, trainer: parallel.TrainerSizes, rollout: parallel.Ro
         require_agreement(group)
         if next(iter(group.values())).format.block and (reason := obstacle(group)):
             reason += ", so it is served in BF16"
-            problems |= {spec.name: "; ".join(filter(None, (problems.get(spec.name), reason))) for spec in group.values()}
+            problems |= {
+                spec.name: "; ".join(filter(None, (problems.get(spec.name), reason))) for spec in group.values()
+            }
     return problems
 
 

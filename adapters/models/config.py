@@ -138,4 +138,8 @@ def _block_scheme(block: object) -> str | None:
         return "per-tensor FP8"
     if block in ([BLOCK, BLOCK], f"{BLOCK}x{BLOCK}"):
         return None
-    return "MXFP8" if block == [1, 32] else f"FP8 in {'x'.join(map(str, block)) if isinstance(block, list) else block} blocks"
+    return (
+        "MXFP8"
+        if block == [1, 32]
+        else f"FP8 in {'x'.join(map(str, block)) if isinstance(block, list) else block} blocks"
+    )

@@ -151,7 +151,11 @@ class _Builder:
         key, value = (self.linear(f"self_attn.{kind}_proj", groups * size, self.hidden, groups) for kind in "kv")
         bands = []
         for group in range(groups):
-            starts = [(head * copies + copy) * size for copy in range(copies) for head in range(group * each, (group + 1) * each)]
+            starts = [
+                (head * copies + copy) * size
+                for copy in range(copies)
+                for head in range(group * each, (group + 1) * each)
+            ]
             bands += [Band(0, start, start + size) for start in starts]
             bands += [Band(weight, group * size, (group + 1) * size) for weight in (1, 2)]
         shared = (weight._replace(shared_heads=True) for weight in (key, value))

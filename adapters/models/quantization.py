@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-
 from fp8sync.adapters.models.config import FUSED_INTO, IgnoreList
 from fp8sync.bridge.errors import InputError
 from fp8sync.bridge.formats import BLOCK, FLOATS, TensorSpec
@@ -13,7 +12,9 @@ from fp8sync.bridge.interfaces import Source
 from fp8sync.bridge.manifests import gather_specs
 
 ROUTER = re.compile(r"(^|\.)(gate|router|shared_expert_gate)$")
-_NEVER = re.compile(r"lm_head$|shared_head\.head$|conv1d$|eh_proj$|^mtp\.fc$|in_proj_(ba|a|b)$|visual|vision|audio|projector")
+_NEVER = re.compile(
+    r"lm_head$|shared_head\.head$|conv1d$|eh_proj$|^mtp\.fc$|in_proj_(ba|a|b)$|visual|vision|audio|projector"
+)
 _EMBEDDING = re.compile(r"embed|(^|\.)w[tp]e$")
 _EXPERT = re.compile(r"(.*\.experts)\.(\d+\.\w+|gate_up_proj|down_proj)")
 

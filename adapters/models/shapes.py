@@ -15,7 +15,9 @@ _ARCHITECTURES = {
 }
 
 
-def shape(family: str, hidden: int, heads: tuple[int, int, int], mlp: int, layers: int, vocabulary: int, **more: Any) -> dict[str, Any]:
+def shape(
+    family: str, hidden: int, heads: tuple[int, int, int], mlp: int, layers: int, vocabulary: int, **more: Any
+) -> dict[str, Any]:
     """A config. `heads` are the attention heads, the key-value heads and their size."""
     return {
         "architectures": [f"{_ARCHITECTURES[family]}ForCausalLM"],

@@ -56,7 +56,9 @@ class VllmServer(_Vllm):
         super().__init__(url, link, reload)
         self._connection = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
         self._root = parts.path.rstrip("/").removesuffix("/v1")
-        self._headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {api_key}"} if api_key else {})
+        self._headers = {"Content-Type": "application/json"} | (
+            {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        )
 
     def _request(self, method: str, route: str, timeout: float, body: object = None) -> dict[str, Any]:
         connection = self._connection(self._host, self._port, timeout=timeout)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import traceback
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,12 @@ from fp8sync.bridge.receiver import Receiver
 from fp8sync.transport.address import Network, any_port, facing
 
 log = logging.getLogger("fp8sync")
+
+
+def _model_runner() -> Any:
+    """That of the worker that is making this engine. vLLM passes only the target model, not the draft."""
+    owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
+    return next((owner.model_runner for owner in owners if hasattr(owner, "model_runner")), None)
 
 
 @dataclass
@@ -29,7 +36,7 @@ class Fp8SyncEngine(WeightTransferEngine):
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
-        self._sink = VllmSink(self.model, self.vllm_config, self.device)
+        self._sink = VllmSink(self.model, self.vllm_config, self.device, _model_runner())
         self._receiver: Receiver | None = None
 
     def init_transfer_engine(self, call: Call) -> None:

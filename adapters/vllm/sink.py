@@ -23,9 +23,9 @@ from fp8sync.transport import cuda_ipc
 
 
 class VllmSink(Sink):
-    def __init__(self, model: Any, vllm_config: Any, device: torch.device) -> None:
+    def __init__(self, model: Any, vllm_config: Any, device: torch.device, runner: Any) -> None:
         self.device, self.always_reload = torch.empty(0, device=device).device, False
-        self._model, self._config = model, vllm_config
+        self._model, self._config, self._runner = model, vllm_config, runner
         self._marker: Marker | None = None
         self._marker_path = path_for(vllm_config)  # now: vLLM draws another instance id once it has started
         self._derived: Derived | None = None  # None on the reload path
@@ -52,13 +52,14 @@ class VllmSink(Sink):
 
     def _plan(self, offered: Sequence[TensorSpec], pulse: Pulse) -> Layout:
         trace = Trace(self._model, offered, pulse)
+        draft = self._trace_draft(trace, offered, pulse)
         try:
             layout, reason = bind(trace, self.device), "it was asked for" if self.always_reload else None
         except NotInPlace as obstacle:
             reason = f"{obstacle} ({SAFE_FLAGS} are written in place)"
         notes = require_complete(trace, dummy=self._config.load_config.load_format == "dummy")
         if reason is None:
-            self._derived = Derived(self._model, trace, self._config.model_config.dtype)
+            self._derived = Derived(torch.nn.ModuleList([self._model, *draft]), trace, self._config.model_config.dtype)
         else:
             layout, self._derived = reload_layout(trace, offered, self.device), None
             notes.append(f"syncs go through vLLM's own reload, which is slow and may re-encode values: {reason}")
@@ -66,10 +67,26 @@ class VllmSink(Sink):
             self._marker = self._marker or Marker(self._marker_path, create=False)
         if self._marker is None and self._config.parallel_config.rank == 0:
             notes.append(f"without --scheduler-cls {SCHEDULER}, a resume can make it serve a partly written model")
-        if getattr(self._config.speculative_config, "draft_model_config", None) is not None:
+        if getattr(self._config.speculative_config, "draft_model_config", None) is not None and (reason or not draft):
             notes.append("its draft model is left out: it keeps the weights that it does not share with the target")
         layout.notes += notes
         return layout
+
+    def _trace_draft(self, trace: Trace, offered: Sequence[TensorSpec], pulse: Pulse) -> list[Any]:
+        """Adds a multi-token-prediction draft to `trace`, if the trainer has its layers. Returns it, or nothing."""
+        if getattr(self._config.speculative_config, "method", None) != "mtp" or self._runner is None:
+            return []
+        taken = {spec.name for target in trace.targets for spec, _, _ in target.writes}
+        if all(spec.name in taken or "experts" in spec.name for spec in offered) or self.always_reload:
+            return []
+        draft, shared = self._runner.get_draft_model(), {id(target.live) for target in trace.targets}
+        if draft is None:  # on an earlier pipeline stage
+            return []
+        own = [target for target in Trace(draft, offered, pulse).targets if id(target.live) not in shared]
+        if not any(target.writes for target in own):
+            return []
+        trace.targets += own
+        return [draft]
 
     def begin(self, files: Mapping[str, bytes], pulse: Pulse) -> None:
         if self._asleep():
@@ -93,6 +110,8 @@ class VllmSink(Sink):
             else:
                 kernels.synchronize(self.device)
                 run_reload(self._model, self._config.model_config, self._layout, pulse)
+            if hasattr(self._runner, "on_target_weights_replaced"):  # what a draft derives from the target
+                self._runner.on_target_weights_replaced()
 
     def commit(self, version: int) -> None:
         if self._marker:

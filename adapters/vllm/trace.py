@@ -68,7 +68,9 @@ class Trace(TorchDispatchMode):
             try:
                 model.load_weights(self._feed(offered, pulse))
             except Exception as error:
-                raise RefusedError(f"vLLM cannot load {self._current}: {type(error).__name__}: {error}"[:800]) from error
+                raise RefusedError(
+                    f"vLLM cannot load {self._current}: {type(error).__name__}: {error}"[:800]
+                ) from error
         self._sources.clear()
 
     def _feed(self, offered: Sequence[TensorSpec], pulse: Pulse) -> Iterator[tuple[str, torch.Tensor]]:

@@ -35,6 +35,11 @@ def digest(tiles: Tiles, table: Table, *, check: bool = False, pulse: Callable[[
     return Digest(sums, np.flatnonzero(flags))
 
 
+def scatter(addresses: torch.Tensor, values: torch.Tensor) -> None:
+    """Write each byte of `values` to its address."""
+    backend(values.device).scatter(addresses, values)
+
+
 def synchronize(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.current_stream(device).synchronize()

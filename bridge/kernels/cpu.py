@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Callable
 
 import numpy as np
+import torch
 
 from fp8sync.bridge.tiles import CHECK_MASKS, TILE_BYTES, Table, Tiles
 
@@ -76,3 +77,7 @@ def digest(tiles: Tiles, table: Table, check: bool, pulse: Callable[[], None]) -
     sums = np.zeros(tiles.pieces, np.uint64)
     np.add.at(sums, tiles.tags[:, 0], by_tile * _keys(TILE_KEYS_FROM, len(table)))
     return sums, flags
+
+
+def scatter(addresses: torch.Tensor, values: torch.Tensor) -> None:
+    np.frombuffer(_MEMORY, np.uint8)[addresses.numpy() - _ORIGIN] = values.numpy()

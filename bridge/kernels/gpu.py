@@ -127,3 +127,14 @@ def digest(tiles: Tiles, table: Table, check: bool, pulse: Callable[[], None]) -
         _digest[(len(table),)](*arguments, check, DIGEST_VECTORS, num_warps=DIGEST_WARPS)
     sums, flags = results.cpu().numpy().T
     return np.ascontiguousarray(sums).view(np.uint64), flags
+
+
+@triton.jit(do_not_specialize=["count"])
+def _scatter(addresses: tl.tensor, values: tl.tensor, count: tl.int32, STEP: tl.constexpr) -> None:
+    index = tl.program_id(0) * STEP + tl.arange(0, STEP)
+    targets = tl.load(addresses + index, index < count).to(tl.pointer_type(tl.uint8))
+    tl.store(targets, tl.load(values + index, index < count), index < count)
+
+
+def scatter(addresses: torch.Tensor, values: torch.Tensor) -> None:
+    _scatter[(triton.cdiv(len(values), 1024),)](addresses, values, len(values), 1024)

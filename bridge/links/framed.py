@@ -4,7 +4,8 @@ A slot is filled again only after the receiver has confirmed its frame.
 """
 
 import ctypes
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
 from functools import cached_property
 
 import numpy as np
@@ -12,6 +13,7 @@ import torch
 
 from fp8sync.bridge import kernels
 from fp8sync.bridge import messages as m
+from fp8sync.bridge.delta import Change
 from fp8sync.bridge.errors import PeerError
 from fp8sync.bridge.route import Route
 from fp8sync.bridge.talk import Peer, Talk
@@ -20,6 +22,7 @@ from fp8sync.transport import cuda_ipc, shm
 
 # By link: the number of slots, and their largest size. Host frames are small enough to stay in cache.
 SLOTS: dict[str, tuple[int, int]] = {"tcp": (6, 2 << 20), "shm": (3, 4 << 20), "cuda_ipc": (2, 1 << 30)}
+_ANY_SIZE = 1 << 40  # ctypes keeps a type for each length
 
 
 def frame_limit(link: m.Link, window: int) -> int:
@@ -33,8 +36,7 @@ class Packer:
     def __init__(self, link: m.Link, tiles: Tiles, window: int) -> None:
         self._link, self._device = link, tiles.device
         self._size = min(frame_limit(link, window), tiles.stream_bytes)
-        self._frames = list(tiles.frames(self._size))
-        self._count = min(SLOTS[link][0], len(self._frames), max(2, window // self._size))
+        self._count = min(SLOTS[link][0], -(-tiles.stream_bytes // self._size), max(2, window // self._size))
         self._segment: bytes | None = None  # until the receiver has been told of it
         self._allocation: cuda_ipc.Allocation | None = None
         size, on_gpu = self._count * self._size, tiles.device.type == "cuda"
@@ -51,20 +53,36 @@ class Packer:
     def _bounce(self) -> torch.Tensor:
         return torch.empty(self._size, dtype=torch.uint8, device=self._device)
 
-    def send(self, peer: Peer, route: Route, sent: Callable[[int], None]) -> Talk[None]:
-        for index, span in enumerate(self._frames):
-            if index >= self._count:
-                yield from peer.confirmation(m.Frame)
-            offset = index % self._count * self._size
-            size = self._pack(route, span, offset)
-            payload = self._host[offset : offset + size].numpy() if self._link == "tcp" else None
-            peer.channel.send(m.Frame(span.start, span.stop, offset, self._segment), payload)
-            self._segment = None
-            sent(size)
-        for _ in range(self._count):
-            yield from peer.confirmation(m.Frame)
+    def send(self, peer: Peer, route: Route, changes: list[Change], sent: Callable[[int], None]) -> Talk[int]:
+        """Returns the size of the payload."""
+        unconfirmed: deque[type] = deque()
+        payload_bytes = 0
+        for index, (span, patch) in enumerate(self._steps(route.tiles, changes)):
+            if len(unconfirmed) == self._count:
+                yield from peer.confirmation(unconfirmed.popleft())
+            if patch is None:
+                offset = index % self._count * self._size
+                payload = self._pack(route, span, offset)
+                peer.channel.send(m.Frame(span.start, span.stop, offset, self._segment), payload)
+                self._segment = None
+            else:
+                peer.channel.send(m.Patch(span.start, span.stop), patch)
+            unconfirmed.append(m.Frame if patch is None else m.Patch)
+            payload_bytes += route.tiles.payload(span) if patch is None else len(patch)
+            sent(route.tiles.extent(span)[1])
+        while unconfirmed:
+            yield from peer.confirmation(unconfirmed.popleft())
+        return payload_bytes
 
-    def _pack(self, route: Route, span: range, offset: int) -> int:
+    def _steps(self, tiles: Tiles, changes: list[Change]) -> Iterator[Change]:
+        for change in changes:
+            if change.patch is None:
+                yield from (Change(span, None) for span in tiles.frames(self._size, change.span))
+            else:
+                yield change
+
+    def _pack(self, route: Route, span: range, offset: int) -> object:
+        """Fill the slot at `offset`. Returns the message's payload, if it has one."""
         position, size = route.tiles.extent(span)
         if self._allocation:
             kernels.copy(route.table, route.tiles.packed, span, target_base=self._allocation.base + offset - position)
@@ -72,9 +90,13 @@ class Packer:
         elif self._device.type == "cuda":
             kernels.copy(route.table, route.tiles.packed, span, target_base=self._bounce.data_ptr() - position)
             self._host[offset : offset + size].copy_(self._bounce[:size])
+        elif self._link == "tcp" and (address := route.table.start_of_run(span, size)):
+            view = (ctypes.c_ubyte * _ANY_SIZE).from_address(address)
+            view.keepalive = route.keepalive  # type: ignore[attr-defined]  # ZeroMQ may outlast a failed sync
+            return memoryview(view)[:size]
         else:
             kernels.copy(route.table, route.tiles.packed, span, target_base=self._host.data_ptr() + offset - position)
-        return size
+        return self._host[offset : offset + size].numpy() if self._link == "tcp" else None
 
     def close(self) -> None:
         if self._allocation:

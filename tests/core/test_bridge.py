@@ -49,7 +49,11 @@ def test_each_version_arrives_bit_for_bit(collector, link):
     tensors = oracle.small_model(0)
     others = {"turned": torch.randn(40, 30).T, "every other": torch.arange(10)[::2], "none": torch.zeros(0, 4)}
     with Bridge(TensorSource(tensors), [collector.engine], link=link) as bridge:
-        changes = (lambda: become(tensors, 1), lambda: tensors.update(oracle.small_model(2)), lambda: tensors.update(others))
+        changes = (
+            lambda: become(tensors, 1),
+            lambda: tensors.update(oracle.small_model(2)),
+            lambda: tensors.update(others),
+        )
         for version, change in enumerate((*changes, lambda: others["turned"].add_(1)), 1):
             change()
             report = bridge.sync()
@@ -90,7 +94,10 @@ def test_a_slow_rank_still_reads_what_was_meant_for_it(link):
             unpack(*arguments)
 
         options = {"link": link, "staging_bytes": 1 << 20, "verify": False}
-        with mock.patch.object(Unpacker, "unpack", dawdle), Bridge(TensorSource(tensors), [Remote(quick.address, slow.address)], **options) as bridge:
+        with (
+            mock.patch.object(Unpacker, "unpack", dawdle),
+            Bridge(TensorSource(tensors), [Remote(quick.address, slow.address)], **options) as bridge,
+        ):
             bridge.sync()
     assert all(torch.equal(copy["w"], tensors["w"]) for copy in copies)
 
@@ -187,7 +194,11 @@ def test_engines_die_restart_join_and_leave(collector):
         assert not bridge.sync().failed
     for version in (2, 3):
         report = bridge.sync()
-        assert list(report.failed) == [address] and report.version == version and report.metrics()["fp8sync/engines_failed"] == 1
+        assert (
+            list(report.failed) == [address]
+            and report.version == version
+            and report.metrics()["fp8sync/engines_failed"] == 1
+        )
     become(tensors, 1)
     with Collector(address) as restarted, Collector() as late:
         bridge.add(late.engine)
@@ -244,7 +255,9 @@ def test_memory_descriptors_and_threads_are_flat(link):
                 time.sleep(0.2)
                 segments = [*Path("/dev/shm").glob(f"fp8sync-{'?' * 32}")]
                 samples.append((process.memory_info().rss, process.num_fds(), process.num_threads(), len(segments)))
-    assert samples[1][0] < samples[0][0] + (8 << 20) and all(a <= b for a, b in zip(samples[1][1:], samples[0][1:], strict=True))
+    assert samples[1][0] < samples[0][0] + (8 << 20) and all(
+        a <= b for a, b in zip(samples[1][1:], samples[0][1:], strict=True)
+    )
 
 
 def test_a_secret_lets_in_only_those_who_have_it():
@@ -260,7 +273,13 @@ def test_a_secret_lets_in_only_those_who_have_it():
 
 def test_beyond_loopback_needs_a_secret_or_an_opt_out():
     """The check alone, so that nothing is bound or dialled."""
-    for address in ("tcp://0.0.0.0:5555", "tcp://*:5555", "tcp://192.0.2.1:5555", "tcp://host.invalid:1", "tcp://[::]:1"):
+    for address in (
+        "tcp://0.0.0.0:5555",
+        "tcp://*:5555",
+        "tcp://192.0.2.1:5555",
+        "tcp://host.invalid:1",
+        "tcp://[::]:1",
+    ):
         with pytest.raises(ValueError, match="beyond loopback"):
             Network().check(address)
         SECRET.check(address), Network(insecure=True).check(address)
@@ -288,7 +307,10 @@ def test_another_protocol_version_is_told_so(collector):
         Bridge(TensorSource(oracle.small_model(0)), [collector.engine]).sync()
 
 
-@pytest.mark.parametrize("options", [{"timeout": 0}, {"timeout": float("nan")}, {"link": "rdma"}, {"staging_bytes": 5}, {"in_flight": "drop"}])
+@pytest.mark.parametrize(
+    "options",
+    [{"timeout": 0}, {"timeout": float("nan")}, {"link": "rdma"}, {"staging_bytes": 5}, {"in_flight": "drop"}],
+)
 def test_bad_options_are_named(options):
     with pytest.raises(InputError, match=next(iter(options))):
         Bridge(TensorSource(oracle.small_model(0)), [], **options)
@@ -316,7 +338,10 @@ def test_metrics_logging_and_prometheus(collector, caplog):
 
     registry = CollectorRegistry()
     metrics = Metrics(registry)
-    with caplog.at_level(logging.INFO, "fp8sync"), Bridge(TensorSource({"w": torch.ones(250)}), [collector.engine]) as bridge:
+    with (
+        caplog.at_level(logging.INFO, "fp8sync"),
+        Bridge(TensorSource({"w": torch.ones(250)}), [collector.engine]) as bridge,
+    ):
         for _ in range(2):
             metrics.observe(report := bridge.sync())
     flat = report.metrics()

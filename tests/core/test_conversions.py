@@ -45,7 +45,10 @@ def test_fp8_into_bf16_is_dequantized_never_copied():
 
 def test_scales_stored_as_bf16_are_widened_beside_the_same_bytes():
     data, scales = oracle.quantize(weight(), pow2=False)
-    source, target = whole(data.shape, Format(E4M3, (128, 128), "bfloat16"), data, scales.bfloat16()), whole(data.shape, FP8)
+    source, target = (
+        whole(data.shape, Format(E4M3, (128, 128), "bfloat16"), data, scales.bfloat16()),
+        whole(data.shape, FP8),
+    )
     assert sync_between([[source]], [[[target]]]).converted == {"w": "scales widened"}
     assert oracle.same_bits(target.data, data) and torch.equal(target.scale, scales.bfloat16().float())
 
@@ -62,7 +65,14 @@ def unaligned_shards(values, cut=224):
     """Each rank's blocks start at its own corner. The scale shapes add up as if they did not."""
     spec, shards = TensorSpec("w", values.shape, FP8), []
     for top, bottom in ((0, cut), (cut, len(values))):
-        shards.append([Shard(Region(spec, Box(top, 0, bottom, values.shape[1]), (top % 128, 0)), *oracle.quantize(values[top:bottom]))])
+        shards.append(
+            [
+                Shard(
+                    Region(spec, Box(top, 0, bottom, values.shape[1]), (top % 128, 0)),
+                    *oracle.quantize(values[top:bottom]),
+                )
+            ]
+        )
     return shards, torch.cat([oracle.dequantize(*shard[1:]) for (shard,) in shards])
 
 

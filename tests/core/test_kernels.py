@@ -58,7 +58,8 @@ def keep_a_stale_tensor(data, scales):
 
 
 @pytest.mark.parametrize(
-    "damage", [flip_a_bit, flip_the_top_bits_of_two_words, swap_two_blocks, swap_two_tiles, zero_a_scale, keep_a_stale_tensor]
+    "damage",
+    [flip_a_bit, flip_the_top_bits_of_two_words, swap_two_blocks, swap_two_tiles, zero_a_scale, keep_a_stale_tensor],
 )
 def test_the_digest_notices(damage):
     tensors = oracle.small_model(0)

@@ -23,7 +23,7 @@ from tests.rigs import Collector
 class Communicator:
     """As strict as NCCL may be: no buffering, so a send completes only when its receive is posted."""
 
-    lock, posted = threading.Lock(), defaultdict(lambda: (deque(), deque()))  # noqa: RUF012
+    lock, posted = threading.Lock(), defaultdict(lambda: (deque(), deque()))
 
     def __init__(self, unique, rank, size, timeout, watch):
         self._unique, self._rank, self._timeout, self._watch, self._open = unique, rank, timeout, watch, []

@@ -21,7 +21,9 @@ from tests.rigs import on_ranks
 def random_grid(chance, spec, unit):
     def cuts(length):
         inner = range(unit, length, unit)
-        return list(itertools.pairwise([0, *sorted(chance.sample(inner, min(len(inner), chance.randrange(3)))), length]))
+        return list(
+            itertools.pairwise([0, *sorted(chance.sample(inner, min(len(inner), chance.randrange(3)))), length])
+        )
 
     return [Box(top, left, bottom, right) for top, bottom in cuts(spec.box.rows) for left, right in cuts(spec.box.cols)]
 
@@ -142,7 +144,9 @@ def check_random_sync(seed, link, replicas=1, **options):
     chance = random.Random(seed)
     specs = random_specs(chance)
     tensors = random_values(specs, seed)
-    trainer = [[sliced(tensors, region) for region in rank] for rank in random_layout(chance, specs, chance.randint(1, 4))]
+    trainer = [
+        [sliced(tensors, region) for region in rank] for rank in random_layout(chance, specs, chance.randint(1, 4))
+    ]
     layouts = [random_layout(chance, specs, chance.randint(1, 3)) for _ in range(chance.randint(1, 2))]
     engines = [[[poisoned(region) for region in rank] for rank in layout] for layout in layouts * replicas]
     report = sync_between(trainer, engines, link=link, staging_bytes=1 << 20, **options)

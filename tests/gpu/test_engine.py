@@ -11,6 +11,7 @@ import pytest
 import requests
 import torch
 
+from fp8sync.adapters.checkpoint import CheckpointSource
 from fp8sync.adapters.tensors import TensorSource
 from fp8sync.adapters.vllm import VllmLLM, VllmServer
 from fp8sync.bridge import Bridge, RefusedError, status_of
@@ -128,7 +129,9 @@ def test_deepgemm_reads_scales_that_are_not_powers_of_two(tmp_path):
     running = Ranks(1, _deepgemm, tmp_path)
     ((cold_bits, (cold_tokens, cold_logprobs)),) = cold_loads(folders[:1], **CUTLASS)
     bits, (tokens, logprobs) = running.results()[0]
-    print("MEASURED DeepGEMM in place against CUTLASS cold:", tokens, cold_tokens[0], abs(logprobs[0] - cold_logprobs[0]))
+    print(
+        "MEASURED DeepGEMM in place against CUTLASS cold:", tokens, cold_tokens[0], abs(logprobs[0] - cold_logprobs[0])
+    )
     assert_same_ranks(bits, cold_bits)
     assert tokens[0] == cold_tokens[0] and abs(logprobs[0] - cold_logprobs[0]) < 0.1
 
@@ -139,3 +142,27 @@ def test_mla_parameters_and_absorbed_weights_equal_a_cold_load(tmp_path):
     colds = cold_loads(two_versions(tmp_path, "deepseek_v3"), generate=False, **changes)
     assert any("W_UK_T" in name for name in colds[0][0][0])
     assert not alone(_a_b_a, tmp_path, colds, False, False, changes).engines[0].notes
+
+
+def _with_draft(folder, changes, cold):
+    if cold:
+        return InProcess(folder / "b", **changes).inspect("draft_bits")
+    engine = InProcess(folder / "b", {}, **changes)
+    with Bridge(CheckpointSource(folder / "b"), [VllmLLM(engine.llm)]) as bridge:
+        report = bridge.sync()
+    assert not report.left_out and not report.engines[0].notes
+    return engine.inspect("draft_bits")
+
+
+def test_an_mtp_draft_is_updated_with_its_target(tmp_path):
+    """P11."""
+    two_versions(tmp_path, "glm4_moe", num_nextn_predict_layers=1)
+    speculation = {
+        "method": "mtp",
+        "num_speculative_tokens": 1,
+        "attention_backend": "TRITON_ATTN",
+        "moe_backend": "triton",
+    }
+    changes = {"speculative_config": speculation, "enforce_eager": True, "compilation_config": {"mode": 0}, **CUTLASS}
+    synced, cold = [Ranks(1, _with_draft, tmp_path, changes, cold) for cold in (False, True)]
+    assert_same_ranks(synced.results()[0], cold.results()[0])

@@ -31,5 +31,13 @@ def test_both_quantizers_equal_transformer_engine(dtype, pow2):
                 data = data.view(torch.uint8).where(data.view(torch.uint8) != 0xFF, 0x7F)
             if not (torch.equal(data.view(torch.uint8), their_data) and oracle.same_bits(scales, their_scales)):
                 unequal = scales != their_scales
-                differ.append((device, name, int((data.view(torch.uint8) != their_data).sum()), scales[unequal][:3], their_scales[unequal][:3]))
+                differ.append(
+                    (
+                        device,
+                        name,
+                        int((data.view(torch.uint8) != their_data).sum()),
+                        scales[unequal][:3],
+                        their_scales[unequal][:3],
+                    )
+                )
     assert not differ

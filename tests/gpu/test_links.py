@@ -11,6 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from fp8sync.adapters.checkpoint import export_checkpoint
 from fp8sync.adapters.tensors import CallbackSink, TensorSource
 from fp8sync.bridge import Bridge, InputError, PeerError, Receiver, Remote, status_of
 from fp8sync.bridge.links.rounds import Rounds
@@ -118,7 +119,10 @@ def _die_during_the_pull(rollout):
         return expect(_, request)
 
     tensors, expect = model(0) | {"ballast": torch.ones(8 << 30, dtype=torch.uint8, device="cuda")}, Peer.confirmation
-    with mock.patch.object(Peer, "confirmation", confirmation), Bridge(TensorSource(tensors), [Remote(rollout.address)]) as bridge:
+    with (
+        mock.patch.object(Peer, "confirmation", confirmation),
+        Bridge(TensorSource(tensors), [Remote(rollout.address)]) as bridge,
+    ):
         for grants in (0, 1):  # noqa: B007
             bridge.sync()
 
@@ -171,3 +175,36 @@ def test_nccl_relays_to_replicas_and_outlives_dead_ones(tmp_path):
     """F2."""
     with Rollout(tmp_path) as first, Rollout(tmp_path) as second, Rollout(tmp_path) as third:
         alone(_relay_and_deaths, [first, second, third])
+
+
+def _deltas(rollout):
+    for on_host in (False, True):
+        tensors = model(0)
+        with Bridge(
+            TensorSource(tensors), [Remote(rollout.address)], link="tcp", delta=True, delta_base_on_host=on_host
+        ) as bridge:
+            full = bridge.sync().bytes_sent
+            for _ in range(2):
+                for name in ("table", "a.kv_proj.weight", "embed.weight"):
+                    raw = tensors[name].view(torch.uint8)
+                    raw ^= (torch.rand(raw.shape, device=DEVICE) < 0.003).to(torch.uint8) << 7
+                assert bridge.sync().bytes_sent <= 0.015 * full
+                rollout.holds(tensors)
+            tensors.update(model(1))
+            assert 0.9 * full < bridge.sync().bytes_sent <= 1.02 * full
+            rollout.holds(tensors)
+
+
+def test_deltas(rollout):
+    alone(_deltas, rollout)
+
+
+def _export(folder):
+    tensors = model(0) | {"c.up_proj.weight": torch.zeros(128, 128, dtype=torch.bfloat16, device=DEVICE)}
+    del tensors["a.kv_proj.weight"], tensors["a.kv_proj.weight_scale_inv"]
+    export_checkpoint(TensorSource(tensors), folder)
+    oracle.assert_same(load_file(folder / "model.safetensors"), tensors)
+
+
+def test_a_checkpoint_is_exported_from_gpu_memory(tmp_path):
+    alone(_export, tmp_path / "out")

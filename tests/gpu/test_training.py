@@ -71,10 +71,17 @@ def test_three_steps_equal_the_export_and_a_cold_load(tmp_path, family):
         kernels = plain.inspect("kernels") + default.inspect("kernels")
     print("MEASURED", family, kernels, report, report.engines[0].links)
     assert report.exact and not any(engine.notes for engine in report.engines)
-    assert "Cutlass" in str(kernels[0]) and "DeepGemm" in str(kernels[1]) and report.engines[0].links == ("cuda_ipc",) or not GPU
+    assert (
+        ("Cutlass" in str(kernels[0])
+        and "DeepGemm" in str(kernels[1])
+        and report.engines[0].links == ("cuda_ipc",))
+        or not GPU
+    )
     assert_equal_to_cold_loads(tmp_path, seen)
     colds = cold_loads([tmp_path / str(step) for step in range(3)], **deep)
-    for (_, (tokens, logprobs)), (_, (cold_tokens, cold_logprobs)) in zip((step[1] for step in seen), colds, strict=True):
+    for (_, (tokens, logprobs)), (_, (cold_tokens, cold_logprobs)) in zip(
+        (step[1] for step in seen), colds, strict=True
+    ):
         gap = max(abs(a - b) for a, b in zip(logprobs, cold_logprobs, strict=True))
         print("MEASURED DeepGEMM against its cold load:", family, gap)
         assert tokens == cold_tokens and gap <= DEEPGEMM_TOLERANCE

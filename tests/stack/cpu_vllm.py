@@ -82,10 +82,14 @@ def _attention():
     def attend(*, query, key_cache, value_cache, output, query_start_loc, seq_lens, scale, block_table, **_):
         bounds = query_start_loc.tolist()
         for pages, length, start, stop in zip(block_table, seq_lens.tolist(), bounds, bounds[1:], strict=False):
-            keys, values = (torch.cat([*cache[pages.long()]], 1)[:, :length].float() for cache in (key_cache, value_cache))
+            keys, values = (
+                torch.cat([*cache[pages.long()]], 1)[:, :length].float() for cache in (key_cache, value_cache)
+            )
             visible = torch.arange(length) <= torch.arange(length - (stop - start), length)[:, None]
             queries = query[start:stop].float().movedim(0, 1)
-            mixed = functional.scaled_dot_product_attention(queries, keys, values, visible, scale=scale, enable_gqa=True)
+            mixed = functional.scaled_dot_product_attention(
+                queries, keys, values, visible, scale=scale, enable_gqa=True
+            )
             output[start:stop] = mixed.movedim(0, 1)
 
     ops.cpu_attn_reshape_and_cache, ops.cpu_attention_with_kv_cache = store, attend
@@ -171,7 +175,9 @@ def _fp8_kernels():
         def apply(self, output, hidden_states, w1, w2, topk_weights, topk_ids, expert_map, **_):
             chosen, total = topk_ids if expert_map is None else expert_map[topk_ids.long()], torch.zeros(output.shape)
             for expert, (first, second) in enumerate(zip(w1, w2, strict=True)):
-                gate, up = functional.linear(hidden_states.float(), oracle.dequantize(first, self.w1_scale[expert])).chunk(2, 1)
+                gate, up = functional.linear(
+                    hidden_states.float(), oracle.dequantize(first, self.w1_scale[expert])
+                ).chunk(2, 1)
                 result = functional.linear(functional.silu(gate) * up, oracle.dequantize(second, self.w2_scale[expert]))
                 total += result * topk_weights.where(chosen == expert, 0).sum(1)[:, None]
             output[:] = total

@@ -62,7 +62,9 @@ class InProcess:
         sampling = SamplingParams(temperature=0, max_tokens=tokens, logprobs=0, detokenize=False, ignore_eos=True)
         (result,) = self.llm.generate({"prompt_token_ids": prompt}, sampling, use_tqdm=False)
         output, self.cached_tokens = result.outputs[0], result.num_cached_tokens
-        return list(output.token_ids), [step[t].logprob for t, step in zip(output.token_ids, output.logprobs, strict=True)]
+        return list(output.token_ids), [
+            step[t].logprob for t, step in zip(output.token_ids, output.logprobs, strict=True)
+        ]
 
 
 def assert_same_ranks(got, expected):
@@ -89,7 +91,15 @@ class Server:
         with socket.create_server(("127.0.0.1", 0)) as reserved:
             port = reserved.getsockname()[1]
         self.url, self._owner = f"http://127.0.0.1:{port}", os.getpid()
-        command = [sys.executable, "-m", "tests.stack.serve", "serve", str(folder), "--host=127.0.0.1", f"--port={port}"]
+        command = [
+            sys.executable,
+            "-m",
+            "tests.stack.serve",
+            "serve",
+            str(folder),
+            "--host=127.0.0.1",
+            f"--port={port}",
+        ]
         for key, value in settings(quantization, enable_prompt_tokens_details=True, **changes).items():
             flag = "--" + key.replace("_", "-")
             command += [flag] if value is True else [flag, json.dumps(value) if isinstance(value, dict) else str(value)]
@@ -125,7 +135,9 @@ class Server:
 
     def generate(self, prompt=PROMPT, tokens=6, timeout=120):
         body = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "logprobs": 0, "ignore_eos": True}
-        answer = self.post("/v1/completions", body | {"return_token_ids": True, "return_tokens_as_token_ids": True}, timeout)
+        answer = self.post(
+            "/v1/completions", body | {"return_token_ids": True, "return_tokens_as_token_ids": True}, timeout
+        )
         self.cached_tokens = (answer["usage"].get("prompt_tokens_details") or {}).get("cached_tokens", 0)
         return answer["choices"][0]["token_ids"], answer["choices"][0]["logprobs"]["token_logprobs"]
 
@@ -149,7 +161,10 @@ def served_tensors(engine, folder):
     engine.inspect("save", str(folder / "served.pt"))
     config, tensors = json.loads((folder / "config.json").read_text()), {}
     heads, groups = config["num_attention_heads"], config["num_key_value_heads"]
-    fused = {"qkv_proj": {"q_proj": heads, "k_proj": groups, "v_proj": groups}, "gate_up_proj": {"gate_proj": 1, "up_proj": 1}}
+    fused = {
+        "qkv_proj": {"q_proj": heads, "k_proj": groups, "v_proj": groups},
+        "gate_up_proj": {"gate_proj": 1, "up_proj": 1},
+    }
     stacked = {}
     for name, tensor in torch.load(folder / "served.pt").items():
         if match := re.fullmatch(r"(.*\.experts).*\.w(13|2)_(weight.*)", name):

@@ -17,7 +17,13 @@ def _parameters(model):
 
 class Inspector:
     def inspect_bits(self):
-        return {name: hashlib.sha1(oracle.raw(t).numpy()).hexdigest() for name, t in _parameters(self.get_model()).items()}
+        return {
+            name: hashlib.sha1(oracle.raw(t).numpy()).hexdigest() for name, t in _parameters(self.get_model()).items()
+        }
+
+    def inspect_draft_bits(self):
+        parameters = _parameters(self.model_runner.get_draft_model())
+        return {name: hashlib.sha1(oracle.raw(tensor).numpy()).hexdigest() for name, tensor in parameters.items()}
 
     def inspect_addresses(self):
         return {name: tensor.data_ptr() for name, tensor in _parameters(self.get_model()).items()}

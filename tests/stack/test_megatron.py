@@ -112,7 +112,9 @@ def _padded_vocabulary(folder, tensors):
     for module in (embedding, head):
         module.weight = torch.nn.Parameter(torch.cat([module.weight, torch.full((128, 128), torch.nan).bfloat16()]))
     exported = dict(MegatronSource(trainer.model, trainer.bridge))
-    assert all(oracle.same_bits(exported[name], tensors[name]) for name in ("model.embed_tokens.weight", "lm_head.weight"))
+    assert all(
+        oracle.same_bits(exported[name], tensors[name]) for name in ("model.embed_tokens.weight", "lm_head.weight")
+    )
     head.weight = torch.nn.Parameter(head.weight[:151_900])
     with pytest.raises(InputError, match=r"lm_head.weight has 151,900 rows .* 151,936"):
         MegatronSource(trainer.model, trainer.bridge)
@@ -142,7 +144,9 @@ def _bad_setups(folder):
     with mock.patch("transformer_engine.pytorch.tensor.nvfp4_tensor.get_rht_matrix"):  # it is built on a GPU
         with mock.patch("transformer_engine.pytorch.tensor.nvfp4_tensor.get_random_sign_mask_for_rht"):
             others = {"MXFP8": te.MXFP8Quantizer(e4m3), "NVFP4": te.NVFP4Quantizer(), "per-tensor": per_tensor}
-    storages = {name: each.make_empty(weight.shape, dtype=torch.bfloat16, device="cpu") for name, each in others.items()}
+    storages = {
+        name: each.make_empty(weight.shape, dtype=torch.bfloat16, device="cpu") for name, each in others.items()
+    }
     storages["1x128"] = blockwise_tensor(weight, block_scaling_dim=1)
     storages["E5M2"] = blockwise_tensor(weight, fp8_dtype=tex.DType.kFloat8E5M2)
     for scheme, storage in storages.items():
@@ -174,7 +178,13 @@ def _refused(folder, settings, address):
     ("family", "ranks", "settings", "changes", "tensor"),
     [
         ("qwen3", 1, {}, tiny.HEAD_64, "layers.0.self_attn.k_proj.weight"),
-        ("qwen3_moe", 4, {"tp": 4}, {"moe_intermediate_size": 768, "num_key_value_heads": 4}, "mlp.experts.0.gate_proj"),
+        (
+            "qwen3_moe",
+            4,
+            {"tp": 4},
+            {"moe_intermediate_size": 768, "num_key_value_heads": 4},
+            "mlp.experts.0.gate_proj",
+        ),
     ],
 )
 def test_straddling_blocks_are_refused_on_every_rank(tmp_path, family, ranks, settings, changes, tensor):
@@ -188,7 +198,9 @@ def test_straddling_blocks_are_refused_on_every_rank(tmp_path, family, ranks, se
 
 def _overlapped(folder):
     trainer = Trainer(folder)
-    config = SimpleNamespace(overlap_param_gather=True, use_distributed_optimizer=False, reuse_grad_buf_for_mxfp8_param_ag=False)
+    config = SimpleNamespace(
+        overlap_param_gather=True, use_distributed_optimizer=False, reuse_grad_buf_for_mxfp8_param_ag=False
+    )
     trainer.model[0].ddp_config, trainer.model[0].start_param_sync = config, lambda force_sync: trainer.step()
     exported = dict(MegatronSource(trainer.model, trainer.bridge))
     oracle.assert_same(exported, trainer.export())

@@ -58,7 +58,9 @@ def _a_b_a(folder, colds, generate, reload=False, changes=None):
     return report
 
 
-@pytest.mark.parametrize(("family", "changes"), [("qwen3", {"tie_word_embeddings": True}), ("qwen3_moe", {}), ("llama", {})])
+@pytest.mark.parametrize(
+    ("family", "changes"), [("qwen3", {"tie_word_embeddings": True}), ("qwen3_moe", {}), ("llama", {})]
+)
 def test_each_sync_into_an_llm_equals_a_cold_load(tmp_path, family, changes):
     """S1, S6."""
     colds = cold_loads(two_versions(tmp_path, family, **changes))
@@ -198,7 +200,10 @@ def test_requests_during_syncs_are_not_lost_and_see_whole_versions(moe, server, 
             answers.append(server.generate([5, 6, 7], 1))
         return answers
 
-    with Bridge(TensorSource(live), [VllmServer(server.url)], in_flight=in_flight) as bridge, ThreadPoolExecutor() as pool:
+    with (
+        Bridge(TensorSource(live), [VllmServer(server.url)], in_flight=in_flight) as bridge,
+        ThreadPoolExecutor() as pool,
+    ):
 
         def sync(name):
             live.update(tensors_of(folder / name))

@@ -21,7 +21,14 @@ BASE = {
     "dtype": "bfloat16",
 }
 MOE = {"moe_intermediate_size": 256, "num_experts_per_tok": 2, "norm_topk_prob": True}
-SHARED = {**MOE, "n_routed_experts": 4, "n_shared_experts": 1, "first_k_dense_replace": 1, "n_group": 1, "topk_group": 1}
+SHARED = {
+    **MOE,
+    "n_routed_experts": 4,
+    "n_shared_experts": 1,
+    "first_k_dense_replace": 1,
+    "n_group": 1,
+    "topk_group": 1,
+}
 FAMILIES = {
     "llama": {"hidden_size": 512},
     "qwen3": {},
@@ -48,14 +55,21 @@ def write(folder, family, seed=0, **changes):
     settings = BASE | FAMILIES[family] | changes
     extra = settings.get("num_nextn_predict_layers", 0)
     layers = settings["num_hidden_layers"]
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings | {"num_hidden_layers": layers + extra}))
+    model = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model(family, **settings | {"num_hidden_layers": layers + extra})
+    )
     model.save_pretrained(folder)
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | settings))
     tensors = load_file(folder / "model.safetensors")
     for layer in range(layers, layers + extra):
         hidden = settings["hidden_size"]
-        shapes = {"enorm": (hidden,), "hnorm": (hidden,), "shared_head.norm": (hidden,), "eh_proj": (hidden, 2 * hidden)}
+        shapes = {
+            "enorm": (hidden,),
+            "hnorm": (hidden,),
+            "shared_head.norm": (hidden,),
+            "eh_proj": (hidden, 2 * hidden),
+        }
         tensors |= {f"model.layers.{layer}.{name}.weight": torch.empty(shape) for name, shape in shapes.items()}
     tensors = randomize(tensors, seed)
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
@@ -78,7 +92,12 @@ def quantization_of(tensors):
     """The quantization_config that describes `tensors`."""
     plain = [name for name, tensor in tensors.items() if tensor.dim() > 1 and tensor.dtype == torch.bfloat16]
     ignored = [name.removesuffix(".weight") for name in plain]
-    return {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128], "ignored_layers": ignored}
+    return {
+        "quant_method": "fp8",
+        "activation_scheme": "dynamic",
+        "weight_block_size": [128, 128],
+        "ignored_layers": ignored,
+    }
 
 
 def save(folder, like, tensors):
@@ -87,5 +106,7 @@ def save(folder, like, tensors):
     folder.mkdir(parents=True)
     config = json.loads((like / "config.json").read_text()) | {"quantization_config": quantization_of(tensors)}
     (folder / "config.json").write_text(json.dumps(config))
-    save_file({name: tensor.cpu().contiguous().clone() for name, tensor in tensors.items()}, folder / "model.safetensors")
+    save_file(
+        {name: tensor.cpu().contiguous().clone() for name, tensor in tensors.items()}, folder / "model.safetensors"
+    )
     return folder

@@ -119,7 +119,9 @@ class Trainer:
     def load(self, folder):
         """On the CPU: other values in the same storage."""
         for module, key in self._fp8_slots():
-            module._parameters[key] = torch.nn.Parameter(torch.empty(module._parameters[key].shape, dtype=torch.bfloat16))
+            module._parameters[key] = torch.nn.Parameter(
+                torch.empty(module._parameters[key].shape, dtype=torch.bfloat16)
+            )
         self.bridge.load_hf_weights(self.model, folder)
         for module, key in self._fp8_slots():
             weight = module._parameters[key]
@@ -136,7 +138,10 @@ class Trainer:
 
         self._steps = getattr(self, "_steps", 0) + 1
         generator = torch.Generator().manual_seed(self._steps * 100 + parallel_state.get_data_parallel_rank())
-        tokens, positions = torch.randint(500, (4, 129), generator=generator).cuda(), torch.arange(128).repeat(4, 1).cuda()
+        tokens, positions = (
+            torch.randint(500, (4, 129), generator=generator).cuda(),
+            torch.arange(128).repeat(4, 1).cuda(),
+        )
 
         def forward(_, chunk):
             output = chunk(tokens[:, :-1].contiguous(), positions, None, labels=tokens[:, 1:].contiguous())
@@ -165,4 +170,7 @@ class Trainer:
             chunk.start_param_sync(force_sync=True)
         config = self.model[0].config
         with torch.no_grad(), mock.patch.multiple(config, fp8="e4m3", fp8_recipe="blockwise", fp8_param=True):
-            return {name: t.to("cpu", copy=True) for name, t in self.bridge.export_hf_weights(self.model, show_progress=False)}
+            return {
+                name: t.to("cpu", copy=True)
+                for name, t in self.bridge.export_hf_weights(self.model, show_progress=False)
+            }

@@ -1,0 +1,36 @@
+"""fp8sync's export as a vLLM `WeightSource`, for vLLM 0.35's own transfer back ends. This imports vLLM."""
+
+from collections.abc import Iterator
+from functools import cached_property
+
+import torch
+from vllm.distributed.weight_transfer import ParamMeta, WeightSource
+
+from fp8sync.adapters.tensors import named_tensors
+from fp8sync.bridge.errors import InputError
+from fp8sync.bridge.formats import DTYPES, TensorSpec
+from fp8sync.bridge.interfaces import Source
+
+
+class Fp8WeightSource(WeightSource):
+    """The tensors of `source`, as they are stored. Those back ends take whole tensors, so the rank must hold them."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+
+    @cached_property
+    def metadata(self) -> list[ParamMeta]:
+        missing, described = dict[TensorSpec, int](), []
+        for held in self._source.layout().held:
+            whole = held.spec.box
+            missing[held.spec] = missing.get(held.spec, whole.rows * whole.cols) - held.box.rows * held.box.cols
+        for spec, elements in missing.items():
+            if elements:
+                raise InputError(f"this rank holds only a shard of {spec.name}: use a Bridge, which needs no gather")
+            described.append(ParamMeta(spec.name, DTYPES[spec.format.dtype], spec.shape))
+            if spec.format.scale:
+                described.append(ParamMeta(spec.name + spec.scale_suffix, DTYPES[spec.format.scale], spec.scale_shape))
+        return described
+
+    def iter_full(self) -> Iterator[tuple[str, torch.Tensor]]:
+        return ((name, tensor.contiguous()) for name, tensor in named_tensors(self._source.layout()))

@@ -1,0 +1,80 @@
+import numpy as np
+import pytest
+import torch
+
+from fp8sync.adapters.tensors import ShardSink, TensorSource, shards_of
+from fp8sync.bridge import Bridge, PeerError, Receiver, Remote, VerificationError, delta
+from tests import oracle, tables
+from tests.rigs import Collector
+
+
+def model(seed=0):
+    data = torch.randint(0x70, (3000, 2000), dtype=torch.uint8, generator=torch.Generator().manual_seed(seed))
+    return oracle.small_model(seed) | {"big": data.view(oracle.E4M3), "big_scale_inv": torch.ones(24, 16)}
+
+
+def change(tensors, share, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    for tensor in tensors.values():
+        if tensor.dtype in (oracle.E4M3, torch.bfloat16):
+            raw = tensor.view(torch.uint8)
+            raw ^= (torch.rand(raw.shape, generator=generator) < share).to(torch.uint8) << 7
+
+
+@pytest.mark.parametrize("options", [{"link": "tcp"}, {"link": "shm"}, {"link": "tcp", "staged": True}], ids=str)
+def test_few_changes_cost_little_and_many_cost_no_more_than_a_full_sync(options):
+    tensors, served = model(), model(1)
+    strided = torch.zeros(3000, 2100, dtype=oracle.E4M3)
+    served["big"] = strided[:, 3:2003]
+    with Receiver(ShardSink(shards_of(served))) as receiver, Bridge(
+        TensorSource(tensors), [Remote(receiver.address)], delta=True, staging_bytes=1 << 20, **options
+    ) as bridge:
+        full = bridge.sync().bytes_sent
+        assert full == sum(tensor.nbytes for tensor in tensors.values())
+        for seed, (share, most) in enumerate([(0.003, 0.015), (0, 0.001), (1, 1.02), (0.003, 0.015), (0.16, 1.02)]):
+            change(tensors, share, seed)
+            assert bridge.sync().bytes_sent <= most * full
+            oracle.assert_same(served, tensors)
+    assert not strided.view(torch.uint8)[:, :3].any() and not strided.view(torch.uint8)[:, 2003:].any()
+
+
+def test_a_receiver_on_another_base_gets_a_full_sync():
+    tensors, served = model(), model(1)
+    with Receiver(ShardSink(shards_of(served))) as receiver, Collector() as steady, Collector() as late:
+        with Bridge(TensorSource(tensors), [Remote(receiver.address), steady.engine], link="tcp", delta=True) as bridge:
+            full = bridge.sync().engines[0].bytes_received
+            served["norm.weight"][5] += 1
+            change(tensors, 0.003)
+            bridge.add(late.engine)
+            sizes = [engine.bytes_received for engine in bridge.sync().engines]
+    assert sizes[0] == sizes[2] == full > 60 * sizes[1]
+    for got in (served, steady.latest, late.latest):
+        oracle.assert_same(got, tensors)
+
+
+def test_the_whole_result_is_verified(monkeypatch):
+    tensors = model()
+    with Collector() as collector, Bridge(TensorSource(tensors), [collector.engine], link="tcp", delta=True) as bridge:
+        bridge.sync()
+        change(tensors, 0.003)
+        with monkeypatch.context() as patched, pytest.raises(VerificationError):
+            patched.setattr(delta, "apply", lambda *_: None)
+            bridge.sync()
+        assert bridge.sync().version == 2
+    oracle.assert_same(collector.latest, tensors)
+
+
+def test_no_patch_writes_outside_its_tiles():
+    buffer, tiles, table, views = tables.scatter(0, "cpu", aligned=False)
+    before, chance, applied = buffer.clone(), np.random.default_rng(0), 0
+    for _ in range(400):
+        offsets = chance.integers(0, 700, 2).astype(np.uint16)
+        patch = np.array([2], np.uint32).tobytes() + offsets.tobytes() + chance.bytes(2)
+        try:
+            delta.apply(memoryview(patch[: chance.choice([10, 10, 10, 7, 3])]), range(4), tiles, table)
+            applied += 1
+        except PeerError:
+            pass
+    for view, original in zip(views()[:4], views(before), strict=False):
+        view.copy_(original)
+    assert applied > 20 and torch.equal(buffer, before)
