@@ -104,6 +104,7 @@ def measure(arguments: argparse.Namespace, folder: Path) -> dict[str, Any]:
         requantizing = stock.connect(theirs.url, stock.Exported(exports[1], known), faster)
         compare("stock BF16 export, requantized", requantizing, exact=False)
         record("copy floor", measure_floor(size, arguments.repeats))
+        torch.cuda.empty_cache()
         if arguments.bf16_parameters:
             other = full_size.build_trainer(folder, fp8_param=False)
             record("fp8sync from BF16 parameters", measure_fp8sync(*other, ours, arguments.repeats))
@@ -124,8 +125,6 @@ def measure_floor(size: int, repeats: int) -> dict[str, Any]:
     for part in source.split(1 << 30):
         part.random_()
     seconds = median_of(lambda: [target.copy_(source) for _ in range(parts)], repeats)
-    del source, target, part
-    torch.cuda.empty_cache()
     return {"median_seconds": seconds, "bytes": size}
 
 

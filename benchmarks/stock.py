@@ -25,8 +25,7 @@ SERVER = {
 def fp8_export(bridge: Any, model: Any) -> Export:
     def export() -> Iterator[tuple[str, torch.Tensor]]:
         bridge.export_weight_dtype = "fp8"
-        for name, tensor in bridge.export_hf_weights(model, show_progress=False):
-            yield name, tensor
+        return ((name, tensor) for name, tensor in bridge.export_hf_weights(model, show_progress=False))
 
     return export
 

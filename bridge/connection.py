@@ -40,15 +40,21 @@ class Outlet:
     def __init__(self, peer: Peer, link: m.Link, route: Route, window: int) -> None:
         self.peer, self.link, self.route, self._window = peer, link, route, window
         self.exporter = Exporter()
+        self._grant: m.Grant | None = None
         self._packer: Packer | None = None
+
+    def prepare(self) -> None:
+        """After the route's own, and before the engine pauses."""
+        self._grant = self.exporter.grant(self.route.table) if self.link == "cuda_ipc" else None
 
     def send(self, share: int, sent: Callable[[int], None]) -> Talk[int]:
         """Returns the payload's size. `share` is this outlet's part of the rank's staging memory."""
         tiles = self.route.tiles
         if self.link == "local":
             yield from grant_locally(self.peer, self.route)
-        elif self.link == "cuda_ipc" and (grant := self.exporter.grant(self.route.table)):
-            yield from self.peer.do(grant)
+        elif self._grant:
+            yield from self.peer.do(self._grant)
+            self.exporter.granted()
         else:
             self._packer = self._packer or Packer(self.link, tiles, min(share, self._window))
             route, changes = self.route, [Change(range(len(tiles)), None)]

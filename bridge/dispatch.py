@@ -58,14 +58,19 @@ class Dispatch:
         self._prepared = {outlet.route for outlet in self.outlets(keys)}
         for route in self._prepared:
             route.prepare(layout, memory, verify=self._options.verify, snapshot=snapshot, pulse=self._pulse)
+        for outlet in self.outlets(keys):
+            outlet.prepare()
         if self._options.delta:
             for route in {outlet.route for outlet in self.outlets(keys) if outlet.link in ("tcp", "shm")}:
                 route.find_changes(self._options.delta_base_on_host, self._pulse)
 
-    def unprepared(self, keys: Sequence[int]) -> Failures:
-        """Engines that were connected anew during a sync, and now want other pieces."""
+    def rejoin(self, keys: Sequence[int]) -> Failures:
+        """Put engines that were connected anew during a sync on its routes. Those that now want other pieces fail."""
         failure = Failure("PeerError", "it changed its layout during the sync")
-        return {key: failure for key in keys if any(out.route not in self._prepared for out in self.outlets([key]))}
+        changed = [key for key in keys if any(outlet.route not in self._prepared for outlet in self.outlets([key]))]
+        for outlet in self.outlets([key for key in keys if key not in changed]):
+            outlet.prepare()
+        return dict.fromkeys(changed, failure)
 
     def release(self) -> None:
         """Stop holding the trainer's storage."""

@@ -229,7 +229,7 @@ class Bridge:
         if len(again) > 1:  # one engine's death ends the exchange for all: go on without it, on the same routes
             sync.failures = {key: failure for key, failure in sync.failures.items() if key not in again}
             with self._step():
-                self._settle(sync, self._connect(sync, again) | self._dispatch.unprepared(sync.live))
+                self._settle(sync, self._connect(sync, again) | self._dispatch.rejoin(sync.live))
             self._attempt(sync)
         self._dispatch.release()
         if not sync.reports:

@@ -43,11 +43,6 @@ def allocation_of(address: int) -> Allocation:
     return Allocation(base.value, size.value)
 
 
-def is_mapped(address: int) -> bool:
-    """Whether there is memory behind `address`."""
-    return not _driver().cuMemGetAddressRange_v2(None, None, c_uint64(address))
-
-
 def identity(address: int) -> int | None:
     """A number that no other allocation of this process ever has, even at the same address. None once freed."""
     number = c_uint64()

@@ -15,6 +15,7 @@ from fp8sync.bridge.messages import MAX_TIMEOUT, Link
 from fp8sync.transport.address import Network
 
 _RPC = "init_weight_transfer_engine"  # unlike update_weights, it opens no session that a dead trainer could leave
+_KEEP_ALIVE_SECONDS = 1.0
 _HOW_TO_START = """start vLLM with VLLM_SERVER_DEV_MODE=1 and --weight-transfer-config '{"backend":"fp8sync"}'"""
 
 
@@ -23,7 +24,7 @@ class _Vllm(Engine):
 
     def __init__(self, name: str, link: Link | None, reload: bool) -> None:
         self.name, self.link, self._reload = name, link, reload
-        self._multimodal = False
+        self._multimodal = self._clears_cache = False
 
     @abc.abstractmethod
     def _rpc(self, info: dict[str, Any], timeout: float) -> None: ...
@@ -31,6 +32,7 @@ class _Vllm(Engine):
     def locate(self, network: Network, timeout: float) -> list[str]:
         workers = roll_call(lambda call: self._rpc(dataclasses.asdict(call), timeout), network, timeout, self._reload)
         self._multimodal = any(worker.multimodal for worker in workers)
+        self._clears_cache = all(worker.clears_cache for worker in workers)
         return [worker.address for worker in workers]
 
     def lend(self, loan: str) -> None:
@@ -55,22 +57,36 @@ class VllmServer(_Vllm):
             raise InputError(f"{url!r} is not a server's URL, such as http://127.0.0.1:8000")
         super().__init__(url, link, reload)
         self._connection = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
+        self._idle: list[tuple[http.client.HTTPConnection, float]] = []
         self._root = parts.path.rstrip("/").removesuffix("/v1")
         self._headers = {"Content-Type": "application/json"} | (
             {"Authorization": f"Bearer {api_key}"} if api_key else {}
         )
 
+    def _take_connection(self, timeout: float) -> http.client.HTTPConnection:
+        """One from an earlier request, unless the server may be about to close it."""
+        while self._idle:
+            connection, since = self._idle.pop()
+            if connection.sock and time.monotonic() - since < _KEEP_ALIVE_SECONDS:
+                connection.sock.settimeout(timeout)
+                return connection
+            connection.close()
+        return self._connection(self._host, self._port, timeout=timeout)
+
     def _request(self, method: str, route: str, timeout: float, body: object = None) -> dict[str, Any]:
-        connection = self._connection(self._host, self._port, timeout=timeout)
+        connection = self._take_connection(timeout)
         try:
-            connection.request(method, self._root + route, body and json.dumps(body).encode(), self._headers)  # type: ignore[arg-type]
+            connection.request(method, self._root + route, json.dumps(body).encode() if body else None, self._headers)
             response = connection.getresponse()
             text = response.read(1 << 16).decode(errors="replace")
-        except TimeoutError:
-            raise SyncTimeout(f"{self.name} timed out: no answer to {route} for {timeout:g} s") from None
         except (OSError, http.client.HTTPException) as error:
+            connection.close()
+            if isinstance(error, TimeoutError):
+                raise SyncTimeout(f"{self.name} timed out: no answer to {route} for {timeout:g} s") from None
             raise PeerError(f"cannot reach {self.name}: {error}") from error
-        finally:
+        if response.status == 200 and response.isclosed():
+            self._idle.append((connection, time.monotonic()))
+        else:
             connection.close()
         if response.status == 404 or (response.status != 200 and "weight_transfer_config" in text):
             raise InputError(f"{self.name} does not take weights: {_HOW_TO_START}")
@@ -101,8 +117,9 @@ class VllmServer(_Vllm):
         # Sleep level 0 only pauses the scheduler. Unlike /pause it has no fixed delay, and queues new requests.
         if running:
             self._request("POST", f"/sleep?level=0&mode={in_flight}", timeout)
-        reset = self._request("POST", "/reset_prefix_cache?reset_running_requests=true&reset_external=true", timeout)
-        _require_cleared(reset.get("success"))
+        if not self._clears_cache:
+            route = "/reset_prefix_cache?reset_running_requests=true&reset_external=true"
+            _require_cleared(self._request("POST", route, timeout).get("success"))
         if self._multimodal:
             self._request("POST", "/reset_encoder_cache", timeout)
 

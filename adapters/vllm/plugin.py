@@ -61,8 +61,9 @@ class Fp8SyncEngine(WeightTransferEngine):
             address = self._receiver.address
         except Exception as error:
             failure = Failure.of(error)
-        multimodal = self.model_config.is_multimodal_model
-        announce(call, Announcement(call.token, rank, parallel.world_size, address, multimodal, failure), network)
+        clears_cache = self._sink.guarded and self.vllm_config.kv_transfer_config is None
+        traits = self.model_config.is_multimodal_model, clears_cache
+        announce(call, Announcement(call.token, rank, parallel.world_size, address, *traits, failure), network)
 
     def start_weight_update(self) -> None:
         pass

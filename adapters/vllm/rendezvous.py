@@ -29,6 +29,7 @@ class Announcement(msgspec.Struct, frozen=True):
     ranks: int  # of this data-parallel replica
     address: str = ""
     multimodal: bool = False
+    clears_cache: bool = False  # its scheduler does so by itself after a write
     failure: Failure | None = None
 
 

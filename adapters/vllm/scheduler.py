@@ -35,8 +35,7 @@ class GuardedScheduler(Scheduler):
         return self._asked
 
     def schedule(self, *arguments: Any, **keywords: Any) -> Any:
-        # A sync clears the cache as it pauses, but a resume by someone else may have filled it before the write.
-        if self._marker.take_change():
+        if self._marker.take_change():  # here, no resume by someone else can come between the clearing and the write
             self.reset_prefix_cache(reset_running_requests=True)
         return super().schedule(*arguments, **keywords)
 

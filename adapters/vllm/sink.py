@@ -19,7 +19,6 @@ from fp8sync.bridge.errors import RefusedError
 from fp8sync.bridge.formats import TensorSpec
 from fp8sync.bridge.interfaces import Pulse, Sink
 from fp8sync.bridge.layout import Layout
-from fp8sync.transport import cuda_ipc
 
 
 class VllmSink(Sink):
@@ -30,6 +29,13 @@ class VllmSink(Sink):
         self._marker_path = path_for(vllm_config)  # now: vLLM draws another instance id once it has started
         self._derived: Derived | None = None  # None on the reload path
         self._planned_for: object = None
+
+    @property
+    def guarded(self) -> bool:
+        """Whether this worker shares a marker with a GuardedScheduler."""
+        with contextlib.suppress(FileNotFoundError):
+            self._marker = self._marker or Marker(self._marker_path, create=False)
+        return self._marker is not None
 
     def layout(self, offered: Sequence[TensorSpec], pulse: Pulse) -> Layout:
         if self._planned_for != (offered, self.always_reload):  # a restarted trainer offers the same again
@@ -63,9 +69,7 @@ class VllmSink(Sink):
         else:
             layout, self._derived = reload_layout(trace, offered, self.device), None
             notes.append(f"syncs go through vLLM's own reload, which is slow and may re-encode values: {reason}")
-        with contextlib.suppress(FileNotFoundError):
-            self._marker = self._marker or Marker(self._marker_path, create=False)
-        if self._marker is None and self._config.parallel_config.rank == 0:
+        if not self.guarded and self._config.parallel_config.rank == 0:
             notes.append(f"without --scheduler-cls {SCHEDULER}, a resume can make it serve a partly written model")
         if getattr(self._config.speculative_config, "draft_model_config", None) is not None and (reason or not draft):
             notes.append("its draft model is left out: it keeps the weights that it does not share with the target")
@@ -100,7 +104,10 @@ class VllmSink(Sink):
         """A sleeping engine keeps its addresses but has no memory behind them; a write would kill it."""
         if self.device.type != "cuda" or not self._config.model_config.enable_sleep_mode:
             return False
-        return not cuda_ipc.is_mapped(next(self._model.parameters()).data_ptr())
+        from vllm.device_allocator.cumem import CuMemAllocator
+
+        allocations = CuMemAllocator.get_instance().pointer_to_data.values()
+        return any(allocation.is_asleep and allocation.tag == "weights" for allocation in allocations)
 
     def finish(self, pulse: Pulse) -> None:
         with set_current_vllm_config(self._config):

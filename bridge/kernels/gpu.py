@@ -17,7 +17,7 @@ from fp8sync.bridge.tiles import CHECK_MASKS, Table, Tiles
 
 _GOLDEN = tl.constexpr(cpu.GOLDEN)
 _TILE_KEYS_FROM = tl.constexpr(cpu.TILE_KEYS_FROM)
-COPY_VECTORS, COPY_WARPS = 2048, 16
+COPY_VECTORS, COPY_WARPS = 4096, 16
 DIGEST_VECTORS, DIGEST_WARPS = 512, 8
 
 
@@ -56,8 +56,8 @@ def _copy(
             words = tl.load(_vectors(source, source_stride, width // 16, index), inside)
             tl.store(_vectors(target, target_stride, width // 16, index), words, inside)
     else:
-        for start in range(0, size, VECTORS):
-            byte = start + tl.arange(0, VECTORS)
+        for start in range(0, size, 1024):
+            byte = start + tl.arange(0, 1024)
             values = tl.load(_bytes(source, source_stride, width, byte), byte < size)
             tl.store(_bytes(target, target_stride, width, byte), values, byte < size)
 

@@ -36,7 +36,7 @@ class Exporter:
         self._table: Table | None = None
         self._identities: dict[int, int | None] = {}
         self._frees = -1
-        self._refused = False
+        self._grant: m.Grant | None = None
 
     @property
     def mapped(self) -> bool:
@@ -54,7 +54,7 @@ class Exporter:
     def grant(self, table: Table) -> m.Grant | None:
         """None if the memory is of a kind that cannot be shared."""
         if table is self._table and not self.stale(table.device):
-            return None if self._refused else m.Grant()
+            return self._grant
         self.forget()
         self._table, self._frees = table, cuda_ipc.frees(table.device)
         addresses = table.array[:, 0]
@@ -62,11 +62,16 @@ class Exporter:
             bases = _allocations(np.sort(addresses))
             handles = [cuda_ipc.export(base) for base in bases]
         except TransportError:
-            self._refused = True
             return None
         self._identities = {base: cuda_ipc.identity(base) for base in bases}
         index = np.searchsorted(bases, addresses, "right") - 1
-        return m.Grant(handles, np.stack([index, addresses - np.array(bases)[index], table.array[:, 1]], 1).tobytes())
+        rows = np.stack([index, addresses - np.array(bases)[index], table.array[:, 1]], 1)
+        self._grant = m.Grant(handles, rows.tobytes())
+        return self._grant
+
+    def granted(self) -> None:
+        """The receiver has the handles now."""
+        self._grant = m.Grant()
 
 
 def _allocations(addresses: np.ndarray) -> list[int]:

@@ -26,9 +26,12 @@ def test_few_changes_cost_little_and_many_cost_no_more_than_a_full_sync(options)
     tensors, served = model(), model(1)
     strided = torch.zeros(3000, 2100, dtype=oracle.E4M3)
     served["big"] = strided[:, 3:2003]
-    with Receiver(ShardSink(shards_of(served))) as receiver, Bridge(
-        TensorSource(tensors), [Remote(receiver.address)], delta=True, staging_bytes=1 << 20, **options
-    ) as bridge:
+    with (
+        Receiver(ShardSink(shards_of(served))) as receiver,
+        Bridge(
+            TensorSource(tensors), [Remote(receiver.address)], delta=True, staging_bytes=1 << 20, **options
+        ) as bridge,
+    ):
         full = bridge.sync().bytes_sent
         assert full == sum(tensor.nbytes for tensor in tensors.values())
         for seed, (share, most) in enumerate([(0.003, 0.015), (0, 0.001), (1, 1.02), (0.003, 0.015), (0.16, 1.02)]):

@@ -21,6 +21,7 @@ from tests.stack.processes import GPU, Ranks, alone
 from tests.stack.test_vllm import _a_b_a, config_for, tensors_of, two_versions
 
 DEVICE = "cuda" if GPU else "cpu"
+MLA = {"attention_backend": "TRITON_MLA", "enforce_eager": True, "compilation_config": {"mode": 0}, **CUTLASS}
 
 
 class Weights(dict):
@@ -138,13 +139,15 @@ def test_deepgemm_reads_scales_that_are_not_powers_of_two(tmp_path):
 
 def test_mla_parameters_and_absorbed_weights_equal_a_cold_load(tmp_path):
     """P3, P7, S8. It generates nothing, because MLA's prefill needs FlashAttention."""
-    changes = {"attention_backend": "TRITON_MLA", "enforce_eager": True, "compilation_config": {"mode": 0}, **CUTLASS}
-    colds = cold_loads(two_versions(tmp_path, "deepseek_v3"), generate=False, **changes)
+    colds = cold_loads(two_versions(tmp_path, "deepseek_v3"), generate=False, **MLA)
     assert any("W_UK_T" in name for name in colds[0][0][0])
-    assert not alone(_a_b_a, tmp_path, colds, False, False, changes).engines[0].notes
+    assert not alone(_a_b_a, tmp_path, colds, False, False, MLA).engines[0].notes
 
 
 def _with_draft(folder, changes, cold):
+    from vllm.v1.worker import gpu_worker
+
+    gpu_worker.warmup_kernels = lambda *_, **__: None  # it would run MLA's prefill
     if cold:
         return InProcess(folder / "b", **changes).inspect("draft_bits")
     engine = InProcess(folder / "b", {}, **changes)
@@ -156,13 +159,8 @@ def _with_draft(folder, changes, cold):
 
 def test_an_mtp_draft_is_updated_with_its_target(tmp_path):
     """P11."""
-    two_versions(tmp_path, "glm4_moe", num_nextn_predict_layers=1)
-    speculation = {
-        "method": "mtp",
-        "num_speculative_tokens": 1,
-        "attention_backend": "TRITON_ATTN",
-        "moe_backend": "triton",
-    }
-    changes = {"speculative_config": speculation, "enforce_eager": True, "compilation_config": {"mode": 0}, **CUTLASS}
+    two_versions(tmp_path, "deepseek_v3", num_nextn_predict_layers=1)
+    speculation = {"method": "mtp", "num_speculative_tokens": 1, "attention_backend": "TRITON_MLA"}
+    changes = {"speculative_config": speculation, **MLA}
     synced, cold = [Ranks(1, _with_draft, tmp_path, changes, cold) for cold in (False, True)]
     assert_same_ranks(synced.results()[0], cold.results()[0])

@@ -72,11 +72,8 @@ def test_three_steps_equal_the_export_and_a_cold_load(tmp_path, family):
     print("MEASURED", family, kernels, report, report.engines[0].links)
     assert report.exact and not any(engine.notes for engine in report.engines)
     assert (
-        ("Cutlass" in str(kernels[0])
-        and "DeepGemm" in str(kernels[1])
-        and report.engines[0].links == ("cuda_ipc",))
-        or not GPU
-    )
+        "Cutlass" in str(kernels[0]) and "DeepGemm" in str(kernels[1]) and report.engines[0].links == ("cuda_ipc",)
+    ) or not GPU
     assert_equal_to_cold_loads(tmp_path, seen)
     colds = cold_loads([tmp_path / str(step) for step in range(3)], **deep)
     for (_, (tokens, logprobs)), (_, (cold_tokens, cold_logprobs)) in zip(

@@ -51,6 +51,9 @@ def _platform_of_026():
     from vllm.v1.worker.workspace import init_workspace_manager
 
     init_workspace_manager(torch.device("cpu"))
+    from vllm.v1.sample.ops import topk_topp_sampler
+
+    topk_topp_sampler.HAS_TRITON = False
 
 
 def _platform():
@@ -205,3 +208,28 @@ def _models():
         deepseek_v2.DeepseekV3ForCausalLM,
     ):
         ModelRegistry.register_model(kind.__name__, kind)
+
+
+def skip_forward_passes():
+    """For models that are only loaded: no warm-up, and any attention back end."""
+    from vllm.v1.worker.cpu_worker import CPUWorker
+
+    original = CPUWorker.compile_or_warm_up_model
+
+    def without_running(worker):
+        with mock.patch.object(worker.model_runner, "warming_up_model", create=True):
+            return original(worker)
+
+    CPUWorker.compile_or_warm_up_model = without_running
+
+
+def use_moe_backend(name):
+    """That back end's real post-processing. What it then computes is wrong."""
+    from vllm.model_executor.layers.fused_moe.experts.flashinfer_cutlass_moe import FlashInferExperts
+    from vllm.model_executor.layers.fused_moe.oracle.fp8 import Fp8MoeBackend
+    from vllm.model_executor.layers.quantization import fp8
+
+    experts = fp8.select_fp8_moe_backend()[1]
+    if hasattr(FlashInferExperts, "prepare_fp8_weights"):
+        experts.prepare_fp8_weights = staticmethod(FlashInferExperts.prepare_fp8_weights)
+    fp8.select_fp8_moe_backend = lambda **_: (Fp8MoeBackend[name], experts)

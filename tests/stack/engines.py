@@ -16,6 +16,7 @@ import requests
 import torch
 
 from fp8sync.adapters.vllm import SCHEDULER
+from tests.stack import cpu_vllm
 from tests.stack.processes import GPU, Ranks
 
 PROMPT = list(range(3, 259))
@@ -74,6 +75,8 @@ def assert_same_ranks(got, expected):
 
 
 def _load_cold(folder, changes, generate):
+    if not (GPU or generate):
+        cpu_vllm.skip_forward_passes()
     engine = InProcess(folder, **changes)
     return engine.inspect("bits"), engine.generate() if generate else None
 

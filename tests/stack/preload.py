@@ -1,5 +1,6 @@
 """The slow imports, done once in the process that the others fork from."""
 
+import gc
 import os
 
 os.environ.update(OMP_NUM_THREADS="1", TORCHDYNAMO_DISABLE="1", NVTE_TORCH_COMPILE="0")
@@ -9,3 +10,8 @@ import megatron.bridge  # noqa: F401
 from tests.stack import cpu_vllm
 
 cpu_vllm.install()
+
+import vllm.entrypoints.llm  # noqa: E402
+import vllm.v1.worker.cpu_worker  # noqa: E402, F401
+
+gc.freeze()  # vLLM collects often, and each pass over all of this takes a second

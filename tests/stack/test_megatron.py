@@ -79,12 +79,14 @@ def _assert_predicted(folder, ranks, settings, learned):
 
 def assert_same_regions(predicted, learned):
     """However either list cuts them up."""
-    assert {(r.spec, r.grid) for r in predicted} == {(r.spec, r.grid) for r in learned}
+    assert {(r.spec.name, r.spec.shape, r.spec.format.block, r.grid) for r in predicted} == {
+        (r.spec.name, r.spec.shape, r.spec.format.block, r.grid) for r in learned
+    }
     for spec in {region.spec for region in predicted}:
         masks = torch.zeros(2, spec.box.rows, spec.box.cols, dtype=torch.int8)
         for mask, regions in zip(masks, (predicted, learned), strict=True):
-            for region in regions:
-                mask[region.box.within(spec.box)] += region.spec == spec
+            for region in (region for region in regions if region.spec.name == spec.name):
+                mask[region.box.within(spec.box)] += 1
         assert torch.equal(*masks), spec.name
 
 

@@ -91,6 +91,7 @@ def _refusals(folder):
     assert Bridge(TensorSource(tensors), [VllmLLM(engine.llm)]).sync().version == 2
 
 
+@pytest.mark.both_vllms
 def test_a_model_that_does_not_fill_the_engine_changes_nothing(tmp_path):
     """S2, L6."""
     two_versions(tmp_path, "qwen3_moe")
@@ -128,6 +129,7 @@ def send(server, folder, **options):
         return bridge.sync()
 
 
+@pytest.mark.both_vllms
 def test_a_server_is_paused_written_cleared_and_resumed(moe, server):
     folder, colds = moe
     for name in "aba":
@@ -164,6 +166,7 @@ def wrong_digests():
     return mock.patch.object(Route, "prepare", spoil)
 
 
+@pytest.mark.both_vllms
 def test_a_partly_written_server_serves_nothing_until_healed(moe, server):
     folder, colds = moe
     version = send(server, folder / "a").version

@@ -1,0 +1,201 @@
+"""Families, mixed precision, other kernels and checkpoints, into vLLM's real loaders on the CPU."""
+
+import json
+from unittest import mock
+
+import pytest
+import torch
+
+from fp8sync.adapters.checkpoint import CheckpointSource, export_checkpoint
+from fp8sync.adapters.megatron import MegatronSource
+from fp8sync.adapters.models import families, parallel
+from fp8sync.adapters.models.config import ModelConfig
+from fp8sync.adapters.models.quantization import quantization_config
+from fp8sync.adapters.tensors import TensorSource
+from fp8sync.adapters.torch import ModuleSource
+from fp8sync.adapters.vllm import VllmLLM
+from fp8sync.bridge import Bridge
+from tests import oracle
+from tests.commands import read_checkpoint
+from tests.stack import cpu_vllm, tiny
+from tests.stack.engines import InProcess, assert_same_ranks, cold_loads
+from tests.stack.processes import Ranks, alone
+from tests.stack.test_megatron import assert_same_regions
+from tests.stack.test_vllm import _a_b_a, _refused_at_connect, _regions, config_for, tensors_of, two_versions
+from tests.stack.trainer import Trainer
+
+
+def _family(folder, colds, tp):
+    cpu_vllm.skip_forward_passes()
+    engine = InProcess(folder / "bf16", config_for(folder / "a"), tensor_parallel_size=tp)
+    engine.inspect("poison")
+    addresses = engine.inspect("addresses")
+    for name, (bits, _) in zip("ab", colds, strict=True):
+        with Bridge(CheckpointSource(folder / name), [VllmLLM(engine.llm)]) as bridge:
+            report = bridge.sync()
+        assert_same_ranks(engine.inspect("bits"), bits)
+        assert_same_ranks(engine.inspect("addresses"), addresses)
+    predicted = parallel.layouts(families.describe(ModelConfig.read(folder / "a")), parallel.RolloutSizes(tp))
+    for regions, learned in zip(predicted, engine.llm.collective_rpc(_regions), strict=True):
+        assert_same_regions(regions, learned)
+    return report
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [("glm4_moe", {}), ("deepseek_v3", {"num_nextn_predict_layers": 1}), ("qwen3_next", {})],
+    ids=["glm4_moe", "deepseek_v3", "qwen3_next"],
+)
+def test_parameters_and_derived_tensors_equal_a_cold_load(tmp_path, family, changes):
+    """P3, P7, P11, S8, at TP 2. These models need more compiled operators than the stand-ins cover, so none runs."""
+    versions = two_versions(tmp_path, family, lambda name: "in_proj_ba" in name, **changes)
+    colds = cold_loads(versions, generate=False, tensor_parallel_size=2)
+    report = alone(_family, tmp_path, colds, 2)
+    in_fp32 = {"glm4_moe": ["model.layers.1.mlp.gate.weight"], "qwen3_next": ["model.layers.0.linear_attn.A_log"]}
+    assert report.converted == dict.fromkeys(in_fp32.get(family, []), "cast") and not report.engines[0].notes
+    weights = [name for name in tensors_of(versions[0]) if not name.endswith("_scale_inv")]
+    assert sorted(report.left_out) == sorted(name for name in weights if ".layers.2." in name)
+    assert family != "deepseek_v3" or any("W_UK_T" in name for name in colds[0][0][0])
+
+
+def _mixed(folder, tensors, ignored):
+    engine = InProcess(folder / "bf16", quantization_config(CheckpointSource(folder / "bf16").specs, ignored))
+    with Bridge(TensorSource(tensors), [VllmLLM(engine.llm)]) as bridge:
+        return bridge.sync(), engine.inspect("bits")
+
+
+def test_each_pairing_of_fp8_and_bf16_is_judged_by_itself(tmp_path):
+    """P4. The trainer's layers 0 and 3 are BF16, and the engine's layers 0 and 1."""
+    plain = tiny.write(tmp_path / "bf16", "qwen3", num_hidden_layers=4)
+    trainer = oracle.quantize_all(plain, lambda name: ".0." in name or ".3." in name)
+    expected = oracle.quantize_all(plain, lambda name: ".0." in name or ".1." in name)
+    for name in (name for name in plain if ".1." in name and "proj" in name):
+        expected[name] = oracle.dequantize(trainer[name], trainer[name + "_scale_inv"]).bfloat16()
+    report, bits = alone(_mixed, tmp_path, trainer, ["model.layers.0", "model.layers.1"])
+    assert_same_ranks(bits, cold_loads([tiny.save(tmp_path / "cold", tmp_path / "bf16", expected)])[0][0])
+    ways = {"1": "dequantized", "3": "quantized"}
+    assert report.converted == {n: ways[n.split(".")[2]] for n in plain if "proj" in n and n.split(".")[2] in ways}
+
+
+def _with_backend(backend, function, *arguments):
+    cpu_vllm.use_moe_backend(backend)
+    return function(*arguments)
+
+
+def _cold_bits(folder):
+    return InProcess(folder).inspect("bits"), None
+
+
+@pytest.mark.both_vllms
+def test_a_kernel_that_swaps_the_halves_of_w13_is_written_in_place(tmp_path):
+    """P10, with vLLM's own post-processing for FlashInfer's CUTLASS kernel."""
+    versions = two_versions(tmp_path, "qwen3_moe")
+    colds = [alone(_with_backend, "FLASHINFER_CUTLASS", _cold_bits, folder) for folder in versions]
+    assert colds[0][0] != cold_loads(versions[:1])[0][0]
+    assert not alone(_with_backend, "FLASHINFER_CUTLASS", _a_b_a, tmp_path, colds, False).engines[0].notes
+
+
+def _unknown_kernel(function, *arguments):
+    from vllm.model_executor.kernels import linear
+    from vllm.platforms import PlatformEnum
+
+    (known,) = linear._POSSIBLE_FP8_BLOCK_KERNELS[PlatformEnum.CPU]
+
+    class Mirroring(known):
+        """Keeps its rows in reverse, at the same shape and strides."""
+
+        def process_weights_after_loading(self, layer):
+            layer.weight.data.view(torch.uint8).copy_(layer.weight.data.view(torch.uint8).flip(0))
+
+        def apply_block_scaled_mm(self, A, B, As, Bs):
+            return super().apply_block_scaled_mm(A, B.view(torch.uint8).flip(0).view(B.dtype), As, Bs)
+
+    linear._POSSIBLE_FP8_BLOCK_KERNELS[PlatformEnum.CPU] = [Mirroring]
+    return function(*arguments)
+
+
+def _cold(folder):
+    engine = InProcess(folder)
+    return engine.inspect("bits"), engine.generate()
+
+
+@pytest.mark.both_vllms
+def test_an_unknown_kernel_goes_through_vllms_reload_and_says_so(tmp_path):
+    colds = [alone(_unknown_kernel, _cold, folder) for folder in two_versions(tmp_path, "qwen3_moe")]
+    (note,) = alone(_unknown_kernel, _a_b_a, tmp_path, colds, True).engines[0].notes
+    assert "vLLM's own reload" in note and "Mirroring" in note and "--linear-backend cutlass" in note
+
+
+def _unaligned_experts(folder):
+    match = r"experts.0.\w+_proj.weight .* tensor-parallel size 1 or 3, or with --enable-expert-parallel"
+    with mock.patch("tests.stack.test_vllm.InProcess", lambda *a: InProcess(*a, tensor_parallel_size=2)):
+        _refused_at_connect(folder, config_for(folder / "a"), match)
+
+
+def test_experts_that_the_engine_cuts_inside_a_block_are_refused(tmp_path):
+    """P2."""
+    two_versions(tmp_path, "qwen3_moe", moe_intermediate_size=384)
+    alone(_unaligned_experts, tmp_path)
+
+
+def _export(folder, settings):
+    trainer = Trainer(folder / "bf16", **settings)
+    export_checkpoint(
+        MegatronSource(trainer.model, trainer.bridge), folder / "out", base=folder / "base", shard_bytes=1 << 20
+    )
+
+
+@pytest.mark.parametrize("fp8", [True, False])
+def test_a_sharded_trainer_exports_a_checkpoint_that_vllm_loads(tmp_path, fp8):
+    tensors = tiny.write(tmp_path / "bf16", "qwen3_moe")
+    lacking = {"mtp.layers.0.mlp.down_proj.weight": torch.ones(128, 128).bfloat16()}
+    tiny.save(tmp_path / "base", tmp_path / "bf16", tiny.randomize(tensors, 5) | lacking)
+    Ranks(4, _export, tmp_path, {"tp": 2, "ep": 4, "etp": 1, "fp8": fp8}).results()
+    expected = oracle.quantize_all(tensors)
+    oracle.assert_same(read_checkpoint(tmp_path / "out"), expected | lacking)
+    ignored = json.loads((tmp_path / "out/config.json").read_text())["quantization_config"]["ignored_layers"]
+    assert {"mtp.layers.0.mlp.down_proj", "model.layers.1.mlp.gate"} <= set(ignored)
+    export_checkpoint(TensorSource(expected, files=CheckpointSource(tmp_path / "bf16").files()), tmp_path / "plain")
+    loaded, reference = cold_loads([tmp_path / "plain", tiny.save(tmp_path / "cold", tmp_path / "bf16", expected)])
+    assert loaded == reference
+
+
+def _smollm(name):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    model, tokenizer = (
+        AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16),
+        AutoTokenizer.from_pretrained(name),
+    )
+    source = ModuleSource(model)
+    engine = InProcess(name, quantization_config(source))
+    with Bridge(source, [VllmLLM(engine.llm)]) as bridge:
+        report = bridge.sync()
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    prompt = tokenizer.apply_chat_template(question, add_generation_prompt=True)["input_ids"]
+    tokens, logprobs = engine.generate(prompt, 8)
+    with torch.no_grad():
+        reference = model(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1].float().log_softmax(-1)
+    gaps = (reference[range(8), tokens] - torch.tensor(logprobs)).abs()
+    return report, tokenizer.decode(tokens), gaps.mean().item(), gaps.max().item()
+
+
+def test_a_real_model_from_transformers_answers_sensibly():
+    report, answer, mean_gap, largest_gap = alone(_smollm, "HuggingFaceTB/SmolLM2-135M-Instruct")
+    print(f"MEASURED {answer!r}; log-probability gap to BF16: mean {mean_gap:.4f}, largest {largest_gap:.4f}")
+    assert sorted(report.converted) == sorted(f"model.layers.{layer}.mlp.down_proj.weight" for layer in range(30))
+    assert "Paris" in answer and largest_gap < 0.5
+
+
+def _transformers_moe(folder):
+    from transformers import AutoModelForCausalLM
+
+    from fp8sync.adapters.tensors import named_tensors
+
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+    return {name: tensor.clone() for name, tensor in named_tensors(ModuleSource(model).layout())}
+
+
+def test_experts_that_transformers_stacks_go_under_their_checkpoint_names(tmp_path):
+    tensors = tiny.write(tmp_path, "qwen3_moe", tie_word_embeddings=True)
+    oracle.assert_same(alone(_transformers_moe, tmp_path), tensors)
