@@ -14,13 +14,17 @@ from fp8sync.bridge.formats import BF16, TensorSpec
 from tests.stack.engines import Server
 
 
-def write_empty_checkpoint(shape: str, folder: Path) -> None:
-    """A sparse file: Megatron-Bridge's FP8 export insists on a checkpoint, but reads only its names."""
+def write_empty_checkpoint(shape: str, folder: Path) -> int:
+    """A sparse file: Megatron-Bridge's FP8 export insists on a checkpoint, but reads only its names.
+
+    Returns the model's size in FP8.
+    """
     specs = families.describe(shapes.named(shape)).specs
     blueprint = Blueprint([TensorSpec(spec.name, spec.shape, BF16) for spec in specs], shard_bytes=1 << 60)
     (folder / "config.json").write_text(json.dumps(shapes.SHAPES[shape] | {"rms_norm_eps": 1e-6, "hidden_act": "silu"}))
     (folder / blueprint.names[0]).write_bytes(blueprint.headers[0])
     os.truncate(folder / blueprint.names[0], blueprint.sizes[0])
+    return sum(spec.nbytes for spec in specs)
 
 
 def start_server(shape: str, folder: Path, **changes: Any) -> Server:

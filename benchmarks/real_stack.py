@@ -4,6 +4,7 @@ python -m benchmarks.real_stack --shape qwen3-8b --out result.json
 """
 
 import argparse
+import contextlib
 import json
 import os
 import statistics
@@ -71,55 +72,76 @@ def measure_peer(
     return row | memory.read() | {"paused_seconds": statistics.median(pauses[1:]), "bytes": size}
 
 
-def measure(arguments: argparse.Namespace, folder: Path) -> dict[str, Any]:
-    shape, rows = arguments.shape, {}
+class Run:
+    """Saves the result after each row."""
 
-    def record(name: str, row: dict[str, Any]) -> None:
-        rows[name] = row
+    def __init__(self, arguments: argparse.Namespace, folder: Path) -> None:
+        self.arguments, self.folder = arguments, folder
+        self.rows: dict[str, dict[str, Any]] = {}
+
+    def record(self, name: str, row: dict[str, Any]) -> None:
+        self.rows[name] = row
         print(name, row, flush=True)
-        if arguments.out:
-            arguments.out.write_text(
-                json.dumps({"shape": shape, "gpu": torch.cuda.get_device_name(), "rows": rows}, indent=2)
-            )
+        if self.arguments.out:
+            result = {"shape": self.arguments.shape, "gpu": torch.cuda.get_device_name(), "rows": self.rows}
+            self.arguments.out.write_text(json.dumps(result, indent=2) + "\n")
 
-    full_size.write_empty_checkpoint(shape, folder)
-    with full_size.start_server(shape, folder) as ours, full_size.start_server(shape, folder, **stock.SERVER) as theirs:
-        auto_bridge, model = full_size.build_trainer(folder, fp8_param=True)
-        exports = stock.fp8_export(auto_bridge, model), stock.bf16_export(auto_bridge, model)
-        known = stock.describe(exports[0])
-        ours.ready(), theirs.ready()
-        record("fp8sync", measure_fp8sync(auto_bridge, model, ours, arguments.repeats))
-        size = rows["fp8sync"]["bytes"]
+    def measure(self) -> None:
+        shape, folder, repeats = self.arguments.shape, self.folder, self.arguments.repeats
+        size = full_size.write_empty_checkpoint(shape, folder)
+        crowded = 3.5 * size > torch.cuda.mem_get_info()[1]  # then the two servers take turns
+        with contextlib.ExitStack() as stack:
 
-        def compare(name: str, send: Callable[[], object], *before: Callable[[], object], exact: bool = True) -> None:
-            theirs.inspect("poison")
-            record(name, measure_peer(send, theirs, arguments.peer_repeats, size, *before))
-            assert not exact or theirs.generate([1, 2, 3]) == expected, f"{name} gave another model"
+            def start_stock_server() -> Server:
+                return stack.enter_context(full_size.start_server(shape, folder, **stock.SERVER))
 
-        expected = ours.generate([1, 2, 3])
-        packed, unpacked = "stock FP8 export, packed", "stock FP8 export, unpacked"
-        compare(packed, stock.connect(theirs.url, stock.Exported(exports[0], known), packed=True))
-        compare(unpacked, stock.connect(theirs.url, stock.Exported(exports[0], known), packed=False))
-        faster = rows[packed]["median_seconds"] < rows[unpacked]["median_seconds"]
-        requantizing = stock.connect(theirs.url, stock.Exported(exports[1], known), faster)
-        compare("stock BF16 export, requantized", requantizing, exact=False)
-        record("copy floor", measure_floor(size, arguments.repeats))
+            theirs = start_stock_server() if self.arguments.peer_repeats and not crowded else None
+            with full_size.start_server(shape, folder) as ours:
+                trainer = full_size.build_trainer(folder, fp8_param=True)
+                wait_for(ours, theirs)
+                self.record("fp8sync", measure_fp8sync(*trainer, ours, repeats))
+                expected = ours.generate([1, 2, 3])
+                if self.arguments.bf16_parameters:
+                    row = measure_fp8sync(*full_size.build_trainer(folder, fp8_param=False), ours, repeats)
+                    self.record("fp8sync from BF16 parameters", row)
+            self.record("copy floor", measure_floor(size, repeats))
+            torch.cuda.empty_cache()
+            if self.arguments.peer_repeats:
+                self.compare(*trainer, (theirs or start_stock_server()).ready(), expected, crowded)
+
+    def compare(self, auto_bridge: Any, model: Any, server: Server, expected: object, crowded: bool) -> None:
+        """Each route starts from poisoned weights, and those that are exact must end with fp8sync's output."""
+
+        def row(name: str, send: Callable[[], object], *before: Callable[[], object], exact: bool = True) -> float:
+            server.inspect("poison")
+            size = self.rows["fp8sync"]["bytes"]
+            self.record(name, measure_peer(send, server, self.arguments.peer_repeats, size, *before))
+            assert not exact or server.generate([1, 2, 3]) == expected, f"{name} gave another model"
+            return self.rows[name]["median_seconds"]
+
+        fp8, bf16 = stock.fp8_export(auto_bridge, model), stock.bf16_export(auto_bridge, model)
+        known = stock.describe(fp8)
+        packed = row("stock FP8 export, packed", stock.connect(server.url, stock.Exported(fp8, known), True))
+        unpacked = row("stock FP8 export, unpacked", stock.connect(server.url, stock.Exported(fp8, known), False))
+        requantizing = stock.connect(server.url, stock.Exported(bf16, known), crowded or packed < unpacked)
+        row("stock BF16 export, requantized", requantizing, exact=False)
         torch.cuda.empty_cache()
-        if arguments.bf16_parameters:
-            other = full_size.build_trainer(folder, fp8_param=False)
-            record("fp8sync from BF16 parameters", measure_fp8sync(*other, ours, arguments.repeats))
         exported = Fp8WeightSource(MegatronSource(model, auto_bridge))
-        compare("fp8sync's export into vLLM's IPC engine", stock.connect(theirs.url, exported, faster))
         if peers.installed():
             tensors = dict(exported.iter_full())
-            compare("verl bucketed transfer", peers.verl(theirs, tensors))
-            register, update = peers.checkpoint_engine(theirs, tensors)
-            compare("checkpoint-engine", update, register)
-    return rows
+            row("verl bucketed transfer", peers.verl(server, tensors))
+            register, update = peers.checkpoint_engine(server, tensors)
+            row("checkpoint-engine", update, register)
+        row("fp8sync's export into vLLM's IPC engine", stock.connect(server.url, exported, packed < unpacked))
+
+
+def wait_for(*servers: Server | None) -> None:
+    for server in filter(None, servers):
+        server.ready()
 
 
 def measure_floor(size: int, repeats: int) -> dict[str, Any]:
-    """As few copies as fit beside the three models."""
+    """In parts of up to 10 GiB, which fit beside the models."""
     parts = -(-size // (10 << 30))
     source, target = torch.empty((2, size // parts // 256 * 256), dtype=torch.uint8, device="cuda")
     for part in source.split(1 << 30):
@@ -132,11 +154,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", default="qwen3-8b")
     parser.add_argument("--repeats", type=int, default=40)
-    parser.add_argument("--peer-repeats", type=int, default=5)
+    parser.add_argument("--peer-repeats", type=int, default=5, help="0 measures fp8sync and the floor alone")
     parser.add_argument("--bf16-parameters", action="store_true", help="also sync from a trainer with BF16 parameters")
     parser.add_argument("--out", type=Path)
     os.environ.update(
         VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", NCCL_SOCKET_IFNAME="lo", TORCHDYNAMO_DISABLE="1"
     )
     with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
-        measure(parser.parse_args(), Path(scratch))
+        Run(parser.parse_args(), Path(scratch)).measure()

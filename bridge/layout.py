@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from fp8sync.bridge.errors import InputError
+from fp8sync.bridge.errors import InputError, RefusedError
 from fp8sync.bridge.formats import ALIGNED, DTYPES, Box, Grid, Region, TensorSpec
 
 
@@ -147,4 +147,7 @@ class Arena:
         return Held(region.spec, region.box, data, self.scales(region), region.grid)
 
     def allocate(self, device: torch.device) -> torch.Tensor:
-        return torch.empty(self.size, dtype=torch.uint8, device=device)
+        try:
+            return torch.empty(self.size, dtype=torch.uint8, device=device)
+        except RuntimeError:
+            raise RefusedError(f"cannot allocate {self.size:,} bytes on {device}") from None

@@ -26,11 +26,13 @@ class _Vote(Message):
     token: str
     rank: int
     round: int
+    step: int
     body: msgspec.Raw
 
 
 class _Verdict(Message):
     round: int
+    step: int
     body: msgspec.Raw
 
 
@@ -50,7 +52,7 @@ class Team:
 
     def __init__(self, group: "dist.ProcessGroup | None", network: Network, timeout: float) -> None:
         self.rank, self.size = (group.rank(), group.size()) if group is not None else (0, 1)
-        self._timeout, self._round = timeout, 0
+        self._timeout, self._round, self._step = timeout, 0, 0
         self._listener: Listener | None = None
         self._dialer: Dialer | None = None
         self._ranks: dict[bytes, int] = {}
@@ -88,7 +90,7 @@ class Team:
 
     def next_round(self) -> None:
         """Start a call that all ranks make. What is left in the channels from earlier ones is ignored."""
-        self._round, self._halted = self._round + 1, None
+        self._round, self._step, self._halted = self._round + 1, 0, None
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
@@ -113,14 +115,15 @@ class Team:
 
     def agree(self, vote: V, kind: type[V], decide: Callable[[list[V]], T], result: type[T], pulse: Pulse) -> T:
         """`decide` runs on the first rank, with the votes in rank order."""
+        self._step += 1
         if self._dialer:
-            self._dialer.send(_Vote(self._token, self.rank, self._round, _raw(vote)))
+            self._dialer.send(_Vote(self._token, self.rank, self._round, self._step, _raw(vote)))
             return msgspec.msgpack.decode(self._hear(self._dialer), type=result)
         if self._listener is None:
             return decide([vote])
         votes = self._collect(self._listener, pulse)
         verdict = decide([vote, *(msgspec.msgpack.decode(votes[rank], type=kind) for rank in sorted(votes))])
-        self._tell(_Verdict(self._round, _raw(verdict)))
+        self._tell(_Verdict(self._round, self._step, _raw(verdict)))
         return verdict
 
     def _hear(self, dialer: Dialer) -> msgspec.Raw:
@@ -131,7 +134,7 @@ class Team:
                 self._halted = Failure.of(error).at("trainer rank 0")
                 self._tell(_Halt(self._round, self._halted))
                 raise
-            if isinstance(message, _Verdict) and message.round == self._round:
+            if isinstance(message, _Verdict) and (message.round, message.step) == (self._round, self._step):
                 return message.body
             if isinstance(message, _Halt) and message.round == self._round:
                 self._halted = message.failure
@@ -147,7 +150,7 @@ class Team:
                 self._ranks[peer] = message.rank
             if peer in self._ranks:
                 heard[self._ranks[peer]] = now
-                if isinstance(message, _Vote) and message.round == self._round:
+                if isinstance(message, _Vote) and (message.round, message.step) == (self._round, self._step):
                     votes[message.rank] = message.body
                 elif isinstance(message, _Halt) and message.round == self._round:
                     self._fail(message.failure)

@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Callable
+from pathlib import Path
 from statistics import median
 from typing import Annotated, Any
 
@@ -13,7 +14,7 @@ from rich.table import Table
 
 from fp8sync.adapters.models.shapes import SHAPES
 from fp8sync.bridge import Bridge, InputError, Options, Remote, kernels
-from fp8sync.cli import common
+from fp8sync.cli import chart, common
 from fp8sync.cli.bench_model import BenchModel, Trainer
 from fp8sync.cli.child import child
 
@@ -24,6 +25,7 @@ def bench(
     link: Annotated[str | None, typer.Option(help="tcp, shm or cuda_ipc. By default tcp on the CPU.")] = None,
     repeats: Annotated[int, typer.Option(min=1, help="Timed syncs, after one that is not.")] = 5,
     verify: Annotated[bool, typer.Option(help="Digest both sides, on both routes.")] = True,
+    plot: Annotated[Path | None, typer.Option(help="Also draw the comparison into this image file.")] = None,
     as_json: common.AsJson = False,
 ) -> None:
     """Time direct FP8 against the BF16 round trip and a plain copy, between two processes."""
@@ -32,10 +34,16 @@ def bench(
         raise InputError(f"there is no device {device!r} here")
     options: dict[str, Any] = {"link": link, "verify": verify, "timeout": 600.0}
     Options(**options)
+    if plot:
+        chart.require_drawable(plot)
     with common.progress_bar("measuring", in_bytes=False) as progress:
         progress(0, 1)
         result = _measure(shape, torch.device(device), repeats, options, progress)
     common.print_json(result) if as_json else _show(result)
+    if plot:
+        routes = {"copy floor": "floor", "direct FP8": "fp8", "BF16 round trip": "bf16"}
+        seconds = {label: result[f"{key}_seconds"] for label, key in routes.items()}
+        chart.draw({f"{shape} over {result['link']}, {result['hardware']}": seconds}, plot)
 
 
 def _measure(

@@ -1,0 +1,52 @@
+"""The short form of the fault campaign, and fuzzing of all that a peer can send."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from fp8sync.bridge import PeerError
+from fp8sync.bridge.formats import Box
+from fp8sync.bridge.messages import Piece
+from fp8sync.bridge.route import Route
+from tests import oracle
+
+
+def module(*arguments):
+    done = subprocess.run(
+        [sys.executable, "-m", *arguments], capture_output=True, text=True, cwd=Path(__file__).parents[2]
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_no_fault_hangs_mixes_versions_or_spoils_the_next_sync():
+    output = module("tests.campaign", "--faults=24", "--seed=1", "--workers=2")
+    assert "WRONG" not in output and sum(json.loads(output)["outcomes"].values()) == 24, output
+
+
+def test_mutated_messages_give_only_typed_errors_under_a_memory_cap():
+    outcomes = json.loads(module("tests.fuzz"))
+    assert set(outcomes) <= {"committed", "PeerError", "RefusedError", "InputError", "VerificationError", "no error"}, (
+        outcomes
+    )
+    assert min(outcomes[kind] for kind in ("committed", "PeerError", "RefusedError")) >= 10
+
+
+@pytest.mark.parametrize(
+    "piece",
+    [
+        Piece("secret", Box(0, 0, 1, 1), False),
+        Piece("embed.weight", Box(0, 0, 1002, 96), False),
+        Piece("embed.weight", Box(-1, 0, 5, 96), False),
+        Piece("embed.weight", Box(5, 0, 4, 96), False),
+        Piece("a.q_proj.weight", Box(0, 0, 128, 128), True),
+    ],
+)
+def test_a_receiver_gets_nothing_that_was_not_offered(piece):
+    from fp8sync.adapters.tensors import TensorSource
+
+    with pytest.raises(PeerError, match="not offered"):
+        Route([piece], TensorSource(oracle.small_model(0)).layout(), True)

@@ -1,0 +1,221 @@
+"""`check`, `config` and the reading of configs and checkpoints."""
+
+import json
+
+import pytest
+import torch
+
+from fp8sync.adapters.checkpoint import CheckpointSource
+from fp8sync.adapters.models.check import check
+from fp8sync.adapters.models.config import ModelConfig
+from fp8sync.adapters.models.families import describe
+from fp8sync.adapters.models.parallel import RolloutSizes, TrainerSizes
+from fp8sync.adapters.models.quantization import quantization_config
+from fp8sync.adapters.models.shapes import SHAPES
+from fp8sync.adapters.tensors import TensorSource
+from fp8sync.bridge import Bridge, InputError
+from tests import oracle
+from tests.commands import fp8sync, write_checkpoint
+from tests.rigs import Collector
+
+BLOCKWISE = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+COMPRESSED = {"type": "float", "num_bits": 8, "strategy": "block", "block_structure": [128, 128]}
+
+
+def config(shape, layers=4, **changes):
+    return ModelConfig(SHAPES[shape] | {"num_hidden_layers": layers} | changes)
+
+
+def verdict(model, trainer="", rollout=""):
+    return check(model, TrainerSizes.parse(trainer), RolloutSizes.parse(rollout))
+
+
+def kinds(problems):
+    return {tensor.split(".")[-2] for tensor, _ in problems}
+
+
+def test_bytes_are_those_of_the_published_shapes():
+    assert verdict(config("qwen3-8b", 36)).bytes_received == [9_437_399_040]
+    specs = describe(config("qwen3-30b-a3b", 48)).specs
+    assert len(specs) + sum(spec.format.block is not None for spec in specs) == 37_491
+
+
+def test_a_shards_bytes_by_hand():
+    """L7, L8: the last stage has the tied embedding too, and 8 KV heads serve 16 ranks."""
+    weights = 128 * 1024 * 4 + 3 * 256 * 1024
+    layer = weights + weights // 16384 * 4 + 2 * (2 * 1024 + 2 * 128)
+    table = 151936 // 16 * 1024 * 2
+    result = verdict(config("qwen3-0.6b", 3, intermediate_size=4096), "", "tp=16,pp=2")
+    assert result.exact and result.bytes_received == [2 * layer + table] * 16 + [layer + table + 2048] * 16
+
+
+@pytest.mark.parametrize(
+    ("shape", "trainer", "rollout"),
+    [
+        ("qwen3-8b", "tp=4,pp=2,dp=3", "tp=16"),
+        ("llama-3.1-8b", "tp=8", "tp=2,pp=3"),
+        ("qwen3-30b-a3b", "tp=2,ep=8,etp=1", "tp=4,dp=2,ep=8"),
+        ("deepseek-v3", "pp=2,ep=16", "tp=16,ep=16"),
+        ("glm-4.7", "tp=4,ep=8", "tp=4"),
+    ],
+)
+def test_exact_layouts(shape, trainer, rollout):
+    result = verdict(config(shape), trainer, rollout)
+    assert result.exact and sum(result.bytes_sent) == sum(result.bytes_received)
+
+
+def test_replicas_send_evenly():
+    sent = verdict(config("qwen3-30b-a3b"), "tp=2,ep=4,etp=1,dp=8", "tp=2").bytes_sent
+    assert len(sent) == 16 and max(sent) <= 1.2 * sum(sent) / 16
+
+
+def test_heads_of_64_are_never_exact():
+    """P1."""
+    problems = verdict(config("llama-3.2-1b")).problems
+    assert kinds(problems) >= {"k_proj", "v_proj"} and not kinds(problems) & {"o_proj", "up_proj"}
+    small = verdict(config("llama-3.2-1b", hidden_size=256, num_attention_heads=8, num_key_value_heads=2)).problems
+    assert kinds(small) == {"k_proj", "v_proj"} and "regrid" in small[0].reason
+
+
+@pytest.mark.parametrize(("trainer", "rollout", "side"), [("tp=4", "", "trainer"), ("", "tp=4", "rollout")])
+def test_narrow_expert_shards_come_with_the_sizes_that_work(trainer, rollout, side):
+    """P2."""
+    problems = verdict(config("qwen3-30b-a3b"), trainer, rollout).problems
+    assert kinds(problems) == {"gate_proj", "up_proj", "down_proj"} and len(problems) == 4 * 128 * 3
+    assert all(words in problems[0].reason for words in (side, "tp 1 or 2 or 3 or 6", "(ep)"))
+
+
+@pytest.mark.parametrize(
+    ("changes", "trainer", "rollout", "match"),
+    [
+        ({"model_type": "mamba"}, "", "", "unknown model family 'mamba'"),
+        ({"hidden_size": None}, "", "", "no hidden_size"),
+        ({"hidden_size": "4096"}, "", "", "whole number"),
+        ({}, "tp=0", "", "tp=0"),
+        ({}, "xp=2", "", "xp=2"),
+        ({}, "tp=3", "", "32 heads"),
+        ({}, "pp=5", "", "4 layers"),
+        ({}, "ep=2", "", "0 experts"),
+        ({}, "", "tp=4,ep=2", "ep must be 1 or"),
+    ],
+)
+def test_bad_input_is_named(changes, trainer, rollout, match):
+    with pytest.raises(InputError, match=match):
+        verdict(config("qwen3-8b", **changes), trainer, rollout)
+
+
+def ignored(model):
+    return set(quantization_config(describe(model).specs)["ignored_layers"])
+
+
+def test_routers_and_layers_that_vllm_cannot_run_are_ignored():
+    assert ignored(config("qwen3-30b-a3b", 2)) == {"lm_head", "model.layers.0.mlp.gate", "model.layers.1.mlp.gate"}
+    assert {name.split(".")[-1] for name in ignored(config("smollm2-135m"))} == {
+        "lm_head",
+        *(f"{k}_proj" for k in [*"qkvo", "gate", "up"]),
+    }
+    assert not any("kv_a_proj" in name for name in ignored(config("deepseek-v3")))
+
+
+@pytest.mark.parametrize(
+    "quantization",
+    [
+        BLOCKWISE | {"ignored_layers": ["model.layers.1.mlp.gate_proj", "model.layers.1.mlp.up_proj"]},
+        BLOCKWISE | {"modules_to_not_convert": ["model.layers.1.mlp.gate_up_proj"], "scale_fmt": "ue8m0"},
+        {"quant_method": "compressed-tensors", "config_groups": {"g": {"weights": COMPRESSED}}, "ignore": [r"re:.*\.1\.mlp\.(gate|up)_proj"]},
+    ],
+)  # fmt: skip
+def test_each_spelling_of_the_ignore_list_also_nested(quantization):
+    text = SHAPES["qwen3-8b"] | {"num_hidden_layers": 12}
+    for raw in (text, {"model_type": "wrapper", "text_config": text}):
+        model = ModelConfig(raw | {"quantization_config": quantization})
+        assert ignored(model) == {"lm_head", "model.layers.1.mlp.gate_proj", "model.layers.1.mlp.up_proj"}
+
+
+@pytest.mark.parametrize(
+    ("shape", "listed", "other"),
+    [
+        ("qwen3-8b", "mlp.gate_proj", "mlp.up_proj"),
+        ("qwen3-8b", "self_attn.k_proj", "self_attn.q_proj"),
+        ("qwen3-30b-a3b", "mlp.experts.3", "mlp.experts.0"),
+    ],
+)
+def test_fused_parts_must_agree(shape, listed, other):
+    """P5."""
+    model = config(shape, quantization_config=BLOCKWISE | {"ignored_layers": [f"model.layers.0.{listed}"]})
+    for use in (ignored, verdict):
+        with pytest.raises(InputError, match=f"layers.0.{other}.* is FP8 and .*layers.0.{listed}"):
+            use(model)
+    widened = quantization_config(describe(config(shape)).specs, [f"model.layers.0.{listed}"])["ignored_layers"]
+    assert any(name.startswith(f"model.layers.0.{other}") for name in widened)
+
+
+def test_the_commands(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(SHAPES["qwen3-30b-a3b"] | {"num_hidden_layers": 1}), "utf-8-sig")
+    result = fp8sync("check", tmp_path, "--rollout", "tp=4", "--json", status=1).json()
+    assert (
+        not result["exact"] and set(result["problems"][0]) == {"tensor", "reason"} and result["max_bytes_per_receiver"]
+    )
+    assert "Exact" in fp8sync("check", tmp_path, "--trainer", "ep=4", "--rollout", "tp=4,ep=4").out
+    assert fp8sync("config", tmp_path).json()["ignored_layers"] == ["model.layers.0.mlp.gate", "lm_head"]
+    assert "config.json" in fp8sync("check", tmp_path / "nowhere", status=2).err
+
+
+def test_an_unknown_family_is_configured_from_its_weights(tmp_path):
+    names = ["model.visual.blocks.0.attn.qkv", "model.layers.0.block_sparse_moe.gate", "model.layers.0.mlp.down_proj"]
+    folder = write_checkpoint(
+        tmp_path / "model", {f"{name}.weight": torch.zeros(128, 128).bfloat16() for name in names}
+    )
+    assert sorted(fp8sync("config", folder).json()["ignored_layers"]) == sorted([*names[:2], "lm_head"])
+
+
+def test_compressed_tensors_with_bf16_scales_are_stored_unchanged(tmp_path):
+    data, scales = oracle.quantize(torch.randn(256, 384))
+    tensors = {"a.weight": data, "a.weight_scale": scales.bfloat16()}
+    with Collector() as collector:
+        Bridge(CheckpointSource(write_checkpoint(tmp_path / "model", tensors)), [collector.engine]).sync()
+    oracle.assert_same(collector.latest, tensors)
+
+
+FP8_DATA, NIBBLES = torch.zeros(256, 512, dtype=oracle.E4M3), torch.zeros(256, 256, dtype=torch.uint8)
+
+
+@pytest.mark.parametrize(
+    ("tensors", "match"),
+    [
+        ({"w.weight": FP8_DATA, "w.weight_scale": torch.ones(())}, "per-tensor"),
+        ({"w.weight": FP8_DATA[:128, :128], "w.weight_scale": torch.ones(1)}, "per-tensor"),
+        ({"w.weight": FP8_DATA, "w.weight_scale": torch.ones(256, 1)}, "per-channel"),
+        ({"w.weight": FP8_DATA, "w.weight_scale_inv": torch.ones(256, 4)}, "1x128"),
+        ({"w.weight": FP8_DATA.to(torch.float8_e5m2), "w.weight_scale_inv": torch.ones(2, 4)}, "E5M2"),
+        ({"w.weight": FP8_DATA, "w.weight_scale_inv": NIBBLES[:, :16]}, "MXFP8"),
+        ({"w.weight": NIBBLES, "w.weight_scale": FP8_DATA[:, :32], "w.weight_scale_2": torch.ones(())}, "NVFP4"),
+        ({"w.weight_packed": NIBBLES, "w.weight_scale": FP8_DATA[:, :32]}, "NVFP4"),
+        ({"w_blocks": NIBBLES, "w_scales": NIBBLES[:, :16]}, "MXFP4"),
+        ({"w.weight": FP8_DATA, "w.weight_scale_inv": torch.ones(4, 2)}, r"is \[4, 2\], where \[2, 4\]"),
+        ({"w.weight": FP8_DATA, "w.wieght_scale_inv": torch.ones(2, 4)}, "w.weight_scale_inv is missing"),
+        ({"w.weight": FP8_DATA.bfloat16(), "w.weight_scale_inv": torch.ones(2, 4)}, "has no FP8 weight"),
+    ],
+)
+def test_other_schemes_are_refused_by_name(tmp_path, tensors, match):
+    with pytest.raises(InputError, match=match):
+        TensorSource(tensors)
+    with pytest.raises(InputError, match=match):
+        CheckpointSource(write_checkpoint(tmp_path / "model", {name: t.clone() for name, t in tensors.items()}))
+
+
+@pytest.mark.parametrize(
+    ("quantization", "match"),
+    [
+        ({"quant_method": "fp8"}, "per-tensor"),
+        (BLOCKWISE | {"weight_block_size": [1, 128]}, "1x128"),
+        (BLOCKWISE | {"weight_block_size": [1, 32]}, "MXFP8"),
+        (BLOCKWISE | {"fmt": "e5m2"}, "E5M2"),
+        ({"quant_method": "mxfp4"}, "MXFP4"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "NVFP4"),
+        ({"quant_method": "compressed-tensors", "config_groups": {"g": {"weights": COMPRESSED | {"strategy": "channel"}}}}, "per-channel"),
+    ],
+)  # fmt: skip
+def test_so_are_their_configs(quantization, match):
+    with pytest.raises(InputError, match=match):
+        config("qwen3-8b", quantization_config=quantization)

@@ -1,0 +1,48 @@
+"""Ray actors, and vLLM's own weight sources."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from fp8sync.adapters.tensors import Shard, ShardSource, TensorSource
+from fp8sync.bridge import InputError
+from fp8sync.bridge.formats import BF16, Box, Region, TensorSpec
+from tests import oracle
+from tests.stack import tiny
+from tests.stack.processes import alone
+
+
+def test_a_trainer_and_two_engines_as_ray_actors(tmp_path, monkeypatch):
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # keeps Ray on loopback
+    monkeypatch.setenv(
+        "PYTHONPATH", os.pathsep.join([str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH", "")])
+    )
+    tiny.write(tmp_path, "qwen3")
+    done = subprocess.run(
+        [sys.executable, "-m", "tests.stack.ray_cluster", str(tmp_path)], capture_output=True, text=True, timeout=400
+    )
+    assert "ANSWERS [42, 42]" in done.stdout, done.stdout + done.stderr
+
+
+def _weight_source():
+    from vllm.distributed.weight_transfer import WeightSource
+
+    from fp8sync.adapters.vllm.weight_source import Fp8WeightSource
+
+    tensors = oracle.small_model(0)
+    source = Fp8WeightSource(TensorSource(tensors))
+    assert isinstance(source, WeightSource) and source.implements_iter_full()
+    assert [(m.name, m.dtype, m.shape) for m in source.metadata] == [
+        (n, t.dtype, t.shape) for n, t in source.iter_full()
+    ]
+    oracle.assert_same(dict(source.iter_full()), tensors)
+    half = Shard(Region(TensorSpec("w", (2002, 96), BF16), Box(0, 0, 1001, 96)), tensors["embed.weight"])
+    with pytest.raises(InputError, match="only a shard of w"):
+        _ = Fp8WeightSource(ShardSource([half])).metadata
+
+
+def test_the_export_is_a_weight_source():
+    alone(_weight_source)
