@@ -39,8 +39,12 @@ class Catalog(msgspec.Struct, frozen=True):
             ("tensors", len(specs), MAX_TENSORS),
             ("regions", sum(len(entry.shares) for entry in self.entries), MAX_SHARES),
             ("bytes", sum(spec.nbytes for spec in specs), MAX_TOTAL_BYTES),
-            ("characters in a name", max((len(spec.name + spec.scale_suffix) for spec in specs), default=0), MAX_NAME_LENGTH),
-        ):  # fmt: skip
+            (
+                "characters in a name",
+                max((len(spec.name + spec.scale_suffix) for spec in specs), default=0),
+                MAX_NAME_LENGTH,
+            ),
+        ):
             if amount > limit:
                 raise RefusedError(f"the sender offers {amount:,} {what}; the limit is {limit:,}")
         names = [spec.name for spec in specs] + [spec.name + spec.scale_suffix for spec in specs if spec.format.block]

@@ -75,9 +75,11 @@ class Control:
         options, engine = self._options, self.engine
         use_nccl = own_gpu and receiver.gpu is not None and not options.delta and nccl.available()
         chosen = [
-            links.choose(sender, receiver, forced=engine.link or options.link, networked=engine.networked, nccl=use_nccl)
+            links.choose(
+                sender, receiver, forced=engine.link or options.link, networked=engine.networked, nccl=use_nccl
+            )
             for sender in trainer.sites
-        ]  # fmt: skip
+        ]
         near = [
             rank
             for rank, sender in enumerate(trainer.sites)

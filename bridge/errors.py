@@ -37,7 +37,8 @@ class SyncTimeout(PeerError, TimeoutError):
     """A wait ran out with no sign of progress."""
 
 
-_KINDS = {kind.__name__: kind for kind in (SyncTimeout, *SyncError.__subclasses__())}
+_KINDS: dict[str, type[SyncError]] = {kind.__name__: kind for kind in SyncError.__subclasses__()}
+_KINDS[SyncTimeout.__name__] = SyncTimeout
 _TRANSPORT = ((AddressError, InputError), (PeerTimeout, SyncTimeout), (TransportError, PeerError))
 
 

@@ -18,8 +18,21 @@ E4M3 = "float8_e4m3fn"
 FLOATS = ("bfloat16", "float16", "float32")
 DTYPES: dict[str, torch.dtype] = {
     name: getattr(torch, name)
-    for name in (*FLOATS, E4M3, "float64", "bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
-}  # fmt: skip
+    for name in (
+        *FLOATS,
+        E4M3,
+        "float64",
+        "bool",
+        "int8",
+        "int16",
+        "int32",
+        "int64",
+        "uint8",
+        "uint16",
+        "uint32",
+        "uint64",
+    )
+}
 
 Grid = tuple[int, int]
 """Where block boundaries fall: at the rows and columns congruent to these, modulo the block size."""

@@ -16,7 +16,7 @@ MAX_TIMEOUT = 86400.0
 MIN_STAGING_BYTES, MAX_STAGING_BYTES = 1 << 20, 4 << 30
 
 
-class Message(msgspec.Struct, frozen=True, tag=True):
+class Message(msgspec.Struct, tag=True):
     pass
 
 

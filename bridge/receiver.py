@@ -70,6 +70,7 @@ class Receiver:
         self._session: _Session | None = None
         self._stop = threading.Event()
         self._thread: threading.Thread | None = None
+        self._serving = False
         try:
             self._listener = Listener(address, m.Request, network or Network())
         except TransportError as error:
@@ -93,7 +94,7 @@ class Receiver:
 
     def serve(self, versions: int | None = None) -> None:
         """Until `close()`, or until this many versions have been committed."""
-        device = self.sink.device
+        device, self._serving = self.sink.device, True
         if device.type == "cuda":
             torch.cuda.set_device(device)
         try:
@@ -108,7 +109,7 @@ class Receiver:
         self._stop.set()
         if self._thread:
             self._thread.join(self._session.hello.timeout if self._session else 10)
-        else:
+        elif not self._serving:
             self._listener.close()
 
     def __enter__(self) -> Self:

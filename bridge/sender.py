@@ -78,7 +78,7 @@ class Bridge:
         self._watcher: threading.Thread | None = None
 
     def connect(self) -> None:
-        """Plan now instead of in the first sync. Changes no weight. Raises if an engine does not fit, or none answers."""
+        """Plan now, not in the first sync. Changes no weight. Raises if an engine does not fit, or none answers."""
         sync = _Sync()
         with self._turn(), self._step():
             self._settle(sync, self._connect(sync))
@@ -283,7 +283,7 @@ class Bridge:
         self._dispatch.beat()
 
     def _watch_memory(self) -> None:
-        """An engine's mapping pins memory that the trainer has freed. Between syncs, notice that and have it dropped."""
+        """An engine's mapping pins memory that the trainer has freed. Between syncs, have such mappings dropped."""
         while not self._closed.wait(_WATCH_SECONDS):
             if self._busy.acquire(blocking=False):
                 try:

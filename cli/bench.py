@@ -68,7 +68,7 @@ def _measure(
             }
         result["bf16_conversion_seconds"] = median(model.seconds[-repeats:]) + median(ask("seconds")[-repeats:])
         result["values_changed"], result["values"] = ask("changes")
-    return result | {"floor_seconds": floor_seconds(*model.buffers, repeats)}
+    return result | {"floor_seconds": floor_seconds(model.buffers[0], model.buffers[1], repeats)}
 
 
 def floor_seconds(source: torch.Tensor, target: torch.Tensor, repeats: int) -> float:

@@ -5,8 +5,10 @@ import random
 import numpy as np
 import torch
 
+from fp8sync.adapters.tensors import Shard, TensorSource, layout_of
 from fp8sync.bridge import kernels
-from fp8sync.bridge.formats import Box, Format, TensorSpec
+from fp8sync.bridge.formats import FP8, Box, Format, Region, TensorSpec, dtype_name
+from fp8sync.bridge.kernels.quantizer import Quantizer
 from fp8sync.bridge.layout import Held, Place
 from fp8sync.bridge.tiles import Tiles
 
@@ -52,8 +54,6 @@ def check_copy(device, seed, aligned):
 
 def invalid_among(tensors):
     """The names of the tensors that the digest's check flags."""
-    from fp8sync.adapters.tensors import TensorSource
-
     layout = TensorSource(tensors).layout()
     tiles = Tiles(layout.held, layout.device)
     flagged = kernels.digest(tiles, tiles.bind(layout.locate().addresses), check=True).invalid
@@ -102,10 +102,6 @@ def awkward_weights(dtype):
 
 
 def quantize_with_kernel(weights, device, pow2):
-    from fp8sync.adapters.tensors import Shard, layout_of
-    from fp8sync.bridge.formats import FP8, Region, dtype_name
-    from fp8sync.bridge.kernels.quantizer import Quantizer
-
     shards = []
     for name, weight in weights.items():
         plain, fp8 = (

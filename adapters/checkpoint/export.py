@@ -125,7 +125,7 @@ def _write(
             for tile in span:
                 _write_tile(files, *places[tile].tolist(), packed=packed[tiles.positions[tile] - position :])
             pulse()
-        patiently(lambda: [os.fsync(file) for file in files], pulse)
+        patiently(lambda: flush(*paths), pulse)
 
 
 def _write_tile(files: list[int], address: int, stride: int, rows: int, width: int, *, packed: np.ndarray) -> None:

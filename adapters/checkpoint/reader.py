@@ -54,7 +54,7 @@ class _Location(NamedTuple):
 
 
 class CheckpointSource(Source):
-    """The safetensors files in `folder`, mapped into memory. Making it names any that is missing, cut short or damaged."""
+    """The safetensors files in `folder`, mapped into memory. Making it names any that is missing or damaged."""
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         if not Path(folder).is_dir():
@@ -138,9 +138,11 @@ def _header(path: Path, number: int) -> dict[str, _Location]:
         entries = json.loads(file.read(length))
     entries.pop("__metadata__", None)
     return {
-        name: _Location(number, 8 + length + e["data_offsets"][0], Stored(tuple(e["shape"]), _NAMES.get(e["dtype"], e["dtype"])))
+        name: _Location(
+            number, 8 + length + e["data_offsets"][0], Stored(tuple(e["shape"]), _NAMES.get(e["dtype"], e["dtype"]))
+        )
         for name, e in entries.items()
-    }  # fmt: skip
+    }
 
 
 def _map(path: Path) -> torch.Tensor:

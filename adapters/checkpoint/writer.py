@@ -42,9 +42,14 @@ class Blueprint:
         for shard in shards:
             self._add_file(shard)
         self.held = [
-            Held(spec, spec.box, self._places[spec.name], spec.format.block and self._places[spec.name + spec.scale_suffix])
+            Held(
+                spec,
+                spec.box,
+                self._places[spec.name],
+                spec.format.block and self._places[spec.name + spec.scale_suffix],
+            )
             for spec in specs
-        ]  # fmt: skip
+        ]
 
     def _add_file(self, specs: list[TensorSpec]) -> None:
         tensors = [(spec.name, spec.shape, spec.format.dtype) for spec in specs]

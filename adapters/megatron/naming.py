@@ -1,4 +1,4 @@
-"""Each local parameter with its Megatron-Bridge mapping. Unlike Bridge's own task builder, this talks to no other rank."""
+"""Each local parameter with its Megatron-Bridge mapping. Unlike Bridge's task builder, this asks no other rank."""
 
 import re
 from collections.abc import Iterator, Sequence

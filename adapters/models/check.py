@@ -48,7 +48,7 @@ def check(config: ModelConfig, trainer: parallel.TrainerSizes, rollout: parallel
 
 def _problems(model: Model, trainer: parallel.TrainerSizes, rollout: parallel.RolloutSizes) -> dict[str, str]:
     """A tensor is exact if neither side cuts a block. Layers of one kind are cut alike, so each kind is tried once."""
-    problems, known = {}, dict[object, dict[int, str]]()
+    problems, known = dict[str, str](), dict[object, dict[int, str]]()
     for parameter in model.parameters:
         specs = [weight.spec for weight in parameter.weights]
         if len({spec.format for spec in specs}) > 1:

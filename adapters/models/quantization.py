@@ -65,7 +65,7 @@ def quantization_config(
     describes the tensors as they are, whatever vLLM can run.
     """
     specs = gather_specs(source) if isinstance(source, Source) else source
-    extra, ignored = IgnoreList(ignore), []
+    extra, ignored = IgnoreList(ignore), list[str]()
     any_fp8 = as_stored or any(spec.format.block for spec in specs)
     for group in fused_groups(specs):
         require_agreement(group)

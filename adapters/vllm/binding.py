@@ -63,7 +63,7 @@ def bind(trace: Trace, device: torch.device) -> Layout:
     """Raises NotInPlace where the live memory is not what the loaders write, or a known permutation of it."""
     by_key = {(target.module, target.key): target for target in trace.targets}
     targets: list[Target] = []
-    held, obstacles = [], [f"its loader computes on {name}" for name in trace.computed]
+    held, obstacles = list[Held](), [f"its loader computes on {name}" for name in trace.computed]
     for target in (target for target in trace.targets if target.writes):
         scales = by_key.get((target.module, target.key + SCALES))
         parts = [target] if scales is None else [target, scales]

@@ -36,7 +36,7 @@ def kernel_name(module: Any) -> str:
 
 def arrangement(target: Target) -> Arrangement:
     """Raises for a layer that no path can fill."""
-    method = getattr(target.module, "quant_method", None)
+    method: Any = getattr(target.module, "quant_method", None)
     kind = type(method).__name__
     if kind in ("Fp8LinearMethod", "Fp8MoEMethod"):
         _require_blockwise(target, method)

@@ -20,7 +20,7 @@ log = logging.getLogger("fp8sync")
 def _model_runner() -> Any:
     """That of the worker that is making this engine. vLLM passes only the target model, not the draft."""
     owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
-    return next((owner.model_runner for owner in owners if hasattr(owner, "model_runner")), None)
+    return next((owner.model_runner for owner in owners if owner is not None and hasattr(owner, "model_runner")), None)
 
 
 @dataclass

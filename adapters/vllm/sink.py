@@ -51,8 +51,11 @@ class VllmSink(Sink):
         for flag, used in (
             ("--enable-lora", config.lora_config is not None),
             ("--enable-eplb", config.parallel_config.enable_eplb),
-            ("--cpu-offload-gb or --offload-group-size", offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size),
-        ):  # fmt: skip
+            (
+                "--cpu-offload-gb or --offload-group-size",
+                offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size,
+            ),
+        ):
             if used:
                 raise RefusedError(f"the engine moves its weights about: start it without {flag}")
 
@@ -73,6 +76,8 @@ class VllmSink(Sink):
             notes.append(f"without --scheduler-cls {SCHEDULER}, a resume can make it serve a partly written model")
         if getattr(self._config.speculative_config, "draft_model_config", None) is not None and (reason or not draft):
             notes.append("its draft model is left out: it keeps the weights that it does not share with the target")
+        if self._config.load_config.load_format == "dummy" and "fp8" in self._config.cache_config.cache_dtype:
+            notes.append("its KV-cache scales are left as the dummy loader made them: start it from a checkpoint")
         layout.notes += notes
         return layout
 

@@ -1,4 +1,4 @@
-"""Learning where each tensor goes, by running vLLM's own loaders from meta tensors into meta twins of its parameters."""
+"""Learning where each tensor goes, by running vLLM's own loaders from meta tensors into meta twins of the model."""
 
 import contextlib
 from collections.abc import Iterator, Sequence

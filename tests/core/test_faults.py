@@ -7,8 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from fp8sync.bridge import PeerError
-from fp8sync.bridge.formats import Box
+from fp8sync.adapters.tensors import TensorSource
+from fp8sync.bridge import PeerError, RefusedError
+from fp8sync.bridge.catalog import MAX_TENSORS, Catalog, Entry
+from fp8sync.bridge.formats import BF16, FP8, Box, TensorSpec
 from fp8sync.bridge.messages import Piece
 from fp8sync.bridge.route import Route
 from tests import oracle
@@ -36,6 +38,21 @@ def test_mutated_messages_give_only_typed_errors_under_a_memory_cap():
 
 
 @pytest.mark.parametrize(
+    ("specs", "match"),
+    [
+        ([TensorSpec("w", (1 << 21, 1 << 21), BF16)], "bytes; the limit"),
+        ([TensorSpec("w" * 2000, (1,), BF16)], "characters in a name; the limit"),
+        ([TensorSpec("w", (1,), BF16)] * (MAX_TENSORS + 1), "tensors; the limit"),
+        ([TensorSpec("w", (1, 1), FP8), TensorSpec("w_scale_inv", (1,), BF16)], "under one name"),
+    ],
+    ids=["bytes", "name", "count", "twice"],
+)
+def test_an_offer_over_a_limit_is_refused(specs, match):
+    with pytest.raises(RefusedError, match=match):
+        Catalog([Entry(spec, []) for spec in specs], []).validate(1)
+
+
+@pytest.mark.parametrize(
     "piece",
     [
         Piece("secret", Box(0, 0, 1, 1), False),
@@ -46,7 +63,5 @@ def test_mutated_messages_give_only_typed_errors_under_a_memory_cap():
     ],
 )
 def test_a_receiver_gets_nothing_that_was_not_offered(piece):
-    from fp8sync.adapters.tensors import TensorSource
-
     with pytest.raises(PeerError, match="not offered"):
         Route([piece], TensorSource(oracle.small_model(0)).layout(), True)

@@ -122,9 +122,13 @@ def test_routers_and_layers_that_vllm_cannot_run_are_ignored():
     [
         BLOCKWISE | {"ignored_layers": ["model.layers.1.mlp.gate_proj", "model.layers.1.mlp.up_proj"]},
         BLOCKWISE | {"modules_to_not_convert": ["model.layers.1.mlp.gate_up_proj"], "scale_fmt": "ue8m0"},
-        {"quant_method": "compressed-tensors", "config_groups": {"g": {"weights": COMPRESSED}}, "ignore": [r"re:.*\.1\.mlp\.(gate|up)_proj"]},
+        {
+            "quant_method": "compressed-tensors",
+            "config_groups": {"g": {"weights": COMPRESSED}},
+            "ignore": [r"re:.*\.1\.mlp\.(gate|up)_proj"],
+        },
     ],
-)  # fmt: skip
+)
 def test_each_spelling_of_the_ignore_list_also_nested(quantization):
     text = SHAPES["qwen3-8b"] | {"num_hidden_layers": 12}
     for raw in (text, {"model_type": "wrapper", "text_config": text}):
@@ -213,9 +217,15 @@ def test_other_schemes_are_refused_by_name(tmp_path, tensors, match):
         (BLOCKWISE | {"fmt": "e5m2"}, "E5M2"),
         ({"quant_method": "mxfp4"}, "MXFP4"),
         ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "NVFP4"),
-        ({"quant_method": "compressed-tensors", "config_groups": {"g": {"weights": COMPRESSED | {"strategy": "channel"}}}}, "per-channel"),
+        (
+            {
+                "quant_method": "compressed-tensors",
+                "config_groups": {"g": {"weights": COMPRESSED | {"strategy": "channel"}}},
+            },
+            "per-channel",
+        ),
     ],
-)  # fmt: skip
+)
 def test_so_are_their_configs(quantization, match):
     with pytest.raises(InputError, match=match):
         config("qwen3-8b", quantization_config=quantization)

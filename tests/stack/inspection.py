@@ -1,6 +1,8 @@
 """A vLLM worker extension that shows tests the live parameters."""
 
 import hashlib
+import json
+from pathlib import Path
 
 import torch
 
@@ -54,3 +56,9 @@ class Inspector:
         torch.cuda.reset_peak_memory_stats()
         self._inspected_level = torch.cuda.memory_allocated()
         return [rise]
+
+    def inspect_save_by_replica(self, folder):
+        """vLLM returns only the first data-parallel replica's results."""
+        Path(folder, f"replica-{self.parallel_config.data_parallel_index}.json").write_text(
+            json.dumps(self.inspect_bits())
+        )
