@@ -80,7 +80,7 @@ class Bridge:
     def connect(self) -> None:
         """Plan now, not in the first sync. Changes no weight. Raises if an engine does not fit, or none answers."""
         sync = _Sync()
-        with self._turn(), self._step():
+        with self._turn(collective=True), self._step():
             self._settle(sync, self._connect(sync))
         misfits = [key for key, why in sync.failures.items() if isinstance(why.error(), InputError | RefusedError)]
         if misfits or not sync.live:
@@ -93,14 +93,14 @@ class Bridge:
         and the next sync tries them again.
         """
         sync = _Sync()
-        with self._turn():
+        with self._turn(collective=True):
             self._prepare(sync, snapshot=False)
             return self._deliver(sync)
 
     def start_sync(self) -> Future[SyncReport]:
         """Take a snapshot and return while it travels, so that training can go on. The next call waits for it."""
         sync = _Sync()
-        with self._turn():
+        with self._turn(collective=True):
             self._prepare(sync, snapshot=True)
 
             def deliver() -> SyncReport:
@@ -153,18 +153,20 @@ class Bridge:
         self.close()
 
     @contextlib.contextmanager
-    def _turn(self) -> Iterator[None]:
+    def _turn(self, *, collective: bool = False) -> Iterator[None]:
+        """Rounds count calls, not steps, so ranks stay in step however far each got in a call that failed."""
         if self._pending:
             wait([self._pending])
         with self._busy:
             if self._closed.is_set():
                 raise InputError("the bridge is closed")
+            if collective:
+                self._team.next_round()
             yield
 
     @contextlib.contextmanager
     def _step(self) -> Iterator[None]:
         """A part of a call that succeeds or fails on all ranks alike."""
-        self._team.next_round()
         try:
             with self._team.together(), torch.no_grad():
                 yield

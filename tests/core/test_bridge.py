@@ -1,5 +1,7 @@
 """A bridge and its receivers, on threads of one process."""
 
+import contextlib
+import itertools
 import logging
 import threading
 import time
@@ -24,6 +26,7 @@ from fp8sync.bridge import (
     status_of,
 )
 from fp8sync.bridge.links.framed import Packer, Unpacker
+from fp8sync.bridge.team import Team
 from fp8sync.transport import channel
 from tests import oracle
 from tests.commands import free_address
@@ -185,6 +188,27 @@ def test_a_rank_that_never_syncs_is_named_and_the_next_round_works(collector):
             return bridge.sync().version
 
     assert on_ranks(3, work) == [1, 1, 1]
+
+
+@pytest.mark.parametrize("verdict", range(1, 5))
+def test_ranks_are_in_step_again_after_one_missed_a_verdict(collector, verdict):
+    hear, heard = Team._hear, itertools.count(1)
+
+    def deaf(team, dialer):
+        body = hear(team, dialer)
+        if team._round == 2 and next(heard) == verdict:
+            raise PeerError("damaged")
+        return body
+
+    def work(group):
+        with Bridge(TensorSource(oracle.small_model(0), group=group), [collector.engine], timeout=1) as bridge:
+            with contextlib.suppress(PeerError):
+                bridge.sync()
+            group.barrier().wait()
+            return bridge.sync().exact
+
+    with mock.patch.object(Team, "_hear", deaf):
+        assert on_ranks(2, work) == [True, True]
 
 
 def test_engines_die_restart_join_and_leave(collector):
