@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import functools
 import os
 import re
 import shutil
@@ -95,7 +96,8 @@ class CheckpointSink(Sink):
         self.version = version
         flush(self.folder)
         older = [path for number, path in sorted(self._stored().items(), reverse=True) if number <= version]
-        patiently(lambda: [shutil.rmtree(path, ignore_errors=True) for path in older[self._keep :]], self._pulse)
+        for path in older[self._keep :]:
+            patiently(functools.partial(shutil.rmtree, path, ignore_errors=True), self._pulse)
 
     def abort(self) -> None:
         self._buffers = []

@@ -136,10 +136,5 @@ def _compressed_scheme(group: object) -> str | None:
 def _block_scheme(block: object) -> str | None:
     if block is None:
         return "per-tensor FP8"
-    if block in ([BLOCK, BLOCK], f"{BLOCK}x{BLOCK}"):
-        return None
-    return (
-        "MXFP8"
-        if block == [1, 32]
-        else f"FP8 in {'x'.join(map(str, block)) if isinstance(block, list) else block} blocks"
-    )
+    sizes = "x".join(map(str, block)) if isinstance(block, list) else str(block)
+    return {f"{BLOCK}x{BLOCK}": None, "1x32": "MXFP8"}.get(sizes, f"FP8 in {sizes} blocks")

@@ -59,7 +59,9 @@ def _platform_of_026():
 def _platform():
     from vllm.platforms.cpu import CpuPlatform
     from vllm.utils import system_utils
+    from vllm.v1.worker import cpu_worker
 
+    cpu_worker.get_worker_memory_nodes = lambda _: [0]  # it wants a NUMA node for each data-parallel replica
     configure = CpuPlatform.check_and_update_config
 
     def configure_without_triton(config):
