@@ -28,5 +28,6 @@ def draw(panels: Mapping[str, Mapping[str, float]], path: Path) -> None:
         colours = ["#1a7f5a" if route.startswith(("fp8sync", "direct")) else "#9aa3ad" for route in routes]
         axes.bar_label(axes.barh(routes, times, color=colours), [f"{t:,.1f}" if t else "" for t in times], padding=3)
         axes.set(title=title, xlabel="median ms per sync", xlim=(0, max(times) * 1.25), ylim=(len(routes) - 0.5, -0.5))
+        axes.locator_params("x", nbins=4)
         axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=110)

@@ -27,7 +27,7 @@ def config(
         specs = describe(model).specs
         result = quantization_config(specs, ignore or (), as_stored=not any(spec.format.block for spec in specs))
         _add_undescribed(result["ignored_layers"], model)
-    common.print_json(result)
+    common.print_json(result | ({"scale_fmt": model.scale_fmt} if model.scale_fmt else {}))
 
 
 def _add_undescribed(ignored: list[str], model: ModelConfig) -> None:

@@ -67,8 +67,8 @@ class CheckpointSource(Source):
             raise InputError(f"cannot read {error.filename or folder}: {error.strerror or error}") from None
         if "config.json" in self._files:
             ModelConfig.read(self.folder)
-        try:
-            self.specs: list[TensorSpec] = pair({name: where.stored for name, where in self._locations.items()})
+        try:  # by name, so that versions share a plan however their files are cut
+            self.specs: list[TensorSpec] = pair({name: at.stored for name, at in sorted(self._locations.items())})
         except InputError as error:
             raise InputError(f"{folder}: {error}") from None
         if not self.specs:

@@ -68,8 +68,7 @@ class ModelConfig:
             raise InputError(f"{where}: quantization_config must be an object")
         if quantization and (scheme := _foreign_scheme(quantization)):
             raise unsupported(f"the model of {where}", scheme)
-        self.quantized = bool(quantization)
-        self.power_of_two = quantization.get("scale_fmt") == "ue8m0"
+        self.scale_fmt = quantization.get("scale_fmt")
         lists = [quantization.get(key) or [] for key in _IGNORE_KEYS]
         if not all(isinstance(names, list) and all(isinstance(name, str) for name in names) for names in lists):
             raise InputError(f"{where}: the ignore list must be a list of module names")

@@ -43,6 +43,7 @@ LAYOUTS = [
     ("qwen3_moe", 4, {"pp": 2, "ep": 2, "moe_grouped_gemm": False}, {}),
     ("glm4_moe", 2, {"tp": 2, "ep": 2, "etp": 1}, {}),
     ("deepseek_v3", 4, {"tp": 2, "pp": 2, "ep": 2, "etp": 1}, {}),
+    ("deepseek_v3", 2, {"pp": 2}, {"num_nextn_predict_layers": 1}),
     ("qwen3_next", 2, {"tp": 2}, {}),
 ]
 
@@ -59,7 +60,7 @@ def test_every_layout_gives_the_checkpoint_back(tmp_path, family, ranks, setting
         oracle.assert_same(collector.versions[number], oracle.quantize_all(tensors, lambda name: in_bf16 in name))
     report = results[0][0]
     assert report.exact and sum(report.bytes_by_rank) == sum(t.nbytes for t in collector.latest.values())
-    if "vpp" not in settings:
+    if "vpp" not in settings and "num_nextn_predict_layers" not in changes:
         _assert_predicted(tmp_path / "a", ranks, settings, [regions for _, regions in results])
 
 

@@ -140,9 +140,9 @@ def test_experts_that_the_engine_cuts_inside_a_block_are_refused(tmp_path):
 
 def _export(folder, settings):
     trainer = Trainer(folder / "bf16", **settings)
-    export_checkpoint(
-        MegatronSource(trainer.model, trainer.bridge), folder / "out", base=folder / "base", shard_bytes=1 << 20
-    )
+    source = MegatronSource(trainer.model, trainer.bridge)
+    export_checkpoint(source, folder / "out", base=folder / "base", shard_bytes=1 << 20)
+    export_checkpoint(source, folder / "plain", shard_bytes=1 << 20)
 
 
 @pytest.mark.parametrize("fp8", [True, False])
@@ -155,7 +155,6 @@ def test_a_sharded_trainer_exports_a_checkpoint_that_vllm_loads(tmp_path, fp8):
     oracle.assert_same(read_checkpoint(tmp_path / "out"), expected | lacking)
     ignored = json.loads((tmp_path / "out/config.json").read_text())["quantization_config"]["ignored_layers"]
     assert {"mtp.layers.0.mlp.down_proj", "model.layers.1.mlp.gate"} <= set(ignored)
-    export_checkpoint(TensorSource(expected, files=CheckpointSource(tmp_path / "bf16").files()), tmp_path / "plain")
     loaded, reference = cold_loads([tmp_path / "plain", tiny.save(tmp_path / "cold", tmp_path / "bf16", expected)])
     assert loaded == reference
 
