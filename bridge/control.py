@@ -106,17 +106,39 @@ class Control:
 
     def begin(self, files: dict[str, bytes]) -> Talk[None]:
         """After this, the receivers take data."""
-        self.updating, self._loan, self._owes_resume = True, secrets.token_hex(8), False
+        self.updating, self._owes_resume, staged = True, False, self._options.staged
+        if self.engine.skips_idle_pause and not staged and (yield from self._open_idle(files)):
+            return
         self._running = yield background(self.engine.is_running, self._options.timeout)
+        yield from self._announce(files, pausing=self._running)
+        if not staged:
+            yield from self._open()
+
+    def _announce(self, files: dict[str, bytes], *, pausing: bool) -> Talk[bool]:
+        """Returns whether the engine seems idle."""
+        self._loan = secrets.token_hex(8)
         answers = yield [
-            peer.ask(m.Begin(self._loan, self._running, files if keeps else {}), m.Ready)
+            peer.ask(m.Begin(self._loan, pausing, files if keeps else {}), m.Ready)
             for peer, keeps in zip(self.peers, self._keeps_files, strict=True)
         ]
         self._version = max(ready.version for ready in answers) + 1
         self._whole = all(ready.whole for ready in answers)
         self._owes_resume = any(ready.owes_resume for ready in answers)
-        if not self._options.staged:
-            yield from self._open()
+        return all(ready.idle for ready in answers)
+
+    def _open_idle(self, files: dict[str, bytes]) -> Talk[bool]:
+        """Open with no pause. Returns False, with nothing changed, if the engine turns out to have work."""
+        if not (yield from self._announce(files, pausing=False)):
+            return False
+        self._paused_at = time.perf_counter()
+        self._lend(self._loan)
+        self._whole = False
+        opened = {answer.opened for answer in (yield [peer.ask(m.OpenIdle(), m.Opened) for peer in self.peers])}
+        if len(opened) > 1:
+            raise PeerError("the engine's ranks disagree on whether it is idle")
+        if opened == {False}:
+            yield self._lent
+        return opened.pop()
 
     def _open(self) -> Talk[None]:
         self._paused_at = time.perf_counter()

@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
+import numpy as np
 import torch
 
 from fp8sync.bridge import messages as m
@@ -54,8 +55,12 @@ class Dispatch:
         return self._each({key: self.connections[key].join(self._options, route_for) for key in roster.wirings})[1]
 
     def prepare(self, keys: Sequence[int], layout: Layout, snapshot: bool) -> None:
-        memory = layout.locate()
+        def digest_early(addresses: np.ndarray, count: int) -> None:
+            for route in self._prepared if self._options.verify else ():
+                route.digest_early(layout, addresses, count, self._pulse)
+
         self._prepared = {outlet.route for outlet in self.outlets(keys)}
+        memory = layout.locate(digest_early)
         for route in self._prepared:
             route.prepare(layout, memory, verify=self._options.verify, snapshot=snapshot, pulse=self._pulse)
         for outlet in self.outlets(keys):

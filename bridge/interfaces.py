@@ -42,6 +42,17 @@ class Sink(abc.ABC):
     in_place = True
     """Whether writes land on the version in service. If so, it is not whole from `begin` until a `commit`."""
 
+    @property
+    def idle(self) -> bool:
+        """Whether the engine has no work, and would start none from `begin` until a `commit`.
+
+        While the engine's thread is lent, it must be certain, and the same on all ranks.
+        """
+        return False
+
+    def hold(self) -> None:  # noqa: B027
+        """The engine is idle, and `begin` follows with no pause."""
+
     @abc.abstractmethod
     def layout(self, offered: Sequence[TensorSpec], pulse: Pulse) -> Layout:
         """The regions to fill. Changes no weight. Its buffers are asked for only after `begin`."""
@@ -70,6 +81,8 @@ class Engine(abc.ABC):
     """Overrides the bridge's choice of link for this engine."""
     networked = False
     """Whether to use TCP instead of shared memory even on one machine."""
+    skips_idle_pause = False
+    """Whether to leave out `is_running`, `pause` and `resume` when all its sinks are `idle`. Read after `locate`."""
 
     @abc.abstractmethod
     def locate(self, network: Network, timeout: float) -> list[str]:

@@ -1,6 +1,7 @@
 """Regions tied to live memory."""
 
 from collections.abc import Callable, Iterable, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -8,6 +9,8 @@ import torch
 
 from fp8sync.bridge.errors import InputError, RefusedError
 from fp8sync.bridge.formats import ALIGNED, DTYPES, Box, Grid, Region, TensorSpec
+
+BATCH = 2048  # buffers whose addresses are read at a time
 
 
 class Place(NamedTuple):
@@ -82,14 +85,14 @@ class Memory(NamedTuple):
 class Layout:
     """What one rank holds, and where.
 
-    `buffers` is called on every sync, because frameworks move their storage. It returns tensors of the same
-    shapes and strides each time. `notes` go into every report.
+    `buffers` is called on every sync, because frameworks move their storage. It gives tensors of the same
+    shapes and strides each time, and may be lazy. `notes` go into every report.
     """
 
     def __init__(
         self,
         held: Sequence[Held],
-        buffers: Callable[[], Sequence[torch.Tensor]],
+        buffers: Callable[[], Iterable[torch.Tensor]],
         device: torch.device,
         notes: Iterable[str] = (),
     ) -> None:
@@ -107,11 +110,22 @@ class Layout:
                 if plane.rows and plane.cols and end > self._needs.get(plane.place.buffer, (0, ""))[0]:
                     self._needs[plane.place.buffer] = end, part.spec.name
 
-    def locate(self) -> Memory:
-        """The buffers as they are now. Kernels use raw addresses, so storage that moved is checked again."""
-        buffers = self._buffers()
-        pointers = list(map(torch.Tensor.data_ptr, buffers))
-        if pointers != self._pointers:
+    def locate(self, unmoved: Callable[[np.ndarray, int], None] = lambda addresses, count: None) -> Memory:
+        """The buffers as they are now. Kernels use raw addresses, so storage that moved is checked again.
+
+        With many buffers this takes milliseconds. So that work can start meanwhile, `unmoved` is told from time to
+        time the last call's addresses, and how many of them, from the first on, are known to hold still.
+        """
+        remaining, known = iter(self._buffers()), self._pointers or []
+        buffers, pointers, moved = list[torch.Tensor](), list[int](), self._pointers is None
+        while batch := list(islice(remaining, BATCH)):
+            found = list(map(torch.Tensor.data_ptr, batch))
+            moved = moved or found != known[len(pointers) : len(pointers) + len(found)]
+            buffers += batch
+            pointers += found
+            if not moved and len(pointers) < len(known):
+                unmoved(self._addresses, len(pointers))
+        if moved or len(pointers) != len(known):
             for index, (end, name) in self._needs.items():
                 self._check(index, buffers[index], end, name)
             self._pointers, self._addresses = pointers, np.array(pointers, np.int64)

@@ -101,10 +101,19 @@ class Ready(Message):
     version: Count
     whole: bool
     owes_resume: bool
+    idle: bool = False  # a moment ago
 
 
 class Open(Message):
     """Take the weights out of service."""
+
+
+class OpenIdle(Message):
+    """`Open` with no pause before it, if the engine is still idle. If not, the loan ends and `Begin` comes again."""
+
+
+class Opened(Message):
+    opened: bool
 
 
 class Grant(Message):
@@ -192,6 +201,6 @@ class Goodbye(Message):
 
 Request = (
     Alive | Query | Hello | Offer | Join | Begin | Open | Grant | Frame | Exchange | Seal | Finish | Commit | Resumed
-    | Basis | Patch | Unmap | Goodbye
+    | OpenIdle | Basis | Patch | Unmap | Goodbye
 )  # fmt: skip
-Reply = Alive | Done | Status | Welcome | Planned | Wanted | Ready | Matches | Finished | Failure
+Reply = Alive | Done | Status | Welcome | Planned | Wanted | Ready | Opened | Matches | Finished | Failure

@@ -175,14 +175,16 @@ class Receiver:
                 raise PeerError(f"{type(message).__name__} came before the offer")
             case m.Join():
                 return m.Wanted(_inflow(session, peer).pieces, intake.window)
-            case m.Begin() if leading and step is _Step.IDLE:
+            case m.Begin() if leading and step in (_Step.IDLE, _Step.BEGUN):
                 session.step, session.files = _Step.BEGUN, message.files
                 self._owes_resume |= message.pausing
                 self._loan.expect(message.loan)
                 intake.reset()
-                return m.Ready(self.sink.version, self._whole, self._owes_resume)
+                return m.Ready(self.sink.version, self._whole, self._owes_resume, self.sink.idle)
             case m.Open() if leading and step is _Step.BEGUN:
                 self._open(session, intake)
+            case m.OpenIdle() if leading and step is _Step.BEGUN:
+                return self._open_idle(session, intake)
             case m.Frame():
                 intake.take_frame(_inflow(session, peer), message, payload)
                 if self._progress:
@@ -233,6 +235,15 @@ class Receiver:
             self.sink.recall(session.pulse)
         intake.locate()
         intake.open()
+
+    def _open_idle(self, session: _Session, intake: Intake) -> m.Opened:
+        self._borrow(session)
+        if idle := self.sink.idle:
+            self.sink.hold()
+            self._open(session, intake)
+        else:
+            self._loan.release()
+        return m.Opened(idle)
 
     def _borrow(self, session: _Session) -> None:
         began = time.monotonic()

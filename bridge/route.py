@@ -32,6 +32,7 @@ class Route:
         self.changes: list[Change] = []
         self._base: Base | None = None
         self._snapshot: tuple[torch.Tensor, Table] | None = None
+        self._early: kernels.Digester | None = None
         self._attach(layout)
 
     def _attach(self, layout: Layout) -> None:
@@ -44,9 +45,18 @@ class Route:
             if piece.quantize:
                 jobs.append((part, arena.hold(Region(TensorSpec(piece.name, part.spec.shape, FP8), piece.box))))
             parts.append(jobs[-1][1] if piece.quantize else part)
-        self._layout, self.tiles = layout, Tiles(parts, layout.device)
+        self._layout, self.tiles, self._quantizes = layout, Tiles(parts, layout.device), bool(jobs)
         self._shadow = arena.allocate(layout.device)
         self._quantizer = Quantizer(jobs, layout.device, self._power_of_two)
+
+    def digest_early(self, layout: Layout, addresses: np.ndarray, count: int, pulse: Pulse) -> None:
+        """Before `prepare`: start on the first `count` buffers, which are known to lie at `addresses`."""
+        if layout is not self._layout or self._quantizes:
+            return
+        if self._early is None:
+            table = self.tiles.bind(np.append(addresses, self._shadow.data_ptr()))
+            self._early = kernels.Digester(self.tiles, table, True, pulse)
+        self._early.advance(self.tiles.leading(count))
 
     def prepare(self, layout: Layout, memory: Memory, *, verify: bool, snapshot: bool, pulse: Pulse) -> None:
         """Quantize what needs it, digest, and refuse invalid values. A `snapshot` lets the weights change after."""
@@ -56,7 +66,10 @@ class Route:
         self._quantizer.run(memory, pulse)
         self.table, self.keepalive, self.digests = self.tiles.bind(memory.addresses), memory, None
         if verify:
-            sums, invalid = kernels.digest(self.tiles, self.table, check=True, pulse=pulse)
+            digester, self._early = self._early, None
+            if digester is None or digester.table is not self.table:  # a later buffer has moved
+                digester = kernels.Digester(self.tiles, self.table, True, pulse)
+            sums, invalid = digester.finish()
             if len(invalid):
                 names = list(dict.fromkeys(self.pieces[index].name for index in invalid))
                 raise DivergedError(f"NaN values, or scales that are NaN, infinite or negative, in {some(names)}")
@@ -75,7 +88,7 @@ class Route:
         self.basis, self.changes = self._base.advance(self.tiles, self.table, self.digests, pulse)
 
     def release(self) -> None:
-        self.keepalive, self.basis, self.changes = None, None, []
+        self.keepalive, self.basis, self.changes, self._early = None, None, [], None
 
 
 def _find(piece: Piece, candidates: Sequence[Held]) -> Held:

@@ -100,6 +100,14 @@ class Tiles:
         """The tiles side by side, from address 0."""
         return self._table(self.positions[:-1], self._width)
 
+    @cached_property
+    def _highest_buffer(self) -> np.ndarray:
+        return np.maximum.accumulate(self.places[self._plane, 0])
+
+    def leading(self, buffers: int) -> int:
+        """How many tiles, from the first on, lie in the first `buffers` buffers."""
+        return int(self._highest_buffer.searchsorted(buffers))
+
     def bind(self, addresses: np.ndarray) -> Table:
         """The tiles in buffers that lie at `addresses`. The same table for as long as those are the same."""
         if self._bound is None or not np.array_equal(self._bound[0], addresses):

@@ -24,19 +24,32 @@ import torch
 import torch.distributed as dist
 
 from fp8sync.adapters.checkpoint import CheckpointSink
-from fp8sync.adapters.tensors import ShardSink, TensorSource, shards_of
+from fp8sync.adapters.tensors import TensorSource, shards_of
 from fp8sync.bridge import Bridge, Options, Receiver, Remote, SyncError, status_of
 from fp8sync.transport import channel
 from tests import oracle
 from tests.commands import read_checkpoint
+from tests.rigs import IdleSink
 
 TIMEOUT = 2.0
 HANG = 5 * TIMEOUT
 ACTIONS = ("kill", "stop", "fail", "corrupt", "drop", "repeat")
 STEPS = {
-    "trainer 0": ("Hello", "Offer", "Join", "Begin", "Open", "Frame", "Seal", "Finish", "Commit", "_Verdict"),
+    "trainer 0": (
+        "Hello",
+        "Offer",
+        "Join",
+        "Begin",
+        "Open",
+        "OpenIdle",
+        "Frame",
+        "Seal",
+        "Finish",
+        "Commit",
+        "_Verdict",
+    ),
     "trainer 1": ("Join", "Frame", "Seal", "_Vote"),
-    "receiver": ("Welcome", "Planned", "Wanted", "Ready", "Open", "Frame", "Seal", "Finished", "Commit"),
+    "receiver": ("Welcome", "Planned", "Wanted", "Ready", "Open", "Opened", "Frame", "Seal", "Finished", "Commit"),
 }
 _context = multiprocessing.get_context("forkserver")
 
@@ -49,6 +62,7 @@ class Fault(NamedTuple):
     link: str
     staged: bool
     standalone: bool
+    idle: bool  # the engine is written with no pause
 
 
 def faults(seed):
@@ -58,9 +72,9 @@ def faults(seed):
     while True:
         for victim, step, action in chance.sample(kinds, len(kinds)):
             skip = chance.randrange({"_Vote": 4, "_Verdict": 4, "Frame": 2}.get(step, 1))
-            yield Fault(
-                victim, step, action, skip, chance.choice(["tcp", "shm"]), chance.random() < 0.3, chance.random() < 0.3
-            )
+            idle = step in ("OpenIdle", "Opened") or (step != "Open" and chance.random() < 0.3)
+            staged, standalone = (chance.random() < 0.4 and not idle for _ in range(2))
+            yield Fault(victim, step, action, skip, chance.choice(["tcp", "shm"]), staged, standalone, idle)
 
 
 def inject(fault, fired):
@@ -105,7 +119,7 @@ def half(tensors, rank):
 def _receive(pipe, folder, memory, fault):
     logging.disable()
     torch.set_num_threads(1)
-    sink = CheckpointSink(folder / "out") if memory is None else ShardSink(shards_of(memory))
+    sink = CheckpointSink(folder / "out") if memory is None else IdleSink(shards_of(memory))
     with Receiver(sink) as receiver:
         pipe.send(receiver.address)
         pipe.recv()
@@ -120,7 +134,9 @@ def _train(pipe, folder, rank, addresses, fault):
     torch.set_num_threads(1)
     group = dist.ProcessGroupGloo(dist.FileStore(str(folder / "store"), 2), rank, 2, timedelta(seconds=60))
     tensors, options = model(2), {"link": fault.link, "staged": fault.staged, "staging_bytes": 1 << 20}
-    bridge = Bridge(TensorSource(tensors, group=group), [Remote(*addresses)], timeout=TIMEOUT, **options)
+    engine = Remote(*addresses)
+    engine.skips_idle_pause = fault.idle
+    bridge = Bridge(TensorSource(tensors, group=group), [engine], timeout=TIMEOUT, **options)
     if fault.victim == f"trainer {rank}":
         inject(fault, folder / "fired")
     pipe.send(None)

@@ -7,7 +7,7 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from fp8sync.adapters.tensors import CallbackSink
+from fp8sync.adapters.tensors import CallbackSink, ShardSink
 from fp8sync.bridge import Receiver, Remote
 
 
@@ -31,6 +31,14 @@ class Collector(contextlib.AbstractContextManager):
 
     def __exit__(self, *_):
         self.receiver.close()
+
+
+class IdleSink(ShardSink):
+    busy = False
+
+    @property
+    def idle(self):
+        return not self.busy
 
 
 def on_ranks(count, work):

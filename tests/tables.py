@@ -1,5 +1,6 @@
 """Rectangles at awkward offsets and strides, for testing the kernels on any device."""
 
+import functools
 import random
 
 import numpy as np
@@ -11,6 +12,7 @@ from fp8sync.bridge.formats import FP8, Box, Format, Region, TensorSpec, dtype_n
 from fp8sync.bridge.kernels.quantizer import Quantizer
 from fp8sync.bridge.layout import Held, Place
 from fp8sync.bridge.tiles import Tiles
+from tests import oracle
 
 SIZES = [(1, 1), (1, 7), (3, 24), (16, 16), (5, 48), (700, 256), (300, 1000), (2, 300_000), (1, 131_072), (9000, 16)]
 
@@ -48,7 +50,10 @@ def check_copy(device, seed, aligned):
         kernels.copy(tiles.packed, target, span, source_base=frame.data_ptr() - position)
     assert torch.equal(buffer, expected)
     sums = kernels.digest(tiles, source).sums
-    assert np.array_equal(sums, kernels.digest(tiles, target).sums)
+    in_parts = kernels.Digester(tiles, target, False, lambda: None)
+    for span in tiles.frames(300_000):
+        in_parts.advance(span.stop)
+    assert np.array_equal(sums, in_parts.finish().sums)
     return sums
 
 
@@ -101,13 +106,36 @@ def awkward_weights(dtype):
     return {name: weight.to(dtype) for name, weight in weights.items()}
 
 
-def quantize_with_kernel(weights, device, pow2):
+def _quantizer(weights, device, pow2):
+    """Each weight's shard followed by its FP8 one, and the function that converts between them."""
     shards = []
     for name, weight in weights.items():
         plain, fp8 = (
             TensorSpec(name, tuple(weight.shape), format) for format in (Format(dtype_name(weight.dtype)), FP8)
         )
-        shards += [Shard(Region(plain, plain.box), weight.to(device)), Shard.empty(Region(fp8, fp8.box), device)]
+        shards += [
+            Shard(Region(plain, plain.box), weight.to(device, copy=True)),
+            Shard.empty(Region(fp8, fp8.box), device),
+        ]
     layout = layout_of(shards)
-    Quantizer(list(zip(layout.held[::2], layout.held[1::2], strict=True)), layout.device, pow2).run(layout.locate())
+    quantizer = Quantizer(list(zip(layout.held[::2], layout.held[1::2], strict=True)), layout.device, pow2)
+    return shards, functools.partial(quantizer.run, layout.locate())
+
+
+def quantize_with_kernel(weights, device, pow2):
+    shards, run = _quantizer(weights, device, pow2)
+    run()
     return {shard.region.spec.name: (shard.data.cpu(), shard.scale.cpu()) for shard in shards[1::2]}
+
+
+def check_dequantize(device, dtype, pow2):
+    weights = {name: weight for name, weight in awkward_weights(dtype).items() if weight.isfinite().all()}
+    quantized = [oracle.quantize(weight, pow2) for weight in weights.values()]
+    shards, run = _quantizer({name: torch.full_like(w, torch.nan) for name, w in weights.items()}, device, pow2)
+    for shard, (data, scales) in zip(shards[1::2], quantized, strict=True):
+        shard.data.copy_(data), shard.scale.copy_(scales)
+    run(reverse=True)
+    oracle.assert_same(
+        {shard.region.spec.name: shard.data.cpu() for shard in shards[::2]},
+        {name: oracle.dequantize(*pair).to(dtype) for name, pair in zip(weights, quantized, strict=True)},
+    )

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from fp8sync.adapters.tensors import named_tensors, place_of
 from fp8sync.bridge.errors import InputError
 from fp8sync.bridge.formats import ALIGNED, BLOCK, Box, Format, TensorSpec, dtype_name, matrix
 from fp8sync.bridge.interfaces import Source
-from fp8sync.bridge.layout import Held, Layout
+from fp8sync.bridge.layout import BATCH, Held, Layout
 
 
 @dataclass(frozen=True)
@@ -128,8 +129,12 @@ class MegatronSource(Source):
         store, key, attribute = self._readers[index]
         return getattr(store[key], attribute) if attribute else store[key]
 
-    def _buffers(self) -> list[torch.Tensor]:
-        buffers = [getattr(store[key], name, None) if name else store[key] for store, key, name in self._readers]
+    def _buffers(self) -> Iterator[torch.Tensor]:
+        return chain.from_iterable(map(self._read_batch, range(0, len(self._readers), BATCH)))
+
+    def _read_batch(self, start: int) -> list[torch.Tensor]:
+        readers = self._readers[start : start + BATCH]
+        buffers = [getattr(store[key], name, None) if name else store[key] for store, key, name in readers]
         if not set(map(type, buffers)) <= {torch.Tensor, torch.nn.Parameter}:
             for slot in self._slots:
                 format_of(slot.name, slot.tensor)

@@ -20,7 +20,10 @@ _HOW_TO_START = """start vLLM with VLLM_SERVER_DEV_MODE=1 and --weight-transfer-
 
 
 class _Vllm(Engine):
-    """`reload` takes vLLM's own reload even where writing in place is known to be right."""
+    """`reload` takes vLLM's own reload even where writing in place is known to be right.
+
+    A subclass from elsewhere is paused even when idle, since its `pause` may do more than vLLM's.
+    """
 
     def __init__(self, name: str, link: Link | None, reload: bool) -> None:
         self.name, self.link, self._reload = name, link, reload
@@ -33,6 +36,8 @@ class _Vllm(Engine):
         workers = roll_call(lambda call: self._rpc(dataclasses.asdict(call), timeout), network, timeout, self._reload)
         self._multimodal = any(worker.multimodal for worker in workers)
         self._clears_cache = all(worker.clears_cache for worker in workers)
+        one_replica, own_pause = len(workers) == workers[0].ranks, type(self).__module__ != __name__
+        self.skips_idle_pause = one_replica and not own_pause and all(worker.holds_idle for worker in workers)
         return [worker.address for worker in workers]
 
     def lend(self, loan: str) -> None:

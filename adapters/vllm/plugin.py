@@ -62,8 +62,10 @@ class Fp8SyncEngine(WeightTransferEngine):
         except Exception as error:
             failure = Failure.of(error)
         clears_cache = self._sink.guarded and self.vllm_config.kv_transfer_config is None
-        traits = self.model_config.is_multimodal_model, clears_cache
-        announce(call, Announcement(call.token, rank, parallel.world_size, address, *traits, failure), network)
+        multimodal = self.model_config.is_multimodal_model
+        holds_idle = clears_cache and not multimodal and parallel.data_parallel_size == 1
+        traits = multimodal, clears_cache, failure, holds_idle
+        announce(call, Announcement(call.token, rank, parallel.world_size, address, *traits), network)
 
     def start_weight_update(self) -> None:
         pass

@@ -31,6 +31,7 @@ class Announcement(msgspec.Struct, frozen=True):
     multimodal: bool = False
     clears_cache: bool = False  # its scheduler does so by itself after a write
     failure: Failure | None = None
+    holds_idle: bool = False  # while it is idle, its scheduler does all that a pause would
 
 
 def announce(call: Call, announcement: Announcement, network: Network) -> None:

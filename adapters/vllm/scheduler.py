@@ -18,6 +18,7 @@ class GuardedScheduler(Scheduler):
     def __init__(self, vllm_config: Any, *arguments: Any, **keywords: Any) -> None:
         self._marker_path = path_for(vllm_config)
         self._marker = Marker(self._marker_path, create=True)
+        self._marker.idle, self._batches_under_way = True, 0
         super().__init__(vllm_config, *arguments, **keywords)
 
     @property
@@ -31,13 +32,24 @@ class GuardedScheduler(Scheduler):
 
     @property
     def pause_state(self) -> PauseState:
-        """What it reports: the state that it returns to."""
-        return self._asked
+        """What it reports: the state that it returns to. vLLM fails if data-parallel replicas differ in this."""
+        return PauseState.PAUSED_ALL if self._marker.holds else self._asked
+
+    def add_request(self, *arguments: Any, **keywords: Any) -> None:
+        self._marker.idle = False
+        super().add_request(*arguments, **keywords)
 
     def schedule(self, *arguments: Any, **keywords: Any) -> Any:
+        self._batches_under_way += 1
         if self._marker.take_change():  # here, no resume by someone else can come between the clearing and the write
             self.reset_prefix_cache(reset_running_requests=True)
         return super().schedule(*arguments, **keywords)
+
+    def update_from_output(self, *arguments: Any, **keywords: Any) -> Any:
+        outputs = super().update_from_output(*arguments, **keywords)
+        self._batches_under_way -= 1
+        self._marker.idle = not (self.requests or self._batches_under_way)
+        return outputs
 
     def shutdown(self) -> None:
         self._marker_path.unlink(missing_ok=True)

@@ -37,6 +37,14 @@ class VllmSink(Sink):
             self._marker = self._marker or Marker(self._marker_path, create=False)
         return self._marker is not None
 
+    @property
+    def idle(self) -> bool:
+        return self._marker is not None and self._marker.idle
+
+    def hold(self) -> None:
+        assert self._marker is not None
+        self._marker.hold()
+
     def layout(self, offered: Sequence[TensorSpec], pulse: Pulse) -> Layout:
         if self._planned_for != (offered, self.always_reload):  # a restarted trainer offers the same again
             self._planned_for = None

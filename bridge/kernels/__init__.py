@@ -29,10 +29,28 @@ def copy(source: Table, target: Table, span: range | None = None, source_base: i
         backend(target.device).copy(source, target, span, source_base, target_base)
 
 
+class Digester:
+    """A `digest` that can start on the first tiles before the others are safe to read."""
+
+    def __init__(self, tiles: Tiles, table: Table, check: bool, pulse: Callable[[], None]) -> None:
+        self.table, self._tiles, self._check, self._pulse = table, tiles, check, pulse
+        self._results = torch.zeros((tiles.pieces, 2), dtype=torch.int64, device=table.device)  # a sum and a flag
+        self._done = 0
+
+    def advance(self, stop: int) -> None:
+        if span := range(self._done, stop):
+            backend(self.table.device).digest(self._tiles, self.table, span, self._results, self._check, self._pulse)
+            self._done = stop
+
+    def finish(self) -> Digest:
+        self.advance(len(self.table))
+        sums, flags = self._results.cpu().numpy().T
+        return Digest(np.ascontiguousarray(sums).view(np.uint64), np.flatnonzero(flags))
+
+
 def digest(tiles: Tiles, table: Table, *, check: bool = False, pulse: Callable[[], None] = lambda: None) -> Digest:
     """Digest each piece as it lies in memory; with `check`, also look for invalid values."""
-    sums, flags = backend(table.device).digest(tiles, table, check, pulse)
-    return Digest(sums, np.flatnonzero(flags))
+    return Digester(tiles, table, check, pulse).finish()
 
 
 def scatter(addresses: torch.Tensor, values: torch.Tensor) -> None:

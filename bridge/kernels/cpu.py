@@ -49,12 +49,15 @@ def copy(source: Table, target: Table, span: range, source_base: int, target_bas
         deque(map(ctypes.memmove, *runs), maxlen=0)
 
 
-def digest(tiles: Tiles, table: Table, check: bool, pulse: Callable[[], None]) -> tuple[np.ndarray, np.ndarray]:
-    by_tile, flags = np.zeros(len(table), np.uint64), np.zeros(tiles.pieces, bool)
+def digest(
+    tiles: Tiles, table: Table, span: range, results: torch.Tensor, check: bool, pulse: Callable[[], None]
+) -> None:
+    sums, flags = results.numpy().view(np.uint64).T
+    by_tile, tags = np.zeros(len(span), np.uint64), tiles.tags[span.start : span.stop]
     gathered, scratch = np.empty((2, TILE_BYTES // 8), np.uint64)
     masks = [tuple(row) for row in CHECK_MASKS]
     for index, ((address, stride, rows, width), (piece, kind)) in enumerate(
-        zip(table.array.tolist(), tiles.tags.tolist(), strict=True)
+        zip(table.array[span.start : span.stop].tolist(), tags.tolist(), strict=True)
     ):
         size = rows * width
         count = -(-size // 8)
@@ -71,12 +74,10 @@ def digest(tiles: Tiles, table: Table, check: bool, pulse: Callable[[], None]) -
             magnitude, headroom, sign, tops = masks[kind]
             found = np.bitwise_or.reduce(np.add(np.bitwise_and(words, magnitude, work), headroom, work))
             if (found | np.bitwise_or.reduce(words) if sign else found) & tops:
-                flags[piece] = True
+                flags[piece] = 1
         if not index % 1024:
             pulse()
-    sums = np.zeros(tiles.pieces, np.uint64)
-    np.add.at(sums, tiles.tags[:, 0], by_tile * _keys(TILE_KEYS_FROM, len(table)))
-    return sums, flags
+    np.add.at(sums, tags[:, 0], by_tile * _keys(TILE_KEYS_FROM + span.start, len(span)))
 
 
 def scatter(addresses: torch.Tensor, values: torch.Tensor) -> None:

@@ -22,11 +22,19 @@ DIGEST_VECTORS, DIGEST_WARPS = 512, 8
 
 
 @triton.jit
-def _vectors(address: tl.tensor, stride: tl.tensor, across: tl.tensor, index: tl.tensor) -> tl.tensor:
-    """Pointers to both words of each 16-byte vector in `index`, in a tile that is `across` vectors wide."""
-    row = index // across
-    starts = (address + row.to(tl.int64) * stride + (index - row * across) * 16).to(tl.pointer_type(tl.uint64))
-    return tl.multiple_of(starts[:, None] + tl.arange(0, 2)[None, :], (16, 16))
+def _vectors(
+    address: tl.tensor, stride: tl.tensor, across: tl.tensor, index: tl.tensor, DENSE: tl.constexpr
+) -> tl.tensor:
+    """Pointers to both words of each 16-byte vector in `index`, in a tile that is `across` vectors wide.
+
+    A `DENSE` tile has no gaps between its rows, which saves a division for each vector.
+    """
+    if DENSE:
+        starts = address + index * 16
+    else:
+        row = index // across
+        starts = address + row.to(tl.int64) * stride + (index - row * across) * 16
+    return tl.multiple_of(starts.to(tl.pointer_type(tl.uint64))[:, None] + tl.arange(0, 2)[None, :], (16, 16))
 
 
 @triton.jit
@@ -53,8 +61,8 @@ def _copy(
         for start in range(0, size // 16, VECTORS):
             index = start + tl.arange(0, VECTORS)
             inside = (index < size // 16)[:, None]
-            words = tl.load(_vectors(source, source_stride, width // 16, index), inside)
-            tl.store(_vectors(target, target_stride, width // 16, index), words, inside)
+            words = tl.load(_vectors(source, source_stride, width // 16, index, False), inside)
+            tl.store(_vectors(target, target_stride, width // 16, index, False), words, inside)
     else:
         for start in range(0, size, 1024):
             byte = start + tl.arange(0, 1024)
@@ -69,30 +77,62 @@ def _key(index: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _either(one: tl.tensor, other: tl.tensor) -> tl.tensor:
+    return one | other
+
+
+@triton.jit
+def _suspects(words: tl.tensor, lanes: tl.tensor) -> tl.tensor:
+    magnitude, headroom, sign = tl.load(lanes), tl.load(lanes + 1), tl.load(lanes + 2)
+    return (words & magnitude.to(tl.uint64)) + headroom.to(tl.uint64) | words & sign.to(tl.uint64)
+
+
+@triton.jit
+def _any_invalid(found: tl.tensor, lanes: tl.tensor) -> tl.tensor:
+    return tl.max((found & tl.load(lanes + 3).to(tl.uint64) != 0).to(tl.int32))
+
+
+@triton.jit
+def _digest_vectors(
+    address: tl.tensor,
+    stride: tl.tensor,
+    width: tl.tensor,
+    count: tl.tensor,
+    lanes: tl.tensor,
+    CHECK: tl.constexpr,
+    VECTORS: tl.constexpr,
+    DENSE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    sums, found = tl.zeros([VECTORS], tl.uint64), tl.zeros([VECTORS], tl.uint64)
+    for start in range(0, count, VECTORS):
+        index = start + tl.arange(0, VECTORS)
+        words = tl.load(_vectors(address, stride, width // 16, index, DENSE), (index < count)[:, None], 0)
+        sums += tl.sum((words ^ words >> 32) * _key(index[:, None] * 2 + tl.arange(0, 2)[None, :]), 1)
+        if CHECK:
+            found |= tl.reduce(_suspects(words, lanes), 1, _either)
+    return tl.sum(sums), _any_invalid(found, lanes)
+
+
+@triton.jit(do_not_specialize=["first"])
 def _digest(
     table: tl.tensor,
     tags: tl.tensor,
     masks: tl.tensor,
     results: tl.tensor,
+    first: tl.int32,
     CHECK: tl.constexpr,
     VECTORS: tl.constexpr,
 ) -> None:
-    tile = tl.program_id(0)
+    tile = first + tl.program_id(0)
     row = table + tile.to(tl.int64) * 4
     address, stride, width = tl.load(row), tl.load(row + 1), tl.load(row + 3).to(tl.int32)
     size = tl.load(row + 2).to(tl.int32) * width
     lanes = masks + tl.load(tags + tile * 2 + 1) * 4
-    magnitude, headroom = tl.load(lanes).to(tl.uint64), tl.load(lanes + 1).to(tl.uint64)
-    sign, tops = tl.load(lanes + 2).to(tl.uint64), tl.load(lanes + 3).to(tl.uint64)
     if (address | stride | width) & 15 == 0:
-        sums, found = tl.zeros([VECTORS, 2], tl.uint64), tl.zeros([VECTORS, 2], tl.uint64)
-        for start in range(0, size // 16, VECTORS):
-            index = start + tl.arange(0, VECTORS)
-            words = tl.load(_vectors(address, stride, width // 16, index), (index < size // 16)[:, None], 0)
-            sums += (words ^ words >> 32) * _key(index[:, None] * 2 + tl.arange(0, 2)[None, :])
-            if CHECK:
-                found |= (words & magnitude) + headroom | words & sign
-        total, invalid = tl.sum(sums), tl.max((found & tops != 0).to(tl.int32))
+        if stride == width:
+            total, invalid = _digest_vectors(address, stride, width, size // 16, lanes, CHECK, VECTORS, True)
+        else:
+            total, invalid = _digest_vectors(address, stride, width, size // 16, lanes, CHECK, VECTORS, False)
     else:
         slow_sums, slow_found = tl.zeros([128], tl.uint64), tl.zeros([128], tl.uint64)
         for start in range(0, (size + 7) // 8, 128):
@@ -102,8 +142,8 @@ def _digest(
             joined = tl.sum(values << (tl.arange(0, 8)[None, :] * 8).to(tl.uint64), 1)
             slow_sums += (joined ^ joined >> 32) * _key(word)
             if CHECK:
-                slow_found |= (joined & magnitude) + headroom | joined & sign
-        total, invalid = tl.sum(slow_sums), tl.max((slow_found & tops != 0).to(tl.int32))
+                slow_found |= _suspects(joined, lanes)
+        total, invalid = tl.sum(slow_sums), _any_invalid(slow_found, lanes)
     result = results + tl.load(tags + tile * 2) * 2
     tl.atomic_add(result, (total * _key(tile + _TILE_KEYS_FROM)).to(tl.int64), sem="relaxed")
     if CHECK:
@@ -120,13 +160,11 @@ def _masks(device: torch.device) -> torch.Tensor:
     return torch.from_numpy(CHECK_MASKS.view(np.int64)).to(device)
 
 
-def digest(tiles: Tiles, table: Table, check: bool, pulse: Callable[[], None]) -> tuple[np.ndarray, np.ndarray]:
-    results = torch.zeros((tiles.pieces, 2), dtype=torch.int64, device=table.device)
-    if len(table):
-        arguments = table.tensor, tiles.tags_tensor, _masks(table.device), results
-        _digest[(len(table),)](*arguments, check, DIGEST_VECTORS, num_warps=DIGEST_WARPS)
-    sums, flags = results.cpu().numpy().T
-    return np.ascontiguousarray(sums).view(np.uint64), flags
+def digest(
+    tiles: Tiles, table: Table, span: range, results: torch.Tensor, check: bool, pulse: Callable[[], None]
+) -> None:
+    arguments = table.tensor, tiles.tags_tensor, _masks(table.device), results, span.start
+    _digest[(len(span),)](*arguments, check, DIGEST_VECTORS, num_warps=DIGEST_WARPS)
 
 
 @triton.jit(do_not_specialize=["count"])

@@ -80,6 +80,12 @@ def test_quantizing_equals_the_oracle(dtype, pow2):
         assert all(map(oracle.same_bits, got, oracle.quantize(weights[name], pow2))), name
 
 
+@pytest.mark.parametrize("pow2", [True, False])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_dequantizing_equals_the_oracle(dtype, pow2):
+    tables.check_dequantize("cpu", dtype, pow2)
+
+
 def test_a_weight_that_is_zero_but_for_one_element():
     """P8."""
     weight = tables.awkward_weights(torch.bfloat16)["one element"]

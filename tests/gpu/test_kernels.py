@@ -3,6 +3,7 @@ import pytest
 import torch
 
 from tests import oracle, tables
+from tests.commands import fp8sync
 
 
 @pytest.mark.parametrize("aligned", [True, False])
@@ -41,3 +42,17 @@ def test_both_quantizers_equal_transformer_engine(dtype, pow2):
                     )
                 )
     assert not differ
+
+
+@pytest.mark.parametrize("pow2", [True, False])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_dequantizing_equals_the_oracle(dtype, pow2):
+    tables.check_dequantize("cuda", dtype, pow2)
+
+
+def test_the_benchmark_command_runs_on_the_gpu():
+    """About 85% of values change when BF16 is requantized with scales that are not powers of two."""
+    result = fp8sync("bench", "--json", "--repeats=1").json()
+    assert (result["link"], result["hardware"]) == ("cuda_ipc", torch.cuda.get_device_name())
+    assert 1.7 < result["bf16_bytes"] / result["fp8_bytes"] < 2
+    assert 0.7 < result["values_changed"] / result["values"] < 0.95

@@ -1,5 +1,8 @@
 """vLLM's real engine, loaders and FP8 layers on the CPU. The oracle is an engine that loaded a checkpoint cold."""
 
+import contextlib
+import itertools
+import json
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -138,6 +141,68 @@ def test_a_server_is_paused_written_cleared_and_resumed(moe, server):
         assert server.generate() == colds[name][1] and server.cached_tokens == 0
 
 
+@contextlib.contextmanager
+def routes_called(before_a_loan=lambda: None):
+    routes, request = [], VllmServer._request
+
+    def spy(engine, method, route, timeout, body=None):
+        routes.append(route.partition("?")[0])
+        if body and body["init_info"]["loan"]:
+            before_a_loan()
+        return request(engine, method, route, timeout, body)
+
+    with mock.patch.object(VllmServer, "_request", spy):
+        yield routes
+
+
+LOAN = "/init_weight_transfer_engine"
+
+
+@pytest.mark.both_vllms
+def test_an_idle_server_takes_one_call(moe, server):
+    folder, colds = moe
+    send(server, folder / "a")
+    server.generate()
+    with Bridge(CheckpointSource(folder / "b"), [VllmServer(server.url)]) as bridge, routes_called() as routes:
+        bridge.sync()
+    assert routes == [LOAN] and not server.paused
+    assert server.generate() == colds["b"][1] and server.cached_tokens == 0
+
+
+@pytest.mark.both_vllms
+@pytest.mark.parametrize("late", [False, True])
+def test_a_request_under_way_gets_its_pause_however_late_it_came(moe, server, late):
+    """With `wait`, all its tokens are the old version's. A `late` one comes after the engine was seen idle."""
+    folder, colds = moe
+    send(server, folder / "a")
+    expected, asked = server.generate([5, 6, 7], 60), []
+
+    def ask_once():
+        if not asked:
+            body = {"prompt": [5, 6, 7], "max_tokens": 60, "temperature": 0, "ignore_eos": True, "stream": True}
+            answer = requests.post(f"{server.url}/v1/completions", json=body | {"return_token_ids": True}, stream=True)
+            events = (json.loads(line[6:]) for line in answer.iter_lines(None) if line.startswith(b"data: {"))
+            asked.append(itertools.chain([next(events)], events))
+
+    with Bridge(CheckpointSource(folder / "b"), [VllmServer(server.url)], in_flight="wait") as bridge:
+        if not late:
+            ask_once()
+        with routes_called(ask_once) as routes:
+            bridge.sync()
+    assert routes == [LOAN] * late + ["/is_paused", "/sleep", LOAN, "/wake_up"]
+    assert [token for event in asked[0] for token in event["choices"][0]["token_ids"]] == expected[0]
+    assert server.generate() == colds["b"][1]
+
+
+def test_a_subclass_keeps_its_pause(moe, server):
+    class Routed(VllmServer):
+        pass
+
+    with Bridge(CheckpointSource(moe[0] / "a"), [Routed(server.url)]) as bridge, routes_called() as routes:
+        bridge.sync()
+    assert "/sleep" in routes
+
+
 def test_a_pause_by_someone_else_stays(moe, server):
     folder, colds = moe
     server.generate()
@@ -173,6 +238,7 @@ def test_a_partly_written_server_serves_nothing_until_healed(moe, server):
     with wrong_digests(), pytest.raises(VerificationError):
         send(server, folder / "b")
     assert fp8sync("status", server.url, "--json", status=1).json() == {"version": version, "whole": False}
+    assert server.paused
     with ThreadPoolExecutor(1) as pool:
         waiting = pool.submit(server.generate)
         for route in ("/resume", "/wake_up"):

@@ -1,0 +1,103 @@
+"""An engine that has no work is written with no pause."""
+
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import pytest
+
+from fp8sync.adapters.tensors import TensorSource, shards_of
+from fp8sync.bridge import Bridge, PeerError, Receiver, Remote, SyncError, status_of
+from tests import oracle
+from tests.rigs import IdleSink
+
+
+class Recorded(Remote):
+    """Two ranks, and the calls that were made. `arrive` names the ranks that find work by the time of a loan."""
+
+    skips_idle_pause = True
+
+    def __init__(self):
+        self.memory = [oracle.small_model(9) for _ in range(2)]
+        self.ranks = [Receiver(IdleSink(shards_of(memory)), borrows=True).start() for memory in self.memory]
+        self.calls, self.arrive = [], ()
+        super().__init__(*(rank.address for rank in self.ranks))
+
+    def is_running(self, timeout):
+        self.calls.append("is_running")
+        return True
+
+    def pause(self, running, in_flight, timeout):
+        self.calls.append("pause")
+
+    def lend(self, loan):
+        self.calls.append("lend")
+        for index in self.arrive:
+            self.ranks[index].sink.busy = True
+        with ThreadPoolExecutor(2) as pool:
+            list(pool.map(lambda rank: rank.lend(loan), self.ranks))
+
+    def resume(self, timeout):
+        self.calls.append("resume")
+
+    def calls_of_a_sync(self, bridge, seed):
+        self.calls.clear()
+        bridge.source.tensors.update(oracle.small_model(seed))
+        bridge.sync()
+        for memory in self.memory:
+            oracle.assert_same(memory, oracle.small_model(seed))
+        return self.calls
+
+
+@pytest.fixture
+def engine():
+    engine = Recorded()
+    yield engine
+    for rank in engine.ranks:
+        rank.close()
+
+
+PAUSED = ["is_running", "pause", "lend", "resume"]
+
+
+def test_only_an_engine_with_work_is_paused(engine):
+    with Bridge(TensorSource(oracle.small_model(0)), [engine]) as bridge:
+        assert engine.calls_of_a_sync(bridge, 1) == ["lend"]
+        engine.ranks[1].sink.busy = True
+        assert engine.calls_of_a_sync(bridge, 2) == PAUSED
+        engine.ranks[1].sink.busy = False
+        assert engine.calls_of_a_sync(bridge, 3) == ["lend"]
+
+
+def test_work_that_arrives_before_the_loan_brings_the_pause_back(engine):
+    with Bridge(TensorSource(oracle.small_model(0)), [engine]) as bridge:
+        engine.arrive = 0, 1
+        assert engine.calls_of_a_sync(bridge, 1) == ["lend", *PAUSED]
+
+
+def test_ranks_that_disagree_fail_the_sync_and_the_next_one_heals(engine):
+    with Bridge(TensorSource(oracle.small_model(0)), [engine]) as bridge:
+        engine.arrive = (1,)
+        with pytest.raises(PeerError, match="disagree"):
+            bridge.sync()
+        assert not status_of(engine).whole
+        assert engine.calls_of_a_sync(bridge, 1) == ["lend", *PAUSED]  # the first loan is for planning
+        assert status_of(engine).whole
+
+
+def test_a_pause_left_by_a_failed_sync_is_lifted_by_one_that_needs_none(engine):
+    sink = engine.ranks[0].sink
+    with Bridge(TensorSource(oracle.small_model(0)), [engine]) as bridge:
+        sink.busy = True
+        with mock.patch.object(sink, "finish", side_effect=OSError("injected")), pytest.raises(SyncError):
+            bridge.sync()
+        assert "resume" not in engine.calls
+        sink.busy = False
+        assert engine.calls_of_a_sync(bridge, 1) == ["lend", "lend", "resume"]
+        assert engine.calls_of_a_sync(bridge, 2) == ["lend"]
+
+
+@pytest.mark.parametrize(("skips", "staged"), [(False, False), (True, True)])
+def test_other_engines_and_staged_syncs_always_pause(engine, skips, staged):
+    engine.skips_idle_pause = skips
+    with Bridge(TensorSource(oracle.small_model(0)), [engine], staged=staged) as bridge:
+        assert engine.calls_of_a_sync(bridge, 1) == PAUSED
