@@ -11,8 +11,9 @@ def panel(rows: dict[str, dict[str, float]]) -> dict[str, float]:
     seconds = {name: row["median_seconds"] for name, row in rows.items()}
     stock = [seconds[name] for name in seconds if name.startswith("stock FP8")]
     seconds |= {"stock FP8 export": min(stock)} if stock else {}
-    order = ["copy floor", "fp8sync", "verl bucketed transfer", "stock FP8 export", "stock BF16 export, requantized"]
-    return {name: seconds[name] for name in (*order, "checkpoint-engine") if name in seconds}
+    ours = ["copy floor", "fp8sync", "fp8sync with a pause"]
+    theirs = ["verl bucketed transfer", "stock FP8 export", "stock BF16 export, requantized", "checkpoint-engine"]
+    return {name: seconds[name] for name in ours + theirs if name in seconds}
 
 
 if __name__ == "__main__":

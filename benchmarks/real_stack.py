@@ -8,6 +8,7 @@ import contextlib
 import json
 import os
 import statistics
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -39,11 +40,17 @@ class PeakMemory:
         return {"trainer_peak_bytes": trainer, "engine_peak_bytes": self._server.inspect("peak")[0][0]}
 
 
-def measure_fp8sync(auto_bridge: Any, model: Any, server: Server, repeats: int) -> dict[str, Any]:
+class AlwaysPaused(VllmServer):
+    """A subclass is paused and resumed even when idle, as an engine with requests is."""
+
+
+def measure_fp8sync(
+    auto_bridge: Any, model: Any, server: Server, repeats: int, handle: type[VllmServer] = VllmServer
+) -> dict[str, Any]:
     memory, free, began = PeakMemory(server), torch.cuda.mem_get_info()[0], time.perf_counter()
     source = MegatronSource(model, auto_bridge)
     described = time.perf_counter()
-    with Bridge(source, [VllmServer(server.url)], timeout=300) as bridge:
+    with Bridge(source, [handle(server.url)], timeout=300) as bridge:
         row: dict[str, Any] = {"connect_seconds": time.perf_counter() - began, "source_seconds": described - began}
         reports = []
         row |= summary(timed(lambda: reports.append(bridge.sync()), repeats + 1))
@@ -100,6 +107,7 @@ class Run:
                 trainer = full_size.build_trainer(folder, fp8_param=True)
                 wait_for(ours, theirs)
                 self.record("fp8sync", measure_fp8sync(*trainer, ours, repeats))
+                self.record("fp8sync with a pause", measure_fp8sync(*trainer, ours, repeats, AlwaysPaused))
                 expected = ours.generate([1, 2, 3])
                 if self.arguments.bf16_parameters:
                     row = measure_fp8sync(*full_size.build_trainer(folder, fp8_param=False), ours, repeats)
@@ -162,3 +170,5 @@ if __name__ == "__main__":
     )
     with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
         Run(parser.parse_args(), Path(scratch)).measure()
+    sys.stdout.flush()
+    os._exit(0)  # after the peers have run, an ordinary exit can hang

@@ -16,13 +16,12 @@ _KV_STATE = [f"_{scale}{suffix}" for scale in KV_SCALES for suffix in ("", "_flo
 
 class Derived:
     def __init__(self, model: Any, trace: Trace, dtype: torch.dtype) -> None:
-        self._dtype = dtype
         self._fills = [(t, view, value) for t in trace.targets for view, value in t.fills if 0 not in view.shape]
         self._experts = [module for module in model.modules() if hasattr(module, f"w13_weight{SCALES}")]
         self._floored = [module for module in self._experts if kernel_name(module) == "FLASHINFER_CUTLASS"]
         # Children first, as vLLM does it. Plain attention has a hook too, but derives nothing from weights.
         self._hooked = [
-            module
+            (module, [dtype] * ("act_dtype" in inspect.signature(module.process_weights_after_loading).parameters))
             for module in reversed(list(model.modules()))
             if callable(getattr(module, "process_weights_after_loading", None))
             and type(module).__name__ != "Attention"
@@ -46,16 +45,15 @@ class Derived:
         for module in self._floored:
             for name in ("w13_weight", "w2_weight"):
                 getattr(module, name + SCALES).data.clamp_(min=_FLASHINFER_SMALLEST_SCALE)
-        for module in self._hooked:
-            self._run_hook(module)
+        for module, arguments in self._hooked:
+            self._run_hook(module, arguments)
 
-    def _run_hook(self, module: Any) -> None:
+    def _run_hook(self, module: Any, arguments: list[torch.dtype]) -> None:
         """MLA's hook rebuilds its absorbed weights, and would also reset the KV-cache scales."""
         kept = {name: getattr(module, name) for name in _KV_STATE if hasattr(module, name)}
         kept = {name: value.clone() if torch.is_tensor(value) else value for name, value in kept.items()}
-        before, hook = _addresses(module), module.process_weights_after_loading
-        takes_dtype = "act_dtype" in inspect.signature(hook).parameters
-        hook(self._dtype) if takes_dtype else hook()
+        before = _addresses(module)
+        module.process_weights_after_loading(*arguments)
         for name, value in kept.items():
             getattr(module, name).copy_(value) if torch.is_tensor(value) else setattr(module, name, value)
         after = _addresses(module)

@@ -18,7 +18,7 @@ from fp8sync.bridge.tiles import CHECK_MASKS, Table, Tiles
 _GOLDEN = tl.constexpr(cpu.GOLDEN)
 _TILE_KEYS_FROM = tl.constexpr(cpu.TILE_KEYS_FROM)
 COPY_VECTORS, COPY_WARPS = 4096, 16
-DIGEST_VECTORS, DIGEST_WARPS = 512, 8
+DIGEST_VECTORS, DIGEST_WARPS = 256, 4
 
 
 @triton.jit
