@@ -53,7 +53,9 @@ class Outlet:
         if self.link == "local":
             yield from grant_locally(self.peer, self.route)
         elif self._grant:
-            yield from self.peer.do(self._grant)
+            self.peer.channel.send(self._grant)
+            self.peer.channel.send(m.Seal(self.route.digests))  # so that the read-back follows the copy at once
+            yield from self.peer.confirmation(m.Grant)
             self.exporter.granted()
         else:
             self._packer = self._packer or Packer(self.link, tiles, min(share, self._window))
@@ -69,7 +71,9 @@ class Outlet:
         return tiles.nbytes
 
     def seal(self) -> Talk[None]:
-        yield from self.peer.do(m.Seal(self.route.digests))
+        if not self._grant:
+            self.peer.channel.send(m.Seal(self.route.digests))
+        yield from self.peer.confirmation(m.Seal)
 
     def unmap(self) -> Talk[None]:
         self.exporter.forget()

@@ -32,6 +32,7 @@ class Dispatch:
         self._power_of_two = power_of_two
         self._routes: weakref.WeakValueDictionary[tuple[m.Piece, ...], Route] = weakref.WeakValueDictionary()
         self._prepared: set[Route] = set()
+        self._training_goes_on = False
         self._schedule: Schedule[_Receiver] | None = None
         self._rounds: Rounds | None = None
         self._exchanging: list[int] = []
@@ -60,6 +61,7 @@ class Dispatch:
                 route.digest_early(layout, addresses, count, self._pulse)
 
         self._prepared = {outlet.route for outlet in self.outlets(keys)}
+        self._training_goes_on = snapshot
         memory = layout.locate(digest_early)
         for route in self._prepared:
             route.prepare(layout, memory, verify=self._options.verify, snapshot=snapshot, pulse=self._pulse)
@@ -88,6 +90,9 @@ class Dispatch:
         others = [outlet for outlet in self.outlets(keys) if outlet.link != "nccl"]
         share = self._options.staging_bytes // max(1, len(others))
         done, total = 0, sum(outlet.route.tiles.stream_bytes for outlet in others)
+        for outlet in others:
+            if outlet.link == "cuda_ipc" and not self._training_goes_on:
+                outlet.peer.hurry()
 
         def advance(size: int) -> None:
             nonlocal done

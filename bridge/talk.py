@@ -22,6 +22,7 @@ from fp8sync.transport.errors import TransportError
 T = TypeVar("T")
 Talk = Generator[Any, Any, T]
 _TICK = 0.1
+_HURRY_SECONDS = 0.05
 
 
 def background(function: Callable[..., T], *arguments: object) -> "Future[T]":
@@ -65,6 +66,11 @@ class Peer:
     def __init__(self, address: str, network: Network, timeout: float) -> None:
         self.channel, self.timeout = channel.Dialer(address, m.Reply, network), timeout
         self.guard: Future | None = None  # if this call fails, there is no point in waiting on
+        self.hurry_until = 0.0
+
+    def hurry(self) -> None:
+        """For a moment, poll for answers instead of sleeping, which saves some 0.2 ms on each but takes a core."""
+        self.hurry_until = time.monotonic() + _HURRY_SECONDS
 
     def ask(self, request: m.Message, kind: type[T]) -> Talk[T]:
         self.channel.send(request)
@@ -135,8 +141,10 @@ class Switchboard:
         return [task.result for task in tasks]
 
     def _poll(self) -> None:
-        channels = [subject.channel for subject in self._waiting.values() if isinstance(subject, Peer)]
-        ready = channel.wait(channels, min(_TICK, self._timeout / 4), [self._bell.fileno()])
+        peers = [subject for subject in self._waiting.values() if isinstance(subject, Peer)]
+        hurried = max((peer.hurry_until for peer in peers), default=0.0) > time.monotonic()
+        seconds = 0 if hurried else min(_TICK, self._timeout / 4)
+        ready = channel.wait([peer.channel for peer in peers], seconds, [self._bell.fileno()])
         with contextlib.suppress(BlockingIOError):
             self._bell.recv(4096)
         now = time.monotonic()
