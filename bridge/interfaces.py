@@ -42,15 +42,14 @@ class Sink(abc.ABC):
     in_place = True
     """Whether writes land on the version in service. If so, it is not whole from `begin` until a `commit`."""
 
-    @property
-    def idle(self) -> bool:
+    def is_idle(self) -> bool:
         """Whether the engine has no work, and would start none from `begin` until a `commit`.
 
         While the engine's thread is lent, it must be certain, and the same on all ranks.
         """
         return False
 
-    def hold(self) -> None:  # noqa: B027
+    def hold_idle(self) -> None:  # noqa: B027
         """The engine is idle, and `begin` follows with no pause."""
 
     @abc.abstractmethod
@@ -82,7 +81,7 @@ class Engine(abc.ABC):
     networked = False
     """Whether to use TCP instead of shared memory even on one machine."""
     skips_idle_pause = False
-    """Whether to leave out `is_running`, `pause` and `resume` when all its sinks are `idle`. Read after `locate`."""
+    """Whether to leave out `is_running`, `pause` and `resume` when all its sinks are idle. Read after `locate`."""
 
     @abc.abstractmethod
     def locate(self, network: Network, timeout: float) -> list[str]:

@@ -180,7 +180,7 @@ class Receiver:
                 self._owes_resume |= message.pausing
                 self._loan.expect(message.loan)
                 intake.reset()
-                return m.Ready(self.sink.version, self._whole, self._owes_resume, self.sink.idle)
+                return m.Ready(self.sink.version, self._whole, self._owes_resume, self.sink.is_idle())
             case m.Open() if leading and step is _Step.BEGUN:
                 self._open(session, intake)
             case m.OpenIdle() if leading and step is _Step.BEGUN:
@@ -238,8 +238,8 @@ class Receiver:
 
     def _open_idle(self, session: _Session, intake: Intake) -> m.Opened:
         self._borrow(session)
-        if idle := self.sink.idle:
-            self.sink.hold()
+        if idle := self.sink.is_idle():
+            self.sink.hold_idle()
             self._open(session, intake)
         else:
             self._loan.release()

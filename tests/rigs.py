@@ -36,8 +36,7 @@ class Collector(contextlib.AbstractContextManager):
 class IdleSink(ShardSink):
     busy = False
 
-    @property
-    def idle(self):
+    def is_idle(self):
         return not self.busy
 
 

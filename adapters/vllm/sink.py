@@ -37,11 +37,10 @@ class VllmSink(Sink):
             self._marker = self._marker or Marker(self._marker_path, create=False)
         return self._marker is not None
 
-    @property
-    def idle(self) -> bool:
+    def is_idle(self) -> bool:
         return self._marker is not None and self._marker.idle
 
-    def hold(self) -> None:
+    def hold_idle(self) -> None:
         assert self._marker is not None
         self._marker.hold()
 

@@ -175,11 +175,11 @@ def test_a_request_under_way_gets_its_pause_however_late_it_came(moe, server, la
     """With `wait`, all its tokens are the old version's. A `late` one comes after the engine was seen idle."""
     folder, colds = moe
     send(server, folder / "a")
-    expected, asked = server.generate([5, 6, 7], 60), []
+    expected, asked = server.generate([5, 6, 7], 150), []
 
     def ask_once():
         if not asked:
-            body = {"prompt": [5, 6, 7], "max_tokens": 60, "temperature": 0, "ignore_eos": True, "stream": True}
+            body = {"prompt": [5, 6, 7], "max_tokens": 150, "temperature": 0, "ignore_eos": True, "stream": True}
             answer = requests.post(f"{server.url}/v1/completions", json=body | {"return_token_ids": True}, stream=True)
             events = (json.loads(line[6:]) for line in answer.iter_lines(None) if line.startswith(b"data: {"))
             asked.append(itertools.chain([next(events)], events))
