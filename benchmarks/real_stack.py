@@ -23,7 +23,7 @@ from fp8sync.adapters.megatron import MegatronSource
 from fp8sync.adapters.vllm import VllmServer
 from fp8sync.adapters.vllm.weight_source import Fp8WeightSource
 from fp8sync.bridge import Bridge
-from tests.stack.engines import Server
+from tests.stack.engines import AlwaysPaused, Server
 
 
 class PeakMemory:
@@ -38,10 +38,6 @@ class PeakMemory:
     def read(self) -> dict[str, int]:
         trainer = torch.cuda.max_memory_allocated() - self._before
         return {"trainer_peak_bytes": trainer, "engine_peak_bytes": self._server.inspect("peak")[0][0]}
-
-
-class AlwaysPaused(VllmServer):
-    """A subclass is paused and resumed even when idle, as an engine with requests is."""
 
 
 def measure_fp8sync(

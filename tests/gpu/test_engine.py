@@ -67,7 +67,7 @@ def long_run(folder, server, syncs):
         assert after["rss"] <= before["rss"] + (32 << 20)
 
 
-def die_before_sealing(folder, server):
+def die_after_the_copy(folder, server):
     weights = Weights(folder)
     with mock.patch.object(Outlet, "seal", lambda _: os.kill(os.getpid(), signal.SIGKILL)):
         Bridge(TensorSource(weights), [VllmServer(server.url)]).sync()
@@ -94,7 +94,7 @@ def test_a_server_through_a_long_run_sleep_and_a_dead_trainer(tmp_path):
 
         version = status_of(engine).version
         with pytest.raises(EOFError):
-            Ranks(1, die_before_sealing, tmp_path, server).results()
+            Ranks(1, die_after_the_copy, tmp_path, server).results()
         assert not status_of(engine).whole
         server.post("/resume")
         with pytest.raises(requests.Timeout):

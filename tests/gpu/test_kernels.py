@@ -51,7 +51,7 @@ def test_dequantizing_equals_the_oracle(dtype, pow2):
 
 
 def test_the_benchmark_command_runs_on_the_gpu():
-    """About 85% of values change when BF16 is requantized with scales that are not powers of two."""
+    """Most values change when BF16 is requantized with scales that are not powers of two."""
     result = fp8sync("bench", "--json", "--repeats=1").json()
     assert (result["link"], result["hardware"]) == ("cuda_ipc", torch.cuda.get_device_name())
     assert 1.7 < result["bf16_bytes"] / result["fp8_bytes"] < 2

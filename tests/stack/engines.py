@@ -15,7 +15,7 @@ from pathlib import Path
 import requests
 import torch
 
-from fp8sync.adapters.vllm import SCHEDULER
+from fp8sync.adapters.vllm import SCHEDULER, VllmServer
 from tests.stack import cpu_vllm
 from tests.stack.processes import GPU, Ranks
 
@@ -157,6 +157,10 @@ class Server:
         self._log.seek(0)
         print("".join([line for line in self._log if "HTTP/1.1" not in line][-120:]))
         self._log.close()
+
+
+class AlwaysPaused(VllmServer):
+    """A subclass is paused and resumed even when idle, as an engine with requests is."""
 
 
 def served_tensors(engine, folder):

@@ -24,7 +24,7 @@ from fp8sync.bridge.route import Route
 from tests import oracle
 from tests.commands import fp8sync
 from tests.stack import tiny
-from tests.stack.engines import InProcess, Server, assert_same_ranks, cold_loads
+from tests.stack.engines import AlwaysPaused, InProcess, Server, assert_same_ranks, cold_loads
 from tests.stack.processes import alone
 
 
@@ -127,16 +127,20 @@ def server(moe):
         yield server.ready()
 
 
-def send(server, folder, **options):
-    with Bridge(CheckpointSource(folder), [VllmServer(server.url)], **options) as bridge:
+def send(server, folder, handle=VllmServer, **options):
+    with Bridge(CheckpointSource(folder), [handle(server.url)], **options) as bridge:
         return bridge.sync()
 
 
+with_and_without_a_pause = pytest.mark.parametrize("handle", [AlwaysPaused, VllmServer])
+
+
 @pytest.mark.both_vllms
-def test_a_server_is_paused_written_cleared_and_resumed(moe, server):
+@with_and_without_a_pause
+def test_a_server_is_written_cleared_and_left_running(moe, server, handle):
     folder, colds = moe
     for name in "aba":
-        send(server, folder / name)
+        send(server, folder / name, handle)
         assert server.inspect("bits") == colds[name][0] and not server.paused
         assert server.generate() == colds[name][1] and server.cached_tokens == 0
 
@@ -195,19 +199,17 @@ def test_a_request_under_way_gets_its_pause_however_late_it_came(moe, server, la
 
 
 def test_a_subclass_keeps_its_pause(moe, server):
-    class Routed(VllmServer):
-        pass
-
-    with Bridge(CheckpointSource(moe[0] / "a"), [Routed(server.url)]) as bridge, routes_called() as routes:
-        bridge.sync()
+    with routes_called() as routes:
+        send(server, moe[0] / "a", AlwaysPaused)
     assert "/sleep" in routes
 
 
-def test_a_pause_by_someone_else_stays(moe, server):
+@with_and_without_a_pause
+def test_a_pause_by_someone_else_stays(moe, server, handle):
     folder, colds = moe
     server.generate()
     server.post("/pause?mode=keep&clear_cache=false")
-    send(server, folder / "b")
+    send(server, folder / "b", handle)
     assert server.paused
     server.post("/resume")
     assert server.generate() == colds["b"][1] and server.cached_tokens == 0
@@ -232,11 +234,12 @@ def wrong_digests():
 
 
 @pytest.mark.both_vllms
-def test_a_partly_written_server_serves_nothing_until_healed(moe, server):
+@with_and_without_a_pause
+def test_a_partly_written_server_serves_nothing_until_healed(moe, server, handle):
     folder, colds = moe
     version = send(server, folder / "a").version
     with wrong_digests(), pytest.raises(VerificationError):
-        send(server, folder / "b")
+        send(server, folder / "b", handle)
     assert fp8sync("status", server.url, "--json", status=1).json() == {"version": version, "whole": False}
     assert server.paused
     with ThreadPoolExecutor(1) as pool:
@@ -245,7 +248,7 @@ def test_a_partly_written_server_serves_nothing_until_healed(moe, server):
             server.post(route)
             with pytest.raises(requests.Timeout):
                 server.generate(timeout=1)
-        assert send(server, folder / "a").version == version + 1
+        assert send(server, folder / "a", handle).version == version + 1
         assert waiting.result() == colds["a"][1] and not server.paused
 
 
