@@ -1,6 +1,7 @@
 """Ray actors, and vLLM's own weight sources."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -15,16 +16,17 @@ from tests.stack import tiny
 from tests.stack.processes import alone
 
 
-def test_a_trainer_and_two_engines_as_ray_actors(tmp_path, monkeypatch):
-    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # keeps Ray on loopback
-    monkeypatch.setenv(
-        "PYTHONPATH", os.pathsep.join([str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH", "")])
-    )
+def test_a_trainer_and_two_engines_as_ray_actors(tmp_path):
+    from tests.stack import ray_cluster
+
     tiny.write(tmp_path, "qwen3")
-    done = subprocess.run(
-        [sys.executable, "-m", "tests.stack.ray_cluster", str(tmp_path)], capture_output=True, text=True, timeout=400
-    )
+    path = os.pathsep.join([str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH", "")])
+    command = [*ray_cluster.loopback_only(), sys.executable, "-m", "tests.stack.ray_cluster", str(tmp_path)]
+    environment = os.environ | ray_cluster.ENVIRONMENT | {"PYTHONPATH": path}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=400)
     assert "ANSWERS [42, 42]" in done.stdout, done.stdout + done.stderr
+    (processes,) = re.findall("PROCESSES .*", done.stdout)
+    assert "raylet" in processes and "dashboard" not in processes
 
 
 def _weight_source():
