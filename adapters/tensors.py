@@ -1,5 +1,6 @@
 """Plain tensors on either end: a dict as a source, and a callback as a sink."""
 
+import itertools
 import math
 import operator
 import os
@@ -96,22 +97,33 @@ def named_tensors(layout: Layout) -> Iterator[tuple[str, torch.Tensor]]:
     for held in layout.held:
         by_name[held.spec.name].append(held)
     for name, parts in by_name.items():
-        parts.sort(key=lambda held: held.box)
-        spec, along = parts[0].spec, int(parts[0].box.top == parts[-1].box.top)
+        spec = parts[0].spec
         if spec.format.block and any(p.grid != ALIGNED or p.box.top % BLOCK or p.box.left % BLOCK for p in parts):
             raise RefusedError(f"{name} shares {BLOCK}x{BLOCK} blocks with its neighbours, so it has no exact export")
-        whole = sum(part.box.rows * part.box.cols for part in parts) == math.prod(spec.shape)
-        names = {name: spec.shape, name + spec.scale_suffix: spec.scale_shape}
-        for (key, shape), planes in zip(
-            names.items(), zip(*(part.planes() for part in parts), strict=True), strict=False
-        ):
-            views = [plane.view(buffers) for plane in planes]
-            tensor = views[0] if len(views) == 1 else _join(views, along)
-            yield key, tensor.reshape(shape) if whole else tensor.squeeze(0) if len(shape) == 1 else tensor
+        is_whole = sum(part.box.rows * part.box.cols for part in parts) == math.prod(spec.shape)
+        shapes = {name: spec.shape}
+        if spec.format.block:
+            shapes[name + spec.scale_suffix] = spec.scale_shape
+        for (key, shape), tensor in zip(shapes.items(), _join(parts, buffers), strict=True):
+            if is_whole:
+                yield key, tensor.reshape(shape)
+            else:
+                yield key, tensor.squeeze(0) if len(shape) == 1 else tensor
 
 
-def _join(views: list[torch.Tensor], along: int) -> torch.Tensor:
-    return torch.cat([view.view(torch.uint8) for view in views], along).view(views[0].dtype)
+def _join(parts: list[Held], buffers: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Each plane of `parts` as one matrix: those that start on one row side by side, and the rows in order."""
+    bands = []
+    for _, band in itertools.groupby(sorted(parts, key=lambda part: part.box), key=lambda part: part.box.top):
+        planes = zip(*(part.views(buffers) for part in band), strict=True)
+        bands.append([_concatenate(views, 1) for views in planes])
+    return [_concatenate(views, 0) for views in zip(*bands, strict=True)]
+
+
+def _concatenate(views: Sequence[torch.Tensor], along: int) -> torch.Tensor:
+    if len(views) == 1:
+        return views[0] if is_rowwise(views[0]) else views[0].contiguous()
+    return torch.cat(list(views), along)
 
 
 class TensorSource(Source):
@@ -127,8 +139,10 @@ class TensorSource(Source):
         group: "dist.ProcessGroup | None" = None,
         files: Mapping[str, bytes] | None = None,
         power_of_two: bool = True,
+        compute_dtype: torch.dtype | None = None,
     ) -> None:
         self.tensors, self.group, self.power_of_two = tensors, group, power_of_two
+        self.compute_dtype = compute_dtype
         self._files = files or {}
         self._read()
 
@@ -148,8 +162,16 @@ class TensorSource(Source):
 class ShardSource(Source):
     """One rank's shards, for trainers that have no adapter."""
 
-    def __init__(self, shards: Sequence[Shard], *, group: "dist.ProcessGroup | None" = None) -> None:
-        self._layout, self.group = layout_of(shards), group
+    def __init__(
+        self,
+        shards: Sequence[Shard],
+        *,
+        group: "dist.ProcessGroup | None" = None,
+        compute_dtype: torch.dtype | None = None,
+    ) -> None:
+        self._layout = layout_of(shards)
+        self.group = group
+        self.compute_dtype = compute_dtype
 
     def layout(self) -> Layout:
         return self._layout

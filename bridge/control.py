@@ -14,6 +14,7 @@ from fp8sync.bridge import messages as m
 from fp8sync.bridge.catalog import Catalog
 from fp8sync.bridge.connection import Endpoint, Wiring
 from fp8sync.bridge.errors import PeerError
+from fp8sync.bridge.formats import Recipe
 from fp8sync.bridge.interfaces import Engine
 from fp8sync.bridge.options import Options
 from fp8sync.bridge.talk import Peer, Talk, background
@@ -29,7 +30,7 @@ class Trainer(NamedTuple):
     catalog: Catalog
     encoded: msgspec.Raw  # the catalog, encoded once for all receivers
     sites: Sequence[Site]
-    power_of_two: bool
+    recipe: Recipe
 
 
 class Committed(msgspec.Struct, frozen=True):
@@ -85,7 +86,14 @@ class Control:
             for rank, sender in enumerate(trainer.sites)
             if chosen[rank] in ("local", "cuda_ipc") and sender.gpu == receiver.gpu
         ]
-        terms = m.Terms(options.regrid, trainer.power_of_two, options.staged, options.delta, options.staging_bytes)
+        terms = m.Terms(
+            regrid=options.regrid,
+            power_of_two=trainer.recipe.power_of_two,
+            staged=options.staged,
+            delta=options.delta,
+            staging_bytes=options.staging_bytes,
+            compute_dtype=trainer.recipe.compute_dtype,
+        )
         return m.Offer(cast(Catalog, trainer.encoded), chosen, near, terms)
 
     def _wiring(self, session: str, catalog: Catalog, offers: list[m.Offer], plans: list[m.Planned]) -> Wiring:

@@ -11,6 +11,7 @@ import torch
 from fp8sync.bridge import messages as m
 from fp8sync.bridge.connection import Connection, Outlet
 from fp8sync.bridge.errors import Failure
+from fp8sync.bridge.formats import Recipe
 from fp8sync.bridge.interfaces import Pulse
 from fp8sync.bridge.layout import Layout
 from fp8sync.bridge.leader import Failures, Roster, Tally
@@ -26,10 +27,10 @@ _Receiver = tuple[int, int]  # an engine's key, and the index of one of its rank
 
 
 class Dispatch:
-    def __init__(self, rank: int, options: Options, board: Switchboard, pulse: Pulse, power_of_two: bool) -> None:
+    def __init__(self, rank: int, options: Options, board: Switchboard, pulse: Pulse, recipe: Recipe) -> None:
         self.connections: dict[int, Connection] = {}
         self._rank, self._options, self._board, self._pulse = rank, options, board, pulse
-        self._power_of_two = power_of_two
+        self._recipe = recipe
         self._routes: weakref.WeakValueDictionary[tuple[m.Piece, ...], Route] = weakref.WeakValueDictionary()
         self._prepared: set[Route] = set()
         self._training_goes_on = False
@@ -47,7 +48,7 @@ class Dispatch:
 
         def route_for(pieces: list[m.Piece]) -> Route:
             key = tuple(pieces)
-            return self._routes.get(key) or self._routes.setdefault(key, Route(key, layout, self._power_of_two))
+            return self._routes.get(key) or self._routes.setdefault(key, Route(key, layout, *self._recipe))
 
         self.drop([key for key in self.connections if key not in roster.kept])
         if not roster.kept and not self._prepared:

@@ -81,6 +81,24 @@ BF16 = Format("bfloat16")
 FP32 = Format("float32")
 
 
+class Recipe(NamedTuple):
+    """How fp8sync quantizes a trainer's weights."""
+
+    power_of_two: bool = True
+    compute_dtype: str | None = None  # None: the trainer's is not known
+
+
+def forward_dtype(stored: str, compute_dtype: str | None) -> str:
+    """The type in which the trainer's forward pass sees a weight that is stored as `stored`.
+
+    FP32 masters that were loaded from BF16 often lie exactly between two FP8 values. Quantized as they are, the
+    smallest step would tip each of them to one side, while the forward pass still saw the old value.
+    """
+    if compute_dtype is None:
+        return "bfloat16" if stored == "float32" else stored
+    return stored if compute_dtype == "float32" else compute_dtype
+
+
 class Box(NamedTuple):
     """Half-open ranges of rows and columns."""
 
@@ -99,6 +117,9 @@ class Box(NamedTuple):
 
     def __str__(self) -> str:
         return f"[{self.top}:{self.bottom}, {self.left}:{self.right}]"
+
+    def transposed(self) -> "Box":
+        return Box(self.left, self.top, self.right, self.bottom)
 
     def overlap(self, other: "Box") -> "Box | None":
         top, left = max(self.top, other.top), max(self.left, other.left)

@@ -11,6 +11,7 @@ import torch
 from fp8sync.bridge import delta, kernels
 from fp8sync.bridge import messages as m
 from fp8sync.bridge.errors import PeerError, VerificationError, some
+from fp8sync.bridge.formats import Recipe
 from fp8sync.bridge.interfaces import Pulse
 from fp8sync.bridge.landing import Landing
 from fp8sync.bridge.layout import Layout, Memory
@@ -61,13 +62,14 @@ class Inflow:
 class Intake:
     """Made once per session. An update is `reset`, then `open` and each sender's data and `seal`, then `finish`."""
 
-    def __init__(self, offer: m.Offer, layout: Layout, pulse: Pulse) -> None:
+    def __init__(self, offer: m.Offer, layout: Layout, claims: m.Claims, notes: list[str], pulse: Pulse) -> None:
         moves = plan(offer.catalog, [held.region for held in layout.held], near=offer.near, regrid=offer.terms.regrid)
         moves.require_sound()
         pulse()
         self.staged, self._pulse = offer.terms.staged, pulse
         self.builds_on_last = offer.terms.delta and not self.staged  # a stage keeps the last version by itself
-        self._landing = landing = Landing(layout, moves, offer.terms.power_of_two)
+        recipe = Recipe(offer.terms.power_of_two, offer.terms.compute_dtype)
+        self._landing = landing = Landing(layout, moves, recipe)
         uploader = functools.cache(lambda: Uploader(layout.device))
         self.inflows = {
             sender: Inflow(landing.wanted[sender], Tiles(places, layout.device), offer.links[sender], uploader)
@@ -84,7 +86,8 @@ class Intake:
             hashlib.sha256(wants).hexdigest(),
             landing.converted,
             [index for index, entry in enumerate(offer.catalog.entries) if entry.spec.name not in claimed],
-            layout.notes,
+            [*layout.notes, *notes],
+            claims,
         )
 
     @property

@@ -6,9 +6,10 @@ from typing import Literal
 
 import torch
 
-from fp8sync.bridge.formats import TensorSpec
+from fp8sync.bridge.errors import InputError
+from fp8sync.bridge.formats import FLOATS, Recipe, TensorSpec, dtype_name
 from fp8sync.bridge.layout import Layout
-from fp8sync.bridge.messages import Link
+from fp8sync.bridge.messages import Claims, Link, TrainerInfo
 from fp8sync.transport.address import Network
 
 Pulse = Callable[[], None]
@@ -23,14 +24,26 @@ class Source(abc.ABC):
     """All trainer ranks, if there are several. It is used once, to pass on the first rank's address."""
     power_of_two = True
     """The kind of scale to use where fp8sync quantizes."""
+    compute_dtype: torch.dtype | None = None
+    """What weights are rounded to before they are quantized. If None, FP32 goes to BF16 and the rest stay."""
 
     @abc.abstractmethod
     def layout(self) -> Layout:
         """Called at the start of each sync, on every rank. Return the same object while nothing but values changed."""
 
     def files(self) -> Mapping[str, bytes]:
-        """Files that belong beside the weights, for receivers that store them."""
+        """Files that belong beside the weights, for receivers that store them. Engines check `config.json`."""
         return {}
+
+
+def recipe_of(source: Source) -> Recipe:
+    """How to quantize the weights of `source`."""
+    if source.compute_dtype is None:
+        return Recipe(bool(source.power_of_two))
+    name = dtype_name(source.compute_dtype)
+    if name not in FLOATS:
+        raise InputError(f"compute_dtype must be one of {', '.join(FLOATS)}, not {source.compute_dtype!r}")
+    return Recipe(bool(source.power_of_two), name)
 
 
 class Sink(abc.ABC):
@@ -51,6 +64,14 @@ class Sink(abc.ABC):
 
     def hold_idle(self) -> None:  # noqa: B027
         """The engine is idle, and `begin` follows with no pause."""
+
+    def meet(self, trainer: TrainerInfo) -> list[str]:
+        """Called before `layout`. Raises RefusedError for a trainer of another model, and returns notes."""
+        return []
+
+    def claims(self) -> Claims:
+        """Called after `layout`: what the trainer must check for that layout to be right."""
+        return Claims()
 
     @abc.abstractmethod
     def layout(self, offered: Sequence[TensorSpec], pulse: Pulse) -> Layout:

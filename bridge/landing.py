@@ -5,7 +5,7 @@ from collections import defaultdict
 import numpy as np
 import torch
 
-from fp8sync.bridge.formats import BLOCK, DTYPES, Grid, Region
+from fp8sync.bridge.formats import BLOCK, DTYPES, Grid, Recipe, Region, forward_dtype
 from fp8sync.bridge.interfaces import Pulse
 from fp8sync.bridge.kernels import blockwise
 from fp8sync.bridge.layout import Arena, Held, Layout, Memory
@@ -18,8 +18,9 @@ _SCRATCH = -1  # appended to the layout's buffers
 class Landing:
     """Exact pieces land in live memory. The rest land in scratch memory as they were sent, until `convert`."""
 
-    def __init__(self, layout: Layout, plan: Plan, power_of_two: bool) -> None:
-        self.layout, self._power_of_two = layout, power_of_two
+    def __init__(self, layout: Layout, plan: Plan, recipe: Recipe) -> None:
+        self.layout = layout
+        self._recipe = recipe
         self.wanted: dict[int, list[Piece]] = defaultdict(list)  # by sender
         self.places: dict[int, list[Held]] = defaultdict(list)
         self.converted: dict[str, str] = {}
@@ -27,8 +28,11 @@ class Landing:
         arena = Arena(_SCRATCH)
         for move in plan.moves:
             name = move.piece.spec.name
-            self.wanted[move.sender].append(Piece(name, move.piece.box, move.way is Way.QUANTIZE_AT_SOURCE))
-            self.places[move.sender].append(self._place(move, arena))
+            place = self._place(move, arena)
+            at_source = move.way is Way.QUANTIZE_AT_SOURCE
+            on_arrival = move.way is Way.QUANTIZE_ON_ARRIVAL
+            self.wanted[move.sender].append(Piece(name, move.piece.box, at_source, place.transposed, on_arrival))
+            self.places[move.sender].append(place)
             if move.way is not Way.EXACT:
                 self.converted[name] = move.way.value
         self._scratch = arena.allocate(layout.device)
@@ -38,9 +42,9 @@ class Landing:
         if move.way in (Way.EXACT, Way.QUANTIZE_AT_SOURCE):
             return live
         if move.way is Way.WIDEN_SCALES:
-            place = live._replace(spec=move.piece.spec, scale=arena.scales(move.piece))
+            place = live._replace(spec=move.piece.spec, scale=arena.scales(move.piece, live.transposed))
         else:
-            place = arena.hold(move.piece)
+            place = arena.hold(move.piece, live.transposed)
         self._pending[move.target, move.way].append(place)
         return place
 
@@ -55,13 +59,16 @@ class Landing:
             target = self.layout.held[index]
             if way is Way.WIDEN_SCALES:
                 for piece in pieces:
-                    _views(target.part(piece.box), memory)[1].copy_(_views(piece, memory)[1])
+                    target.part(piece.box).views(memory.buffers)[1].copy_(piece.views(memory.buffers)[1])
                 continue
-            values, (data, *scales) = _assemble(target.region, pieces, memory), _views(target, memory)
+            values = _assemble(target.region, pieces, memory)
+            if way is Way.QUANTIZE_ON_ARRIVAL:
+                values = values.to(DTYPES[forward_dtype(pieces[0].spec.format.dtype, self._recipe.compute_dtype)])
+            data, *scales = target.views(memory.buffers)
             if not scales:
                 data.copy_(values)
             else:
-                data[:], scales[0][:] = blockwise.quantize(values, self._power_of_two, _inset(target))
+                data[:], scales[0][:] = blockwise.quantize(values, self._recipe.power_of_two, _inset(target))
             if way is Way.REGRID:
                 error = float((_decode(target, memory) - values).abs().max())
                 errors[target.spec.name] = max(error, errors.get(target.spec.name, 0.0))
@@ -69,16 +76,12 @@ class Landing:
         return errors
 
 
-def _views(held: Held, memory: Memory) -> list[torch.Tensor]:
-    return [plane.view(memory.buffers) for plane in held.planes()]
-
-
 def _inset(held: Held) -> Grid:
     return (held.box.top - held.grid[0]) % BLOCK, (held.box.left - held.grid[1]) % BLOCK
 
 
 def _decode(held: Held, memory: Memory) -> torch.Tensor:
-    data, *scales = _views(held, memory)
+    data, *scales = held.views(memory.buffers)
     return blockwise.dequantize(data, scales[0], _inset(held)) if scales else data
 
 

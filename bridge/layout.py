@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -49,30 +50,51 @@ class Plane(NamedTuple):
 
 
 class Held(NamedTuple):
-    """A region and its memory. `scale` is the place of the scale of the region's first block."""
+    """A region and its memory. `scale` is the place of the scale of the region's first block.
+
+    If `transposed`, each row in memory is a column of the region, for data and scales alike. Such a region
+    lies within one matrix of a stacked tensor.
+    """
 
     spec: TensorSpec
     box: Box
     data: Place
     scale: Place | None = None
     grid: Grid = ALIGNED
+    transposed: bool = False
 
     @property
     def region(self) -> Region:
         return Region(self.spec, self.box, self.grid)
 
     def part(self, box: Box) -> "Held":
+        """The rectangle `box` of this region, in the same memory."""
         format = self.spec.format
-        scale = self.scale and self.scale.at(box.scales(self.grid), self.box.scales(self.grid), format.scale_size)
-        return Held(self.spec, box, self.data.at(box, self.box, format.itemsize), scale, self.grid)
+        data = self.data.at(self._stored(box), self._stored(self.box), format.itemsize)
+        scale = None
+        if self.scale is not None:
+            inner = self._stored(box.scales(self.grid))
+            outer = self._stored(self.box.scales(self.grid))
+            scale = self.scale.at(inner, outer, format.scale_size)
+        return Held(self.spec, box, data, scale, self.grid, self.transposed)
 
     def planes(self) -> list[Plane]:
+        """The data and, if there are any, the scales, as they lie in memory."""
         format = self.spec.format
-        planes = [Plane(self.data, self.box.rows, self.box.cols, format.dtype)]
+        data = self._stored(self.box)
+        planes = [Plane(self.data, data.rows, data.cols, format.dtype)]
         if self.scale is not None and format.scale is not None:
-            scales = self.box.scales(self.grid)
+            scales = self._stored(self.box.scales(self.grid))
             planes.append(Plane(self.scale, scales.rows, scales.cols, format.scale))
         return planes
+
+    def views(self, buffers: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """The planes as tensors on live memory, with the region's own rows and columns."""
+        views = [plane.view(buffers) for plane in self.planes()]
+        return [view.T for view in views] if self.transposed else views
+
+    def _stored(self, box: Box) -> Box:
+        return box.transposed() if self.transposed else box
 
 
 class Memory(NamedTuple):
@@ -87,6 +109,9 @@ class Layout:
 
     `buffers` is called on every sync, because frameworks move their storage. It gives tensors of the same
     shapes and strides each time, and may be lazy. `notes` go into every report.
+
+    A tensor can be given other strides at the same address, so each sync checks those too. `strided` limits that
+    check to these buffers, where the others are raw bytes whose strides mean nothing to their owner.
     """
 
     def __init__(
@@ -95,6 +120,8 @@ class Layout:
         buffers: Callable[[], Iterable[torch.Tensor]],
         device: torch.device,
         notes: Iterable[str] = (),
+        *,
+        strided: Sequence[int] | None = None,
     ) -> None:
         if device.type not in ("cpu", "cuda"):
             raise InputError(f"the weights are on the {device.type} device; fp8sync reads CPU and CUDA memory")
@@ -104,6 +131,8 @@ class Layout:
         self._addresses = np.zeros(0, np.int64)
         self._needs: dict[int, tuple[int, str]] = {}
         self._forms: dict[int, object] = {}
+        self._strided = strided
+        self._strides: list[object] = []
         for part in held:
             for plane in part.planes():
                 end = plane.place.offset + (plane.rows - 1) * plane.place.stride + plane.width
@@ -125,11 +154,17 @@ class Layout:
             pointers += found
             if not moved and len(pointers) < len(known):
                 unmoved(self._addresses, len(pointers))
-        if moved or len(pointers) != len(known):
+        strides = self._read_strides(buffers)
+        if moved or len(pointers) != len(known) or strides != self._strides:
             for index, (end, name) in self._needs.items():
                 self._check(index, buffers[index], end, name)
             self._pointers, self._addresses = pointers, np.array(pointers, np.int64)
+            self._strides = strides
         return Memory(buffers, self._addresses)
+
+    def _read_strides(self, buffers: list[torch.Tensor]) -> list[object]:
+        watched = buffers if self._strided is None else [buffers[index] for index in self._strided]
+        return [*map(torch.Tensor.stride, watched), *map(attrgetter("dtype"), watched)]
 
     def _check(self, index: int, buffer: torch.Tensor, end: int, name: str) -> None:
         if buffer.untyped_storage().nbytes() < buffer.storage_offset() * buffer.element_size() + end:
@@ -152,13 +187,19 @@ class Arena:
         self.size += -(-rows * width // 16) * 16
         return Place(self.buffer, offset, width)
 
-    def scales(self, region: Region) -> Place | None:
-        box, size = region.box.scales(region.grid), region.spec.format.scale_size
-        return self.place(box.rows, box.cols * size) if size else None
+    def scales(self, region: Region, transposed: bool = False) -> Place | None:
+        """Room for the region's scales, if it has any."""
+        size = region.spec.format.scale_size
+        return self._place_box(region.box.scales(region.grid), size, transposed) if size else None
 
-    def hold(self, region: Region) -> Held:
-        data = self.place(region.box.rows, region.box.cols * region.spec.format.itemsize)
-        return Held(region.spec, region.box, data, self.scales(region), region.grid)
+    def hold(self, region: Region, transposed: bool = False) -> Held:
+        """Room for the region's data and scales."""
+        data = self._place_box(region.box, region.spec.format.itemsize, transposed)
+        return Held(region.spec, region.box, data, self.scales(region, transposed), region.grid, transposed)
+
+    def _place_box(self, box: Box, itemsize: int, transposed: bool) -> Place:
+        stored = box.transposed() if transposed else box
+        return self.place(stored.rows, stored.cols * itemsize)
 
     def allocate(self, device: torch.device) -> torch.Tensor:
         try:

@@ -9,7 +9,7 @@ from fp8sync.bridge.catalog import build_catalog
 from fp8sync.bridge.connection import Wiring
 from fp8sync.bridge.control import Committed, Control, Trainer
 from fp8sync.bridge.errors import Failure, InputError
-from fp8sync.bridge.formats import Region
+from fp8sync.bridge.formats import Recipe, Region
 from fp8sync.bridge.interfaces import Engine
 from fp8sync.bridge.options import Options
 from fp8sync.bridge.talk import Switchboard, Talk
@@ -57,9 +57,9 @@ class Outcome(msgspec.Struct):
 
 
 class Leader:
-    def __init__(self, options: Options, board: Switchboard, power_of_two: bool) -> None:
+    def __init__(self, options: Options, board: Switchboard, recipe: Recipe) -> None:
         self.controls: dict[int, Control] = {}
-        self._options, self._board, self._power_of_two = options, board, power_of_two
+        self._options, self._board, self._recipe = options, board, recipe
         self._next_key = 0
         self._manifests: dict[int, tuple[list[Region], Site]] = {}
         self._trainer: Trainer | None = None
@@ -106,7 +106,7 @@ class Leader:
         catalog = build_catalog(manifests)
         if not catalog.entries:
             raise InputError("the source has no tensors")
-        return Trainer(catalog, msgspec.Raw(msgspec.msgpack.encode(catalog)), sites, self._power_of_two)
+        return Trainer(catalog, msgspec.Raw(msgspec.msgpack.encode(catalog)), sites, self._recipe)
 
     def begin(self, keys: list[int], files: Mapping[str, bytes]) -> Start:
         failures: Failures = {}

@@ -6,7 +6,7 @@ import msgspec
 
 from fp8sync.bridge.catalog import Catalog
 from fp8sync.bridge.errors import Failure
-from fp8sync.bridge.formats import Box
+from fp8sync.bridge.formats import FLOATS, Box
 from fp8sync.transport.site import Site
 
 Link = Literal["local", "cuda_ipc", "shm", "nccl", "tcp"]
@@ -14,6 +14,13 @@ Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 60)]
 Token = Annotated[str, msgspec.Meta(max_length=64)]
 MAX_TIMEOUT = 86400.0
 MIN_STAGING_BYTES, MAX_STAGING_BYTES = 1 << 20, 4 << 30
+
+
+# What a build can do beyond the first release of the protocol. Each side lists its own at the handshake.
+ROUNDS_FIRST = "rounds-first"  # the receiver rounds to `Terms.compute_dtype` before it quantizes
+TRANSPOSES = "transposes"  # the sender honours `Piece.transposed`
+CHECKS_CLAIMS = "checks-claims"  # the sender checks `Planned.claims`, and the receiver makes them
+FEATURES = (ROUNDS_FIRST, TRANSPOSES, CHECKS_CLAIMS)
 
 
 class Message(msgspec.Struct, tag=True):
@@ -48,6 +55,7 @@ class Hello(Message):
 class Welcome(Message):
     site: Site
     keeps_files: bool
+    features: tuple[str, ...] = ()
 
 
 class Terms(msgspec.Struct, frozen=True):
@@ -56,6 +64,22 @@ class Terms(msgspec.Struct, frozen=True):
     staged: bool
     delta: bool
     staging_bytes: Annotated[int, msgspec.Meta(ge=MIN_STAGING_BYTES, le=MAX_STAGING_BYTES)]
+    compute_dtype: Annotated[str, msgspec.Meta(pattern=f"^({'|'.join(FLOATS)})$")] | None = None
+
+
+class TrainerInfo(msgspec.Struct, frozen=True):
+    """What a sink is told about the trainer before it plans."""
+
+    config: bytes | None = None  # the model's config.json, if the source has one
+    accept_config: tuple[str, ...] = ()  # the keys in which it may differ from the engine's
+    features: tuple[str, ...] = ()
+
+
+class Claims(msgspec.Struct, frozen=True):
+    """What one rank's plan takes for granted, and only the trainer can check."""
+
+    partial: dict[str, list[Box]] = {}  # tensors of which it reads just these parts; other ranks read the rest
+    ties: dict[str, str] = {}  # tensors that it leaves out as copies of others, with those others
 
 
 class Offer(Message):
@@ -63,6 +87,7 @@ class Offer(Message):
     links: Annotated[list[Link], msgspec.Meta(max_length=1 << 16)]  # by trainer rank
     near: list[Count]  # the trainer ranks on the receiver's own GPU
     terms: Terms
+    trainer: TrainerInfo = TrainerInfo()
 
 
 class Planned(Message):
@@ -71,6 +96,7 @@ class Planned(Message):
     converted: dict[str, str]
     unclaimed: list[Count]  # indices into the catalog
     notes: list[str]
+    claims: Claims = Claims()
 
 
 class Join(Message):
@@ -82,6 +108,8 @@ class Piece(msgspec.Struct, frozen=True, array_like=True):
     name: str
     box: Box
     quantize: bool
+    transposed: bool = False  # send it column by column
+    finite: bool = False  # the receiver will quantize it, so an infinity is an error
 
 
 class Wanted(Message):

@@ -158,7 +158,7 @@ class Receiver:
         self._end(Failure("PeerError", "another sender has taken over this receiver"))
         self._session = _Session(hello, peer, {peer: 0}, Heartbeat(lambda: self._tell_all(m.Alive()), hello.timeout))
         self._loan.expect(hello.loan)
-        return m.Welcome(site.here(self.sink.device), self.sink.keeps_files)
+        return m.Welcome(site.here(self.sink.device), self.sink.keeps_files, m.FEATURES)
 
     def _step(self, session: _Session, peer: bytes, message: m.Message, payload: memoryview | None) -> object:
         """The reply to one message of a session."""
@@ -221,10 +221,12 @@ class Receiver:
 
     def _plan(self, session: _Session, offer: m.Offer) -> m.Planned:
         offer.catalog.validate(len(offer.links))
+        notes = self.sink.meet(offer.trainer)
         self._borrow(session)
         layout = self.sink.layout([entry.spec for entry in offer.catalog.entries], session.pulse)
         self._loan.release()
-        session.intake, session.step = Intake(offer, layout, session.pulse), _Step.IDLE
+        session.intake = Intake(offer, layout, self.sink.claims(), notes, session.pulse)
+        session.step = _Step.IDLE
         return session.intake.summary
 
     def _open(self, session: _Session, intake: Intake) -> None:

@@ -9,7 +9,7 @@ import torch
 from fp8sync.bridge import kernels
 from fp8sync.bridge.delta import Base, Change
 from fp8sync.bridge.errors import DivergedError, PeerError, some
-from fp8sync.bridge.formats import BLOCK, FLOATS, FP8, Region, TensorSpec
+from fp8sync.bridge.formats import BLOCK, DTYPES, FLOATS, FP8, Recipe, Region, TensorSpec, forward_dtype
 from fp8sync.bridge.interfaces import Pulse
 from fp8sync.bridge.kernels.quantizer import Quantizer
 from fp8sync.bridge.layout import Arena, Held, Layout, Memory
@@ -24,8 +24,11 @@ class Route:
 
     table: Table
 
-    def __init__(self, pieces: Sequence[Piece], layout: Layout, power_of_two: bool) -> None:
-        self.pieces, self._power_of_two = pieces, power_of_two
+    def __init__(
+        self, pieces: Sequence[Piece], layout: Layout, power_of_two: bool, compute_dtype: str | None = None
+    ) -> None:
+        self.pieces = pieces
+        self._recipe = Recipe(power_of_two, compute_dtype)
         self.digests: bytes | None = None
         self.keepalive: object = None  # the memory that `table` points into
         self.basis: bytes | None = None
@@ -39,19 +42,32 @@ class Route:
         by_name = defaultdict(list)
         for held in layout.held:
             by_name[held.spec.name].append(held)
-        arena, parts, jobs = Arena(_SHADOW), [], []
+        arena = Arena(_SHADOW)
+        sent: list[Held] = []
+        quantizes: list[tuple[Held, Held]] = []
+        self._transposes: list[tuple[Held, Held]] = []
+        self._quantized_on_arrival: list[Held] = []
         for piece in self.pieces:
             part = _find(piece, by_name.get(piece.name, ()))
+            if piece.finite and part.spec.format.dtype in FLOATS:
+                self._quantized_on_arrival.append(part)
             if piece.quantize:
-                jobs.append((part, arena.hold(Region(TensorSpec(piece.name, part.spec.shape, FP8), piece.box))))
-            parts.append(jobs[-1][1] if piece.quantize else part)
-        self._layout, self.tiles, self._quantizes = layout, Tiles(parts, layout.device), bool(jobs)
+                region = Region(TensorSpec(piece.name, part.spec.shape, FP8), piece.box)
+                sent.append(arena.hold(region, piece.transposed))
+                quantizes.append((part, sent[-1]))
+            elif piece.transposed != part.transposed:
+                sent.append(arena.hold(part.region, piece.transposed))
+                self._transposes.append((part, sent[-1]))
+            else:
+                sent.append(part)
+        self._layout = layout
+        self.tiles = Tiles(sent, layout.device)
         self._shadow = arena.allocate(layout.device)
-        self._quantizer = Quantizer(jobs, layout.device, self._power_of_two)
+        self._quantizer = Quantizer(quantizes, layout.device, self._recipe.power_of_two, self._recipe.compute_dtype)
 
     def digest_early(self, layout: Layout, addresses: np.ndarray, count: int, pulse: Pulse) -> None:
         """Before `prepare`: start on the first `count` buffers, which are known to lie at `addresses`."""
-        if layout is not self._layout or self._quantizes:
+        if layout is not self._layout or self._shadow.numel():
             return
         if self._early is None:
             table = self.tiles.bind(np.append(addresses, self._shadow.data_ptr()))
@@ -63,7 +79,7 @@ class Route:
         if layout is not self._layout:
             self._attach(layout)
         memory = Memory([*memory.buffers, self._shadow], np.append(memory.addresses, self._shadow.data_ptr()))
-        self._quantizer.run(memory, pulse)
+        self._fill_shadow(memory, pulse)
         self.table, self.keepalive, self.digests = self.tiles.bind(memory.addresses), memory, None
         if verify:
             digester, self._early = self._early, None
@@ -74,6 +90,7 @@ class Route:
                 names = list(dict.fromkeys(self.pieces[index].name for index in invalid))
                 raise DivergedError(f"NaN values, or scales that are NaN, infinite or negative, in {some(names)}")
             self.digests = sums.tobytes()
+        self._require_finite(memory)
         if snapshot:
             if self._snapshot is None:
                 buffer = torch.empty(self.tiles.stream_bytes, dtype=torch.uint8, device=layout.device)
@@ -81,6 +98,28 @@ class Route:
             kernels.copy(self.table, self._snapshot[1])
             self.keepalive, self.table = self._snapshot
         kernels.synchronize(layout.device)
+
+    def _fill_shadow(self, memory: Memory, pulse: Pulse) -> None:
+        """Make the pieces that cannot be sent as they lie in the trainer's memory."""
+        self._quantizer.run(memory, pulse)
+        for source, target in self._transposes:
+            for read, written in zip(source.views(memory.buffers), target.views(memory.buffers), strict=True):
+                written.copy_(read)
+            pulse()
+
+    def _require_finite(self, memory: Memory) -> None:
+        """Refuse an infinity in what either side quantizes: the engine would serve it as 448."""
+        names = self._quantizer.infinite()
+        flags = []
+        for part in self._quantized_on_arrival:
+            (values,) = part.views(memory.buffers)
+            dtype = DTYPES[forward_dtype(part.spec.format.dtype, self._recipe.compute_dtype)]
+            flags.append(torch.stack(values.aminmax()).to(dtype).isinf().any())
+        if flags:
+            infinite = np.flatnonzero(torch.stack(flags).cpu().numpy())
+            names += [self._quantized_on_arrival[index].spec.name for index in infinite]
+        if names:
+            raise DivergedError(f"infinite values, which FP8 cannot hold, in {some(list(dict.fromkeys(names)))}")
 
     def find_changes(self, on_host: bool, pulse: Pulse) -> None:
         """After `prepare`: sets `basis`, the digests of the version before, and the `changes` from it."""

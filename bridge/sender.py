@@ -14,7 +14,7 @@ import torch
 from fp8sync.bridge.dispatch import Dispatch, Progress
 from fp8sync.bridge.errors import Failure, InputError, RefusedError, SyncError, some
 from fp8sync.bridge.formats import Region
-from fp8sync.bridge.interfaces import Engine, Source
+from fp8sync.bridge.interfaces import Engine, Source, recipe_of
 from fp8sync.bridge.layout import Layout
 from fp8sync.bridge.leader import Arrival, Failures, Leader, Outcome, Roster, Start, Tally
 from fp8sync.bridge.options import Options
@@ -60,9 +60,10 @@ class Bridge:
         if not isinstance(source, Source):
             raise InputError(f"{type(source).__name__} is not a source: wrap it in MegatronSource or TensorSource")
         self.source, self.options, self._progress = source, Options(**options), progress
+        recipe = recipe_of(source)
         self._pulse = Heartbeat(self._beat, self.options.timeout)
         self._board = Switchboard(self.options.timeout, self._pulse)
-        self._leader = Leader(self.options, self._board, source.power_of_two)
+        self._leader = Leader(self.options, self._board, recipe)
         try:
             for engine in [engines] if isinstance(engines, Engine | str) else engines:
                 self._leader.add(engine)  # type: ignore[arg-type]
@@ -70,7 +71,7 @@ class Bridge:
         except BaseException:
             self._board.close()
             raise
-        self._dispatch = Dispatch(self._team.rank, self.options, self._board, self._pulse, source.power_of_two)
+        self._dispatch = Dispatch(self._team.rank, self.options, self._board, self._pulse, recipe)
         self._layout: Layout | None = None
         self._manifest: tuple[list[Region], site.Site] | None = None
         self._busy, self._closed = threading.Lock(), threading.Event()

@@ -27,6 +27,7 @@ _INFINITY = {"bfloat16": (16, 0x7F80), "float16": (16, 0x7C00), "float32": (32, 
 _CHECKS = {
     ("data", E4M3): _lanes(8, 0x7F, 0x7E, True),
     **{("data", name): _lanes(n, (1 << n - 1) - 1, inf, True) for name, (n, inf) in _INFINITY.items()},
+    ("data", "float64"): _lanes(64, (1 << 63) - 1, 0x7FF << 52, True),
     **{("scale", name): _lanes(n, (1 << n - 1) - 1, inf - 1, False) for name, (n, inf) in _INFINITY.items()},
 }
 _CHECK_INDEX = {key: index for index, key in enumerate(_CHECKS, 1)}

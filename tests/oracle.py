@@ -18,8 +18,9 @@ def blocky(rows, cols, generator, low=-4, high=2):
     return (torch.randn(rows, cols, generator=generator) * 0.02 * spread(2.0**exponents, (rows, cols))).bfloat16()
 
 
-def quantize(weight, pow2=True):
-    """Transformer Engine's recipe, a block at a time."""
+def quantize(weight, pow2=True, compute_dtype=None):
+    """Transformer Engine's recipe, a block at a time, on what a forward pass sees: by default FP32 as BF16."""
+    weight = weight.to(compute_dtype or (torch.bfloat16 if weight.dtype == torch.float32 else weight.dtype))
     largest, values = torch.finfo(weight.dtype).max, weight.detach().float().cpu()
     data = torch.empty(values.shape, dtype=E4M3)
     scales = torch.empty(math.ceil(values.shape[0] / 128), math.ceil(values.shape[1] / 128))

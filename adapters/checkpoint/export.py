@@ -16,8 +16,8 @@ from fp8sync.adapters.models.quantization import fused_groups, quantization_conf
 from fp8sync.bridge import kernels
 from fp8sync.bridge.catalog import Catalog, build_catalog
 from fp8sync.bridge.errors import InputError
-from fp8sync.bridge.formats import FP8, Region, TensorSpec
-from fp8sync.bridge.interfaces import Pulse, Source
+from fp8sync.bridge.formats import FP8, Recipe, Region, TensorSpec
+from fp8sync.bridge.interfaces import Pulse, Source, recipe_of
 from fp8sync.bridge.layout import Held, Layout
 from fp8sync.bridge.manifests import assembled
 from fp8sync.bridge.messages import Piece
@@ -72,10 +72,10 @@ def export_checkpoint(
         try:
             team.agree(0, int, create, type(None), pulse)
             paths = [partial / name for name in blueprint.names]
-            _write(layout, catalog, team.rank, blueprint.held[: len(own)], paths, source.power_of_two, pulse)
+            _write(layout, catalog, team.rank, blueprint.held[: len(own)], paths, recipe_of(source), pulse)
             if original and extra and team.rank == 0:
                 theirs = build_catalog([[Region(spec, spec.box) for spec in original.specs]])
-                _write(original.layout(), theirs, 0, blueprint.held[len(own) :], paths, True, pulse)
+                _write(original.layout(), theirs, 0, blueprint.held[len(own) :], paths, Recipe(), pulse)
             team.agree(0, int, publish, type(None), pulse)
         except BaseException:
             if team.rank == 0:
@@ -101,7 +101,7 @@ def _lacking(theirs: Sequence[TensorSpec], own: Sequence[TensorSpec], config: di
 
 
 def _write(
-    layout: Layout, catalog: Catalog, rank: int, held: Sequence[Held], paths: list[Path], pow2: bool, pulse: Pulse
+    layout: Layout, catalog: Catalog, rank: int, held: Sequence[Held], paths: list[Path], recipe: Recipe, pulse: Pulse
 ) -> None:
     moves = plan(catalog, [part.region for part in held])
     moves.problems += [
@@ -111,7 +111,7 @@ def _write(
     ]
     moves.require_sound()
     own = [move for move in moves.moves if move.sender == rank]
-    route = Route([Piece(m.piece.spec.name, m.piece.box, m.way is not Way.EXACT) for m in own], layout, pow2)
+    route = Route([Piece(m.piece.spec.name, m.piece.box, m.way is not Way.EXACT) for m in own], layout, *recipe)
     route.prepare(layout, layout.locate(), verify=True, snapshot=False, pulse=pulse)
     tiles = Tiles([held[move.target].part(move.piece.box) for move in own], torch.device("cpu"))
     places = tiles.bind(np.arange(len(paths)) << _FILE_BITS).array

@@ -12,6 +12,9 @@ from fp8sync.bridge.kernels.blockwise import E4M3_MAX, EXPONENT_BITS
 
 _BLOCK, _E4M3_MAX, _EXPONENT_BITS = tl.constexpr(BLOCK), tl.constexpr(E4M3_MAX), tl.constexpr(EXPONENT_BITS)
 _INFINITY = tl.constexpr(float("inf"))
+# The columns of the table of jobs.
+_SOURCE, _SOURCE_STRIDE, _DATA, _DATA_STRIDE, _SCALES, _SCALES_STRIDE = map(tl.constexpr, range(6))
+_ROWS, _COLS, _NUMBER, _FIRST_BLOCK, _COLUMNS = map(tl.constexpr, range(6, 11))
 
 
 @triton.jit
@@ -26,16 +29,20 @@ def _pointers(address: tl.tensor, stride: tl.tensor, TYPE: tl.constexpr, ALIGNED
 def _quantize(
     jobs: tl.tensor,
     owners: tl.tensor,
+    infinite: tl.tensor,
     TYPE: tl.constexpr,
+    ROUNDED: tl.constexpr,
     LARGEST: tl.constexpr,
     POW2: tl.constexpr,
     ALIGNED: tl.constexpr,
     REVERSE: tl.constexpr,
 ) -> None:
-    job = jobs + tl.load(owners + tl.program_id(0)).to(tl.int64) * 9
-    source_stride, target_stride = tl.load(job + 1), tl.load(job + 3)
-    rows, cols = tl.load(job + 6).to(tl.int32), tl.load(job + 7).to(tl.int32)
-    block = tl.program_id(0) - tl.load(job + 8).to(tl.int32)
+    job = jobs + tl.load(owners + tl.program_id(0)).to(tl.int64) * _COLUMNS
+    source_stride = tl.load(job + _SOURCE_STRIDE)
+    target_stride = tl.load(job + _DATA_STRIDE)
+    rows = tl.load(job + _ROWS).to(tl.int32)
+    cols = tl.load(job + _COLS).to(tl.int32)
+    block = tl.program_id(0) - tl.load(job + _FIRST_BLOCK).to(tl.int32)
     down, along = block // tl.cdiv(cols, _BLOCK), block % tl.cdiv(cols, _BLOCK)
     top, left = down * _BLOCK, along * _BLOCK
     width = cols - left
@@ -43,14 +50,17 @@ def _quantize(
         width = tl.multiple_of(width, 16)
     inside = (tl.arange(0, _BLOCK) < rows - top)[:, None] & (tl.arange(0, _BLOCK) < width)[None, :]
 
-    source = tl.load(job) + top * source_stride + left * (TYPE.primitive_bitwidth // 8)
+    source = tl.load(job + _SOURCE) + top * source_stride + left * (TYPE.primitive_bitwidth // 8)
     floats = _pointers(source, source_stride, TYPE, ALIGNED)
-    data = _pointers(tl.load(job + 2) + top * target_stride + left, target_stride, tl.float8e4nv, ALIGNED)
-    scale_inv = (tl.load(job + 4) + down * tl.load(job + 5) + along * 4).to(tl.pointer_type(tl.float32))
+    data = _pointers(tl.load(job + _DATA) + top * target_stride + left, target_stride, tl.float8e4nv, ALIGNED)
+    scale_address = tl.load(job + _SCALES) + down * tl.load(job + _SCALES_STRIDE) + along * 4
+    scale_inv = scale_address.to(tl.pointer_type(tl.float32))
     if REVERSE:
         tl.store(floats, (tl.load(data, inside).to(tl.float32) * tl.load(scale_inv)).to(TYPE), inside)
     else:
         values = tl.load(floats, inside, 0.0).to(tl.float32)
+        if ROUNDED != TYPE:
+            values = values.to(ROUNDED).to(tl.float32)
         amax = tl.maximum(tl.max(tl.abs(values)), 0.0)  # both skip NaN
         scale = tl.div_rn(_E4M3_MAX, amax)
         scale = tl.where(scale == _INFINITY, LARGEST, scale)
@@ -59,12 +69,26 @@ def _quantize(
             scale = (scale.to(tl.int32, bitcast=True) & _EXPONENT_BITS).to(tl.float32, bitcast=True)
         tl.store(data, (values * scale).to(tl.float8e4nv), inside)
         tl.store(scale_inv, tl.div_rn(1.0, scale))
+        if amax == _INFINITY:
+            tl.store(infinite + tl.load(job + _NUMBER), 1)
 
 
-def launch(jobs: torch.Tensor, owners: torch.Tensor, dtype: str, pow2: bool, aligned: bool, reverse: bool) -> None:
-    """`jobs` has a row per matrix: address and stride of source, data and scales; rows; columns; first block.
+def launch(
+    jobs: torch.Tensor,
+    owners: torch.Tensor,
+    infinite: torch.Tensor,
+    dtype: str,
+    rounded: str,
+    pow2: bool,
+    aligned: bool,
+    reverse: bool,
+) -> None:
+    """Quantize the matrices in `jobs`, which are of type `dtype`, after rounding them to the type `rounded`.
 
-    `owners` names each block's job. `aligned` promises multiples of 16 for sources, data and columns.
+    `owners` names each block's job. A job that meets an infinity sets its flag in `infinite`.
+    `aligned` promises multiples of 16 for sources, data and columns.
     """
-    constants = getattr(tl, dtype), torch.finfo(DTYPES[dtype]).max, pow2, aligned, reverse
-    _quantize[(len(owners),)](jobs, owners, *constants, num_warps=4 if aligned else 16, enable_reflect_ftz=False)
+    types = getattr(tl, dtype), getattr(tl, rounded)
+    constants = *types, torch.finfo(DTYPES[rounded]).max, pow2, aligned, reverse
+    warps = 4 if aligned else 16
+    _quantize[(len(owners),)](jobs, owners, infinite, *constants, num_warps=warps, enable_reflect_ftz=False)

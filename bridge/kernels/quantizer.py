@@ -2,61 +2,120 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from fp8sync.bridge.formats import BLOCK
+from fp8sync.bridge.formats import BLOCK, DTYPES, blocks, forward_dtype
 from fp8sync.bridge.kernels import blockwise
 from fp8sync.bridge.layout import Held, Memory
 
 _CPU_ELEMENTS = 1 << 18  # quantized at a time, so that the passes over them stay in cache
 
 
-class Quantizer:
-    """Each job is a floating-point region that starts at a block's corner, and the FP8 region to fill from it."""
+class _Job(NamedTuple):
+    """One row of the GPU kernel's table. Addresses and strides are in bytes."""
 
-    def __init__(self, jobs: Sequence[tuple[Held, Held]], device: torch.device, pow2: bool) -> None:
-        self._jobs, self._device, self._pow2 = jobs, device, pow2
+    source: int
+    source_stride: int
+    data: int
+    data_stride: int
+    scales: int
+    scales_stride: int
+    rows: int
+    cols: int
+    number: int  # the job's index in the quantizer's list
+
+    @property
+    def aligned(self) -> bool:
+        """Whether the kernel can move 16 bytes at a time."""
+        return not any(n % 16 for n in (self.source, self.source_stride, self.data, self.data_stride, self.cols))
+
+
+class _Launch(NamedTuple):
+    table: torch.Tensor  # a `_Job` and the number of its first block, for each job
+    owners: torch.Tensor  # for each block, its row in the table
+    dtype: str
+    aligned: bool
+
+
+class Quantizer:
+    """Each job is a floating-point region that starts at a block's corner, and the FP8 region to fill from it.
+
+    Values are rounded to the trainer's compute type first; see `forward_dtype`.
+    """
+
+    def __init__(
+        self, jobs: Sequence[tuple[Held, Held]], device: torch.device, pow2: bool, compute_dtype: str | None = None
+    ) -> None:
+        self._jobs = jobs
+        self._device = device
+        self._pow2 = pow2
+        self._compute_dtype = compute_dtype
+        self._infinite = torch.zeros(len(jobs), dtype=torch.int32, device=device)  # a flag for each job
         self._addresses = np.zeros(0, np.int64)
-        self._launches: list[tuple[torch.Tensor, torch.Tensor, str, bool, bool]] = []
+        self._launches: list[_Launch] = []
+        # The kernel does not transpose.
+        fused = [device.type == "cuda" and source.transposed == target.transposed for source, target in jobs]
+        self._in_kernel = [number for number, is_fused in enumerate(fused) if is_fused]
+        self._in_torch = [number for number, is_fused in enumerate(fused) if not is_fused]
 
     def run(self, memory: Memory, pulse: Callable[[], None] = lambda: None, *, reverse: bool = False) -> None:
-        """With `reverse`, dequantize instead."""
-        if self._device.type != "cuda":
-            for source, target in self._jobs:
-                self._on_cpu(source, target, memory, reverse)
-                pulse()
-            return
+        """Quantize each job or, with `reverse`, dequantize it."""
+        self._infinite.zero_()
+        if self._in_kernel:
+            self._run_kernel(memory, reverse)
+        for number in self._in_torch:
+            self._run_in_torch(number, memory, reverse)
+            pulse()
+
+    def infinite(self) -> list[str]:
+        """The tensors in which the last run met an infinity. FP8 has none, so it became 448."""
+        return [self._jobs[number][0].spec.name for number in np.flatnonzero(self._infinite.cpu().numpy())]
+
+    def _run_in_torch(self, number: int, memory: Memory, reverse: bool) -> None:
+        source, target = self._jobs[number]
+        if source.transposed and target.transposed:  # blocks are square, so work along the rows in memory
+            values, data, scales = (view.T for view in source.views(memory.buffers) + target.views(memory.buffers))
+        else:
+            values, data, scales = source.views(memory.buffers) + target.views(memory.buffers)
+        dtype = DTYPES[forward_dtype(source.spec.format.dtype, self._compute_dtype)]
+        step = max(1, _CPU_ELEMENTS // (BLOCK * values.shape[1])) if values.is_cpu else len(scales)
+        bands = zip(values.split(step * BLOCK), data.split(step * BLOCK), scales.split(step), strict=True)
+        for band, band_data, band_scales in bands:
+            if reverse:
+                band[:] = blockwise.dequantize(band_data, band_scales)
+                continue
+            rounded = band.to(dtype)
+            band_data[:], band_scales[:] = blockwise.quantize(rounded, self._pow2)
+            if (band_scales == 1).any():  # the scale of a block that holds an infinity
+                self._infinite[number] |= rounded.isinf().any()
+
+    def _run_kernel(self, memory: Memory, reverse: bool) -> None:
         from fp8sync.bridge.kernels import gpu_quantize
 
         if not np.array_equal(self._addresses, memory.addresses):
             self._addresses = memory.addresses
-            self._bind(memory.addresses.tolist())
-        for arguments in self._launches:
-            gpu_quantize.launch(*arguments, reverse)
+            self._launches = self._plan_launches(memory.addresses.tolist())
+        for table, owners, dtype, aligned in self._launches:
+            rounded = forward_dtype(dtype, self._compute_dtype)
+            gpu_quantize.launch(table, owners, self._infinite, dtype, rounded, self._pow2, aligned, reverse)
 
-    def _on_cpu(self, source: Held, target: Held, memory: Memory, reverse: bool) -> None:
-        values, data, scales = (plane.view(memory.buffers) for plane in source.planes() + target.planes())
-        bands = max(1, _CPU_ELEMENTS // (BLOCK * source.box.cols))
-        parts = values.split(bands * BLOCK), data.split(bands * BLOCK), scales.split(bands)
-        for part, part_data, part_scales in zip(*parts, strict=True):
-            if reverse:
-                part[:] = blockwise.dequantize(part_data, part_scales)
-            else:
-                part_data[:], part_scales[:] = blockwise.quantize(part, self._pow2)
-
-    def _bind(self, addresses: list[int]) -> None:
-        groups = defaultdict(list)
-        for source, target in self._jobs:
-            places = [plane.place for plane in source.planes() + target.planes()]
-            row = [n for place in places for n in (addresses[place.buffer] + place.offset, place.stride)]
-            aligned = not any(n % 16 for n in (*row[:4], source.box.cols))
-            groups[source.spec.format.dtype, aligned].append([*row, source.box.rows, source.box.cols])
-        self._launches = []
-        for (dtype, aligned), rows in groups.items():
-            jobs = np.array(rows, np.int64)
-            counts = -(-jobs[:, 6] // BLOCK) * -(-jobs[:, 7] // BLOCK)
-            table = torch.from_numpy(np.column_stack([jobs, np.cumsum(counts) - counts]))
+    def _plan_launches(self, addresses: list[int]) -> list[_Launch]:
+        """One launch for each type and alignment."""
+        groups: dict[tuple[str, bool], list[_Job]] = defaultdict(list)
+        for number in self._in_kernel:
+            source, target = self._jobs[number]
+            planes = source.planes() + target.planes()
+            places = [n for (place, *_) in planes for n in (addresses[place.buffer] + place.offset, place.stride)]
+            job = _Job._make([*places, planes[0].rows, planes[0].cols, number])
+            groups[source.spec.format.dtype, job.aligned].append(job)
+        launches = []
+        for (dtype, aligned), jobs in groups.items():
+            counts = np.array([blocks(job.rows) * blocks(job.cols) for job in jobs])
+            first_blocks = np.cumsum(counts) - counts
+            table = torch.from_numpy(np.column_stack([np.array(jobs, np.int64), first_blocks]))
             owners = torch.from_numpy(np.repeat(np.arange(len(jobs), dtype=np.int32), counts))
-            self._launches.append((table.to(self._device), owners.to(self._device), dtype, self._pow2, aligned))
+            launches.append(_Launch(table.to(self._device), owners.to(self._device), dtype, aligned))
+        return launches
