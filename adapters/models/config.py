@@ -8,15 +8,12 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from fp8sync.adapters.models.fusion import FUSED_INTO
 from fp8sync.adapters.pairing import unsupported
 from fp8sync.bridge.errors import InputError
 from fp8sync.bridge.formats import BLOCK
 
 _IGNORE_KEYS = ("ignored_layers", "modules_to_not_convert", "ignore")
-_FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
-_FUSED["fused_qkv_a_proj"] = ("q_a_proj", "kv_a_proj_with_mqa")
-FUSED_INTO = {part: fused for fused, parts in _FUSED.items() for part in parts}
-"""The linear layers that Megatron or vLLM joins into one parameter."""
 
 
 def read_json(path: Path) -> dict[str, Any]:

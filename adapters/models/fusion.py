@@ -1,0 +1,86 @@
+"""Which matrices the engine joins into one parameter, and what vLLM calls the result."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+
+from fp8sync.bridge.errors import InputError
+from fp8sync.bridge.formats import TensorSpec
+
+Group = dict[str, TensorSpec]
+"""The matrices of one parameter, by module name."""
+
+FUSED = {
+    "qkv_proj": ("q_proj", "k_proj", "v_proj"),
+    "gate_up_proj": ("gate_proj", "up_proj"),
+    "w13": ("w1", "w3"),
+    "fused_qkv_a_proj": ("q_a_proj", "kv_a_proj_with_mqa"),
+    "fused_wqa_wkv": ("wq_a", "wkv"),
+    "in_proj_qkvz": ("in_proj_qkv", "in_proj_z"),
+}
+"""Each fused layer's parts, in the order of its rows."""
+FUSED_INTO = {part: fused for fused, parts in FUSED.items() for part in parts}
+
+# Linear attention joins more than q, k and v. Such a layer is known by having all of the parts.
+_LINEAR_ATTENTION = {
+    "in_proj_qkvbfg_a": ("q_proj", "k_proj", "v_proj", "b_proj", "f_a_proj", "g_a_proj"),
+    "in_proj_qkvz": ("q_proj", "k_proj", "v_proj", "g_proj", "a_proj", "b_proj"),
+}
+_EMBEDDING = re.compile(r"(embed(?!\w*proj)\w*|(^|\.)w[tp]e)$")
+_EXPERT = re.compile(r"(.*)\.experts\.(\d+\.\w+|(gate_up|gate|up|down)_proj)")
+_STACK_BESIDE_ROUTER = re.compile(r"(.*)\.((gate|up|down)_proj|(in|out)put_linear)")
+
+
+def module_of(spec: TensorSpec) -> str:
+    return spec.name.removesuffix(".weight")
+
+
+def experts_of(spec: TensorSpec) -> str | None:
+    """The set of routed experts that this matrix, or stack of matrices, belongs to."""
+    match = _EXPERT.fullmatch(module_of(spec))
+    if not match and len(spec.shape) == 3:
+        match = _STACK_BESIDE_ROUTER.fullmatch(module_of(spec))
+    return f"{match[1]}.experts" if match and len(spec.shape) > 1 else None
+
+
+def is_embedding(spec: TensorSpec) -> bool:
+    return bool(_EMBEDDING.search(module_of(spec)))
+
+
+def groups_by_name(specs: Iterable[TensorSpec]) -> dict[str, Group]:
+    """The matrices of linear layers and experts, under the name of the layer that they are joined into."""
+    matrices = [spec for spec in specs if len(spec.shape) > 1 and not is_embedding(spec)]
+    modules = {module_of(spec) for spec in matrices}
+    groups: dict[str, Group] = defaultdict(dict)
+    for spec in matrices:
+        module = module_of(spec)
+        if experts := experts_of(spec):
+            groups[experts][module] = spec
+        elif spec.name.endswith(".weight"):
+            groups[_fused_name(module, modules)][module] = spec
+    return dict(groups)
+
+
+def fused_groups(specs: Iterable[TensorSpec]) -> list[Group]:
+    """The matrices of linear layers by module name, grouped as the two sides join them into single parameters."""
+    return list(groups_by_name(specs).values())
+
+
+def _fused_name(module: str, modules: set[str]) -> str:
+    last = module.rpartition(".")[2]
+    prefix = module.removesuffix(last)
+    for fused, parts in _LINEAR_ATTENTION.items():
+        if last in parts and all(prefix + part in modules for part in parts):
+            return prefix + fused
+    return prefix + FUSED_INTO.get(last, last)
+
+
+def require_agreement(group: Group) -> None:
+    """Raises if only some of the group's matrices are FP8."""
+    quantized = [module for module, spec in group.items() if spec.format.block]
+    plain = [module for module, spec in group.items() if not spec.format.block]
+    if quantized and plain:
+        raise InputError(
+            f"{quantized[0]} is FP8 and {plain[0]} is not, but they are fused into one parameter: "
+            "quantize both, or put both on the ignore list"
+        )

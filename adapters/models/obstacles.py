@@ -1,0 +1,109 @@
+"""Why a layer cannot be served in block FP8: for what it is, or for its shape.
+
+Only names and shapes are known here, so these rules are a table. tests/stack holds it against vLLM's own models.
+"""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from fp8sync.adapters.models.fusion import FUSED, Group, experts_of, module_of
+from fp8sync.bridge.formats import BLOCK, TensorSpec
+
+ROUTER = re.compile(r"(^|\.)(gate|(\w+_)?router|shared_expert_gate)(\.|$)")
+TOWER = re.compile(r"visual|vision|audio|projector|(^|\.)(connector|aligner|mlp1|resampler\w*|merger)\.")
+HEAD = re.compile(r"(^|\.)(lm_head|embed_out|shared_head\.head)$|^(head|output|score|classifier|decoder)$")
+
+_NEVER_QUANTIZED = re.compile(
+    "|".join(
+        (
+            ROUTER.pattern,
+            TOWER.pattern,
+            HEAD.pattern,
+            r"embed|^lm_head\.",
+            r"eh_proj$|^mtp\.fc$",  # the input of multi-token prediction
+            r"in_proj_(ba|a|b)$|\.(f_b|g_b|x|dt)_proj$",  # the gates of linear attention and of state-space layers
+            r"indexer\.(wk|weights_proj)$|\.compressor\.",  # sparse attention
+        )
+    )
+)
+# The loaders cut or reorder these by sizes that their shapes do not tell, such as the size of a head.
+_PACKED = re.compile(r"(^|\.)(query_key_value|wqkv|in_proj)$")
+_STACKED_QKV = ("qkv_proj", "c_attn", "Wqkv", "W_pack", "in_proj_qkv")
+_STACKED_GATE_AND_UP = ("gate_up_proj", "input_linear")
+_ATTENTION_OUTPUTS = ("o_proj", "c_proj", "out_proj", "Wo")
+_LAST_PARTS = tuple(parts[-1] for parts in FUSED.values())
+_ROW_MULTIPLE = 16  # of a matrix whose last block is ragged
+
+
+def unquantized_by_kind(specs: Sequence[TensorSpec]) -> dict[str, str]:
+    """The modules that stay unquantized whatever their sizes, each with the reason."""
+    rules = [(_NEVER_QUANTIZED, "vLLM keeps this layer unquantized"), *_model_rules(specs)]
+    reasons = {}
+    for spec in specs:
+        module = module_of(spec)
+        if len(spec.shape) < 2:
+            continue
+        if reason := next((reason for pattern, reason in rules if pattern.search(module)), None):
+            reasons[module] = reason
+        elif len(spec.shape) > 2 and not experts_of(spec):
+            reasons[module] = "vLLM keeps convolutions unquantized"
+        elif _PACKED.search(module) and not spec.format.block:
+            reasons[module] = "its parts may end inside a block"
+    return reasons
+
+
+def _model_rules(specs: Sequence[TensorSpec]) -> list[tuple[re.Pattern[str], str]]:
+    """The rules for models that share their layers' names with others, each known by a tensor of its own."""
+    rules = []
+    if any(spec.name.endswith("experts.gate_up_proj_bias") for spec in specs):  # GPT-OSS
+        rules.append((re.compile(r"\.experts\."), "vLLM's loader drops the scales of these experts"))
+    if any(spec.name.endswith(".hc_attn_fn") for spec in specs):  # GLM-5.3-Flash
+        rules.append((re.compile(r"\.self_attn\."), "vLLM runs this model's attention in BF16"))
+    if any(spec.name.endswith("c_attn.weight") and spec.shape[-1] == 3 * spec.shape[0] for spec in specs):  # GPT-2
+        rules.append((re.compile(r"\.(c_attn|c_fc|c_proj)$"), "it is stored transposed, and its scales would not be"))
+    return rules
+
+
+def obstacle(group: Group, neighbours: Mapping[str, TensorSpec] | None = None) -> str | None:
+    """Why vLLM cannot run these layers in block FP8 even on one rank. `neighbours` are the model's, by module."""
+    for module, spec in group.items():
+        rows, cols = spec.shape[-2:]
+        if _NEVER_QUANTIZED.search(module):
+            return "vLLM keeps this layer unquantized"
+        if cols % BLOCK:
+            return f"vLLM's block-FP8 kernels need inputs in multiples of {BLOCK}, and {module} has {cols}"
+        ends_parameter = len(group) == 1 or module.endswith(_LAST_PARTS)
+        may_be_ragged = ends_parameter and not experts_of(spec)
+        if rows % (_ROW_MULTIPLE if may_be_ragged else BLOCK):
+            return f"vLLM needs the {rows} rows of {module} to be a multiple of {BLOCK}"
+        parts = row_parts(spec, neighbours or {})
+        if len(parts) > 1 and any(part % BLOCK for part in parts):
+            return f"the parts of {module} have {' + '.join(map(str, parts))} rows, and so end inside a block"
+    return None
+
+
+def row_parts(spec: TensorSpec, neighbours: Mapping[str, TensorSpec]) -> tuple[int, ...]:
+    """The heights of the projections that the checkpoint stacks in this one matrix."""
+    parent, _, last = module_of(spec).rpartition(".")
+    rows = spec.shape[-2]
+    if len(spec.shape) == 2 and last in _STACKED_GATE_AND_UP:
+        return rows // 2, rows // 2
+    if last in _STACKED_QKV:
+        for name in _ATTENTION_OUTPUTS:
+            if (output := neighbours.get(f"{parent}.{name}")) and output.shape[-1] < rows:
+                wide = output.shape[-1]  # one part is as wide as the layer's output; the other two are alike
+                narrow = (rows - wide) // 2
+                return (narrow, narrow, wide) if last == "in_proj_qkv" else (wide, narrow, narrow)
+    return (rows,)
+
+
+def obstacles(specs: Sequence[TensorSpec], groups: Mapping[str, Group]) -> dict[str, str]:
+    """For each of the model's `groups` that vLLM cannot serve in block FP8, the reason."""
+    by_kind = unquantized_by_kind(specs)
+    neighbours = {module_of(spec): spec for spec in specs}
+    reasons = {}
+    for name, group in groups.items():
+        reason = next((by_kind[module] for module in group if module in by_kind), None)
+        if reason := reason or obstacle(group, neighbours):
+            reasons[name] = reason
+    return reasons
