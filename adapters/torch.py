@@ -1,119 +1,223 @@
 """A plain torch, transformers or FSDP2 model as a source."""
 
-import re
+import bisect
+import itertools
+import math
+import os
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch.distributed import tensor as dtensor
+from torch.distributed.tensor import DTensor
 
 from fp8sync.adapters.checkpoint.reader import side_files
-from fp8sync.adapters.pairing import Stored, pair
+from fp8sync.adapters.moves import Move
+from fp8sync.adapters.state import check_readable, first_holders, local_part, read_state
 from fp8sync.adapters.tensors import is_rowwise, place_of
+from fp8sync.adapters.transformers import config_json, describe, saved_keys
+from fp8sync.adapters.wrappers import body_of, compute_dtype_of, unwrap
 from fp8sync.bridge.errors import InputError
-from fp8sync.bridge.formats import BLOCK, Box, TensorSpec, dtype_name, matrix
-from fp8sync.bridge.interfaces import Source
-from fp8sync.bridge.layout import Held, Layout
-
-_STACKED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj")
+from fp8sync.bridge.formats import ALIGNED, BLOCK, Box, TensorSpec, matrix
+from fp8sync.bridge.interfaces import Source, recipe_of
+from fp8sync.bridge.layout import Held, Layout, Place
 
 
 class ModuleSource(Source):
-    """The parameters and persistent buffers of `model`, under their `state_dict` names.
+    """The parameters and persistent buffers of `model`, read from live memory.
 
-    With FSDP2 or tensor parallelism each rank sends its own DTensor shards. Tied weights go once, and experts
-    that transformers stacks go under the per-expert names of a checkpoint. `group` defaults to all ranks if the
-    model has DTensors; pass it for DDP.
+    A transformers model goes under the names and layouts of its checkpoints, any other under its `state_dict` names.
+    Wrappers leave no trace in the names, and tied weights go once. With FSDP2 or tensor parallelism each rank sends
+    its own DTensor shards. `group` defaults to all ranks if the model has DTensors; pass it for DDP.
+    `compute_dtype` defaults to what FSDP2, DeepSpeed or accelerate was told.
     """
 
     def __init__(
-        self, model: torch.nn.Module, *, group: "dist.ProcessGroup | None" = None, power_of_two: bool = True
+        self,
+        model: torch.nn.Module,
+        *,
+        group: "dist.ProcessGroup | None" = None,
+        power_of_two: bool = True,
+        compute_dtype: torch.dtype | None = None,
     ) -> None:
-        self.model = model.module if isinstance(model, torch.nn.parallel.DistributedDataParallel) else model
+        self.model = unwrap(model)
         self.power_of_two = power_of_two
-        self._signature: object = None
-        self.layout()
-        sharded = any(isinstance(tensor, dtensor.DTensor) for tensor in self._state().values())
-        self.group = dist.group.WORLD if group is None and sharded else group
-
-    def _state(self) -> dict[str, torch.Tensor]:
-        """FSDP2 puts its shards back for `state_dict`, whatever the last forward pass left gathered."""
-        state: dict[int, tuple[str, torch.Tensor]] = {}
-        for name, tensor in self.model.state_dict(keep_vars=True).items():
-            if isinstance(tensor, torch.Tensor) and not name.endswith("_extra_state"):
-                state.setdefault(id(tensor), (name.replace("_orig_mod.", ""), tensor))
-        return dict(state.values())
+        state = read_state(model)
+        self._wrapped = model
+        self._offer = _Offer(model, state)
+        is_sharded = any(isinstance(tensor, DTensor) for tensor in state.values())
+        self.group = dist.group.WORLD if group is None and is_sharded else group
+        self.compute_dtype = compute_dtype_of(model) if compute_dtype is None else compute_dtype
+        recipe_of(self)  # refuses a type that is none to compute in
+        self._side_files: dict[str, bytes] = {}
+        self._side_stamp: object = None
 
     def layout(self) -> Layout:
-        state = self._state()
-        with torch.no_grad():
-            local = {name: _local(name, tensor) for name, tensor in state.items()}
-        self._buffers = list(local.values())
-        signature = [(name, t.shape, t.stride(), t.dtype, t.device) for name, t in local.items()]
-        if signature != self._signature:
-            self._layout, self._signature = self._describe(state, local), signature
-        return self._layout
-
-    def _describe(self, state: Mapping[str, torch.Tensor], local: Mapping[str, torch.Tensor]) -> Layout:
-        if not state:
-            raise InputError("the model has no parameters")
-        places = {name: place_of(tensor, index) for index, (name, tensor) in enumerate(local.items())}
-        hidden = getattr(getattr(self.model, "config", None), "hidden_size", None)
-        held: list[Held] = []
-        for spec in pair({name: Stored(tuple(t.shape), dtype_name(t.dtype)) for name, t in state.items()}):
-            box = _box(spec, state[spec.name], local[spec.name])
-            if spec.format.block and box != spec.box:
-                raise InputError(f"{spec.name} is FP8 and sharded: only unquantized DTensors are supported")
-            scale = places[spec.name + spec.scale_suffix] if spec.format.block else None
-            held += _unstack(Held(spec, box, places[spec.name], scale), hidden)
-        return Layout(held, self._take_buffers, self._buffers[0].device)
-
-    def _take_buffers(self) -> list[torch.Tensor]:
-        """Hands them over, so that none stays alive here when the trainer frees it."""
-        if not self._buffers:
-            self.layout()
-        buffers, self._buffers = self._buffers, []
-        return buffers
+        state = read_state(self._wrapped)
+        if _forms(state) != self._offer.forms:
+            self._offer = _Offer(self._wrapped, state)
+        return self._offer.layout
 
     def files(self) -> Mapping[str, bytes]:
-        config = getattr(self.model, "config", None)
-        if config is None or not hasattr(config, "to_json_string"):
+        config = config_json(self.model)
+        if config is None:
             return {}
-        return {**side_files(config.name_or_path), "config.json": config.to_json_string().encode()}
+        folder = getattr(body_of(self.model).config, "name_or_path", None)
+        stamp = _stamp(folder)
+        if stamp != self._side_stamp:  # a tokenizer is megabytes long
+            self._side_files = side_files(folder)
+            self._side_stamp = stamp
+        return {**self._side_files, "config.json": config}
 
 
-def _local(name: str, tensor: torch.Tensor) -> torch.Tensor:
-    local = tensor.to_local() if isinstance(tensor, dtensor.DTensor) else tensor
-    if type(local) not in (torch.Tensor, torch.nn.Parameter):
-        raise InputError(f"{name} is a {type(local).__name__}, whose storage fp8sync cannot read")
-    return local.detach() if is_rowwise(local) else local.detach().contiguous()
+def _stamp(folder: str | None) -> object:
+    """Something that changes when a file in `folder` does."""
+    if not folder or not os.path.isdir(folder):
+        return None
+    with os.scandir(folder) as entries:
+        files = {entry.path: entry.stat() for entry in entries if entry.is_file()}
+    return {path: (status.st_size, status.st_mtime_ns) for path, status in files.items()}
 
 
-def _box(spec: TensorSpec, tensor: torch.Tensor, local: torch.Tensor) -> Box:
-    if not isinstance(tensor, dtensor.DTensor):
-        return spec.box
-    if not all(type(p) in (dtensor.Shard, dtensor.Replicate) for p in tensor.placements):
-        raise InputError(f"{spec.name} is placed as {tensor.placements}; only Shard and Replicate are supported")
-    (chunk,) = tensor.__create_chunk_list__()
-    if tuple(local.shape[1:-1]) != spec.shape[1:-1]:
-        raise InputError(f"{spec.name} is sharded along a middle dimension")
-    size = matrix(tuple(local.shape))
-    top = chunk.offsets[0] * (spec.box.rows // spec.shape[0]) if len(spec.shape) > 1 else 0
-    left = chunk.offsets[-1] if spec.shape else 0
-    return Box(top, left, top + size.rows, left + size.cols)
+def _forms(state: Mapping[str, torch.Tensor]) -> list[tuple[object, ...]]:
+    """All that a layout depends on: everything about the tensors but their values and addresses."""
+    forms: list[tuple[object, ...]] = []
+    for (key, tensor), holder in zip(state.items(), first_holders(state), strict=True):
+        local = local_part(key, tensor)
+        sharding = (tensor.shape, tensor.placements) if isinstance(tensor, DTensor) else None
+        forms.append((key, holder, sharding, local.shape, local.stride(), local.dtype, local.device))
+    return forms
 
 
-def _unstack(held: Held, hidden: int | None) -> Iterator[Held]:
-    """`experts.gate_up_proj` [experts, 2 * width, hidden] as each expert's `gate_proj` and `up_proj`, and so on."""
-    match, shape = _STACKED.fullmatch(held.spec.name), held.spec.shape
-    if match is None or len(shape) != 3 or shape[2 if match[2] == "gate_up" else 1] != hidden:
-        yield held
-        return
-    kinds = match[2].split("_")
-    rows = shape[1] // len(kinds)
-    for index in range(shape[0] * len(kinds)):
-        if box := held.box.overlap(Box(index * rows, 0, (index + 1) * rows, shape[2])):
-            name = f"{match[1]}.{index // len(kinds)}.{kinds[index % len(kinds)]}_proj.weight"
-            spec, top = TensorSpec(name, (rows, shape[2]), held.spec.format), index * rows
-            part, own = held.part(box), Box(box.top - top, box.left, box.bottom - top, box.right)
-            yield Held(spec, own, part.data, part.scale, (-top % BLOCK if spec.format.block else 0, 0))
+class _Patch(NamedTuple):
+    """A rectangle of one of the model's tensors that this rank holds."""
+
+    box: Box
+    place: Place
+
+
+class _Offer:
+    """A layout of the model, good for as long as its `forms` hold. It keeps no tensor, so the trainer can free any."""
+
+    def __init__(self, model: torch.nn.Module, state: Mapping[str, torch.Tensor]) -> None:
+        self._model = model
+        self._keys = saved_keys(model, state)
+        tensors = {name: state[key] for name, key in self._keys.items()}
+        check_readable(model, tensors)
+        if not tensors:
+            raise InputError("the model has no parameters")
+        self.forms = _forms(state)
+        self._saved = describe(model, tensors)
+        self._computed = [spec for spec in self._saved.specs if spec.name not in self._saved.moves]
+        self._refuse_shards(tensors)
+        device = next(iter(tensors.values())).device
+        self.layout = Layout(list(self._held(tensors)), self._buffers, device)
+
+    def _refuse_shards(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        for name in self._saved.operands:
+            if _is_cut(tensors[name]):
+                raise InputError(
+                    f"{name} is sharded, and transformers rearranges it in a way that needs all of it when it saves: "
+                    "leave it unsharded"
+                )
+        for name, spec in self._saved.own_specs.items():
+            if spec.format.block and (_is_cut(tensors[name]) or _is_cut(tensors[name + spec.scale_suffix])):
+                raise InputError(f"{name} is FP8 and sharded: only unquantized DTensors are supported")
+
+    def _held(self, tensors: Mapping[str, torch.Tensor]) -> Iterator[Held]:
+        """The buffers are the model's tensors in order, and then the computed ones."""
+        patches = {name: _patches(name, tensor, buffer) for buffer, (name, tensor) in enumerate(tensors.items())}
+        computed_buffers = itertools.count(len(tensors))
+        for spec in self._saved.specs:
+            if spec.name not in self._saved.moves:
+                yield Held(spec, spec.box, Place(next(computed_buffers), 0, spec.box.cols * spec.format.itemsize))
+            for move in self._saved.moves.get(spec.name, ()):
+                source = self._saved.own_specs[move.source]
+                scale = patches[move.source + source.scale_suffix][0].place if source.format.block else None
+                for patch in _touching(patches[move.source], move.box):
+                    if held := _moved(Held(source, patch.box, patch.place, scale), move, spec):
+                        yield held
+
+    def _buffers(self) -> list[torch.Tensor]:
+        state = read_state(self._model)
+        for now, planned in itertools.zip_longest(_forms(state), self.forms):
+            if now != planned:
+                key = (planned or now)[0]
+                raise InputError(f"{key} has changed its shape, strides, type, device or ties since the plan was made")
+        local = {name: local_part(key, state[key]).detach() for name, key in self._keys.items()}
+        buffers = [tensor if is_rowwise(tensor) else _copied(name, tensor) for name, tensor in local.items()]
+        if self._computed:
+            converted = self._saved.convert({name: _copied(name, local[name]) for name in self._saved.operands})
+            buffers += [_as_planned(converted.get(spec.name), spec) for spec in self._computed]
+        return buffers
+
+
+def _copied(name: str, tensor: torch.Tensor) -> torch.Tensor:
+    """`tensor`, made contiguous. torch would crash on reading storage that is gone."""
+    if tensor.numel() and not tensor.untyped_storage().nbytes():
+        raise InputError(f"the storage of {name} has been freed: load the weights back before syncing")
+    return tensor.contiguous()
+
+
+def _as_planned(tensor: torch.Tensor | None, spec: TensorSpec) -> torch.Tensor:
+    if tensor is None or tuple(tensor.shape) != spec.shape:
+        raise InputError(f"transformers did not compute {spec.name} as {list(spec.shape)}, as it did for the plan")
+    return tensor.contiguous()
+
+
+def _is_cut(tensor: torch.Tensor) -> bool:
+    """Whether any rank holds less than all of `tensor`, so that every rank gives the same answer."""
+    if not isinstance(tensor, DTensor):
+        return False
+    return any(each.is_shard() and tensor.device_mesh.size(axis) > 1 for axis, each in enumerate(tensor.placements))
+
+
+def _patches(name: str, tensor: torch.Tensor, buffer: int) -> list[_Patch]:
+    """What this rank holds of `tensor`, from the top down."""
+    local = local_part(name, tensor)
+    place = place_of(local, buffer)
+    if not _is_cut(tensor):
+        return [_Patch(matrix(tuple(local.shape)), place)]
+    if not local.numel():
+        return []
+    (chunk,) = tensor.__create_chunk_list__()  # type: ignore[attr-defined]
+    if tuple(chunk.sizes) != tuple(local.shape):
+        raise InputError(f"this rank's shard of {name} is {list(local.shape)}, where {list(chunk.sizes)} is due")
+    # Leaving the columns aside: the rows are adjacent from the last dimension that is cut onwards.
+    whole = (1, *tensor.shape[:-1])
+    sizes = (1, *local.shape[:-1])
+    starts = (0, *chunk.offsets[:-1])
+    last_cut = max((axis for axis in range(len(whole)) if sizes[axis] != whole[axis]), default=0)
+    rows = math.prod(sizes[last_cut:])
+    strides = [math.prod(whole[axis + 1 :]) for axis in range(len(whole))]
+    first = sum(start * stride for start, stride in zip(starts, strides, strict=True))
+    left = chunk.offsets[-1]
+    patches = []
+    for number, index in enumerate(itertools.product(*map(range, sizes[:last_cut]))):
+        top = first + sum(step * stride for step, stride in zip(index, strides, strict=False))
+        box = Box(top, left, top + rows, left + local.shape[-1])
+        patches.append(_Patch(box, place._replace(offset=number * rows * place.stride)))
+    return patches
+
+
+def _touching(patches: list[_Patch], box: Box) -> list[_Patch]:
+    """Those of `patches` that may share rows with `box`."""
+    start = bisect.bisect_left(patches, box.top, key=lambda patch: patch.box.bottom)
+    stop = bisect.bisect_right(patches, box.bottom, key=lambda patch: patch.box.top)
+    return patches[start:stop]
+
+
+def _moved(own: Held, move: Move, spec: TensorSpec) -> Held | None:
+    """The part of `own` that `move` takes, as a region of the saved tensor `spec` in the same memory."""
+    if not math.prod(spec.shape):
+        return Held(spec, spec.box, own.data, own.scale)
+    box = own.box.overlap(move.box)
+    if box is None:
+        return None
+    part = own.part(box)
+    landing = move.landing(box)
+    grid = ALIGNED
+    if spec.format.block:  # the blocks' boundaries move along with the data
+        origin = box.transposed() if move.transposed else box
+        grid = (landing.top - origin.top) % BLOCK, (landing.left - origin.left) % BLOCK
+    return Held(spec, landing, part.data, part.scale, grid, move.transposed)

@@ -1,8 +1,10 @@
 """A tiny transformers model of any architecture, with random weights: its default config, shrunk."""
 
 import copy
+from pathlib import Path
 
 import torch
+from safetensors.torch import load_file, save_file
 
 from tests import oracle
 
@@ -147,6 +149,8 @@ def write(folder, model_type, seed=0, **changes):
     model = build(tiny_config(model_type, **changes))
     randomize(model, seed)
     model.save_pretrained(folder)
+    if model_type == "qwen3_vl_moe":
+        _transpose_experts(Path(folder, "model.safetensors"))
     return model
 
 
@@ -171,6 +175,16 @@ def randomize(model, seed):
             tensor.copy_(oracle.blocky(tensor.numel() // columns, columns, generator).view(tensor.shape))
         else:  # multiples of 1/64 stay exact when a zero-centred norm loses or gains 1
             tensor.copy_(1 + torch.randint(-8, 9, tensor.shape, generator=generator) / 64)
+
+
+def _transpose_experts(path):
+    """As published checkpoints have them. transformers loads them either way, but saves a way that vLLM cannot load."""
+    tensors = load_file(path)
+    for name, tensor in tensors.items():
+        if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
+            tensors[name] = tensor.transpose(1, 2).contiguous()
+    path.unlink()  # the other tensors are mapped from it
+    save_file(tensors, path, {"format": "pt"})
 
 
 def _public(config):

@@ -1,0 +1,169 @@
+"""What transformers would save of a model: its tensors' names and layouts, by its own rules, and its config.
+
+Any other model is saved as it is, and transformers need not be installed.
+"""
+
+import copy
+import importlib.util
+import json
+from collections.abc import Mapping
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn import Module
+
+from fp8sync.adapters.moves import Conversion, Move, learn
+from fp8sync.adapters.pairing import Stored, pair
+from fp8sync.adapters.state import keys_by_name, read_state
+from fp8sync.adapters.wrappers import body_of, lineage, own_name, unwrap
+from fp8sync.bridge.errors import InputError
+from fp8sync.bridge.formats import Format, TensorSpec, dtype_name
+
+_READABLE_QUANTIZERS = ("fp8", "compressed-tensors")  # `pair` then checks each tensor's format
+
+
+class Saved(NamedTuple):
+    """A model's tensors as a checkpoint has them. Moves and operands name tensors as the model does."""
+
+    specs: list[TensorSpec]
+    moves: dict[str, list[Move]]  # a spec that is not here must be computed, by `convert` from `operands`
+    operands: list[str]
+    convert: Conversion
+    own_specs: dict[str, TensorSpec]
+
+
+def saved_specs(model: Module) -> list[TensorSpec]:
+    """The tensors that `save_pretrained` would write, tied weights once. The model may be on the meta device."""
+    state = read_state(model)
+    return describe(model, {name: state[key] for name, key in saved_keys(model, state).items()}).specs
+
+
+def saved_keys(model: Module, state: Mapping[str, torch.Tensor]) -> dict[str, str]:
+    """The `state_dict` key of each tensor that is saved, by the model's own name for it."""
+    body = body_of(model)
+    keys = keys_by_name(model, state, copies=getattr(body, "all_tied_weights_keys", None) or ())
+    unsaved = getattr(body, "_keys_to_ignore_on_save", None) or ()
+    return {name: key for name, key in keys.items() if name not in unsaved}
+
+
+def describe(model: Module, tensors: Mapping[str, torch.Tensor]) -> Saved:
+    """How `tensors`, which are the model's under its own names, are saved. Their values are not read."""
+    _refuse_quantizer(body_of(model))
+    stored = {name: Stored(tuple(tensor.shape), dtype_name(tensor.dtype)) for name, tensor in tensors.items()}
+    own_specs = {spec.name: spec for spec in pair(stored)}
+    convert = _conversion(model)
+    # Scales stay out of it: their places follow from those of the data.
+    learned = learn(convert, {name: tensors[name] for name in own_specs})
+    for name in learned.operands:
+        if own_specs[name].format.block:
+            raise InputError(f"{name} is FP8, and transformers rearranges it across its blocks when it saves")
+    specs = []
+    moves = {}
+    for name, result in learned.results.items():
+        if result.moves is not None:
+            moves[name] = result.moves
+        if not result.moves:
+            specs.append(TensorSpec(name, result.shape, Format(dtype_name(result.dtype))))
+            continue
+        first, *others = (own_specs[move.source] for move in result.moves)
+        if any(other.format != first.format for other in others):
+            raise InputError(f"{name} is joined from tensors of different formats")
+        specs.append(TensorSpec(name, result.shape, first.format, first.scale_suffix))
+    return Saved(specs, moves, learned.operands, convert, own_specs)
+
+
+def config_json(model: Module) -> bytes | None:
+    """The model's config as it is now, with every key. None if it has none."""
+    body = body_of(model)
+    config: Any = getattr(body, "config", None)
+    if not hasattr(config, "to_json_string"):
+        return None
+    if not _is_pretrained(body):
+        return config.to_json_string().encode()
+    settings = json.loads(config.to_json_string(use_diff=False), object_hook=_without_origin)
+    if not settings.get("architectures"):
+        settings["architectures"] = [type(body).__name__.removeprefix("FSDP")]
+    return json.dumps(settings, indent=2).encode()
+
+
+def _without_origin(settings: dict[str, Any]) -> dict[str, Any]:
+    settings.pop("_name_or_path", None)
+    return settings
+
+
+def _is_pretrained(model: Module) -> bool:
+    return any(base.__module__ == "transformers.modeling_utils" for base in type(model).__mro__)
+
+
+def _refuse_quantizer(model: Module) -> None:
+    quantizer: Any = getattr(model, "hf_quantizer", None)
+    if quantizer is None:
+        return
+    method = quantizer.quantization_config.quant_method
+    method = getattr(method, "value", method)
+    if method not in _READABLE_QUANTIZERS:
+        raise InputError(f"the model is quantized with {method}, whose storage fp8sync cannot read")
+
+
+def _conversion(model: Module) -> Conversion:
+    """The function that `save_pretrained` applies to the tensors. A value head's pass through it."""
+    body = body_of(model)
+    # Before version 5, transformers has no conversions, and holds its tensors as checkpoints do.
+    if not _is_pretrained(body) or importlib.util.find_spec("transformers.core_model_loading") is None:
+        return dict
+    from transformers.core_model_loading import revert_weight_conversion
+
+    stand_in = SimpleNamespace(config=body.config, _weight_conversions=_loading_rules(body))
+    heads = set() if unwrap(model) is body else unwrap(model)._modules.keys() - body._modules.keys()
+    kind = type(body).__name__
+
+    def convert(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        passed = {name: tensor for name, tensor in tensors.items() if name.partition(".")[0] in heads}
+        own = {name: tensor for name, tensor in tensors.items() if name not in passed}
+        try:
+            return revert_weight_conversion(stand_in, own) | passed
+        except Exception as error:
+            raise InputError(f"transformers cannot convert {kind} to a checkpoint's layout: {error!r}") from error
+
+    return convert
+
+
+def _loading_rules(model: Module) -> list[Any]:
+    """The rules that lead from a checkpoint to `model`: those that loaded it, or else its architecture's."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    rules: Any = getattr(model, "_weight_conversions", None)
+    # Undoing a quantizer's rules would quantize the weights anew, by another recipe.
+    if rules is None or any(map(_is_quantizers, rules)):
+        # Whether a checkpoint has a prefix is known only from loading it.
+        prefixes = [rule for rule in rules or () if _changes_prefix(rule)]
+        usual = get_model_conversion_mapping(model, add_legacy=False)
+        rules = prefixes + [rule for rule in usual if not _changes_prefix(rule)]
+    return [_pinned(rule, model) for rule in rules]
+
+
+def _changes_prefix(rule: Any) -> bool:
+    return "PrefixChange" in lineage(type(rule))
+
+
+def _is_quantizers(rule: Any) -> bool:
+    operations = getattr(rule, "operations", ())
+    return rule.quantization_operation is not None or any(hasattr(each, "hf_quantizer") for each in operations)
+
+
+def _pinned(rule: Any, model: Module) -> Any:
+    """A copy of `rule` that depends neither on shapes nor on wrappers inside the model."""
+    rule = copy.deepcopy(rule)
+    for operation in getattr(rule, "operations", ()):
+        # With this set, a transpose is skipped if the shape already is the model's, as it always is when saving.
+        # Published checkpoints have the transpose, and vLLM takes it for granted.
+        if getattr(operation, "check_dims", False):
+            operation.check_dims = False
+    if scope := getattr(rule, "scope_prefix", None):
+        base = f"{model.base_model_prefix}."
+        if scope.partition(".")[0] in model._modules:
+            rule.scope_prefix = own_name(model, scope)
+        else:
+            rule.scope_prefix = own_name(model, base + scope).removeprefix(base[:-1]).removeprefix(".")
+    return rule
