@@ -63,7 +63,11 @@ _QWEN3_5 = {
     "head_dim": 128,
     "rope_parameters": _SECTIONED_ROPE | {"partial_rotary_factor": 0.25, "mrope_section": [6, 5, 5]},
 }
-_QWEN3_VL = {"head_dim": 128, "rope_parameters": _SECTIONED_ROPE | {"mrope_section": [24, 20, 20]}}
+_QWEN3_VL = {
+    "head_dim": 128,
+    "rope_parameters": _SECTIONED_ROPE | {"mrope_section": [24, 20, 20]},
+    "vision_config": {"deepstack_visual_indexes": [0]},
+}
 _GEMMA4 = {"per_layer_config": {"1": {"head_dim": 128}}, "hidden_size_per_layer_input": 128}
 _GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 384}
 
@@ -78,7 +82,7 @@ ADDITIONS = {
     "gemma4_text": _GEMMA4,
     "glm4_moe": {"head_dim": 128},
     "glm4_moe_lite": _BIASED_ROUTER | {"first_k_dense_replace": 1},
-    "glm5_next": _BIASED_ROUTER | {"first_k_dense_replace": 1},
+    "glm5_next": _BIASED_ROUTER | {"mhc": True, "mla_use_nope": True, "indexer_rope_interleave": True},
     "glm_moe_dsa": _BIASED_ROUTER,
     "granitemoehybrid": {"mamba_n_heads": 8, "mamba_d_head": 64, "layer_types": ["mamba", "attention"]},
     "hunyuan_v1_dense": {"head_dim": 64},
@@ -91,8 +95,8 @@ ADDITIONS = {
     "nemotron": {"num_key_value_heads": 2},
     "qwen3_5": _QWEN3_5,
     "qwen3_5_moe": _QWEN3_5,
-    "qwen3_vl": _QWEN3_VL | {"vision_config": {"deepstack_visual_indexes": [0]}},
-    "qwen3_vl_moe": _QWEN3_VL | {"vision_config": {"deepstack_visual_indexes": [0]}},
+    "qwen3_vl": _QWEN3_VL,
+    "qwen3_vl_moe": _QWEN3_VL | {"norm_topk_prob": True},
     "zaya": {"num_experts_per_tok": 1},
 }
 

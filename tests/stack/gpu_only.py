@@ -1,0 +1,48 @@
+"""Stand-ins that let vLLM build, though not run, what needs a GPU or files that a tiny model lacks."""
+
+import contextlib
+import functools
+
+
+@functools.cache
+def install():
+    """Call it after `cpu_vllm.install()`, in a process whose engine only loads weights."""
+    _sparse_attention()
+    _experts_without_a_gate()
+    _towers_without_a_processor()
+
+
+def _sparse_attention():
+    """The dense back end takes the place of the sparse one. The indexer's layers stay vLLM's own."""
+    from vllm.platforms.cpu import CpuPlatform
+    from vllm.v1.attention.backends.mla.cpu_mla import CPUMLAImpl
+    from vllm.v1.worker import utils
+
+    select = CpuPlatform.get_attn_backend_cls
+
+    def select_dense(selected_backend, attn_selector_config, **more):
+        dense = attn_selector_config._replace(use_sparse=False, kv_cache_dtype="auto")
+        return select(selected_backend, dense, **more)
+
+    CpuPlatform.get_attn_backend_cls = staticmethod(select_dense)
+    CPUMLAImpl.is_sparse = True
+    utils.select_common_block_size = lambda page_size, *_, **__: page_size
+
+
+def _experts_without_a_gate():
+    from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
+
+    validate = FusedMoEConfig.__post_init__
+
+    def validate_for_any_platform(config):
+        with contextlib.suppress(NotImplementedError):
+            validate(config)
+
+    FusedMoEConfig.__post_init__ = validate_for_any_platform
+
+
+def _towers_without_a_processor():
+    """The engine builds its towers, but takes no images, for which it would need a tokenizer and a processor."""
+    from vllm.config import ModelConfig
+
+    ModelConfig._supports_multimodal_inputs = lambda _: False
