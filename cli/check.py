@@ -2,11 +2,11 @@
 
 import re
 from collections import defaultdict
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from fp8sync.adapters.models import hub
 from fp8sync.adapters.models.check import Verdict
 from fp8sync.adapters.models.check import check as run_check
 from fp8sync.adapters.models.config import ModelConfig
@@ -15,18 +15,25 @@ from fp8sync.cli import common
 
 
 def check(
-    model_dir: Annotated[Path, typer.Argument(help="A folder with a config.json.")],
-    trainer: Annotated[str, typer.Option(help="Sizes of tp, pp, ep, etp, dp and cp, as in tp=2,ep=4.")] = "",
-    rollout: Annotated[str, typer.Option(help="Sizes of tp, pp, dp and ep; ep is 1 or tp × dp.")] = "",
+    model_dir: common.Model,
+    trainer: Annotated[
+        list[str] | None, typer.Option(help="Sizes of tp, pp, ep, etp, dp and cp, as in tp=2,ep=4. Repeatable.")
+    ] = None,
+    rollout: Annotated[
+        list[str] | None, typer.Option(help="Sizes of tp, pp, dp and ep; ep is 1 or tp × dp. Repeatable.")
+    ] = None,
     as_json: common.AsJson = False,
 ) -> None:
     """Tell, from config.json alone, whether blockwise-FP8 parameters can go across byte for byte."""
-    verdict = run_check(ModelConfig.read(model_dir), TrainerSizes.parse(trainer), RolloutSizes.parse(rollout))
+    trainer_sizes = TrainerSizes.parse(*trainer or ())
+    rollout_sizes = RolloutSizes.parse(*rollout or ())
+    verdict = run_check(ModelConfig.read(hub.locate(model_dir)), trainer_sizes, rollout_sizes)
     if as_json:
         common.print_json(
             {
                 "exact": verdict.exact,
                 "problems": [problem._asdict() for problem in verdict.problems],
+                "assumptions": list(verdict.assumptions),
                 "max_bytes_per_receiver": max(verdict.bytes_received),
                 "max_bytes_per_sender": max(verdict.bytes_sent),
                 "bytes_per_receiver": verdict.bytes_received,
@@ -44,11 +51,18 @@ def _explain(verdict: Verdict) -> None:
     for tensor, reason in verdict.problems:
         alike[re.sub(r"\.\d+\.", ".*.", tensor), re.sub(r"\.\d+\.", ".*.", reason)].append(tensor)
     for (_, reason), tensors in alike.items():
-        print(f"  {tensors[0]}" + f" and {len(tensors) - 1:,} like it" * (len(tensors) > 1) + f"\n    {reason}")
+        others = f" and {len(tensors) - 1:,} like it" if len(tensors) > 1 else ""
+        print(f"  {tensors[0]}{others}\n    {reason}")
+    if verdict.assumptions:
+        print("How this model is sharded is not known. The verdict assumes, from its layers' names:")
+    for assumption in verdict.assumptions:
+        print(f"  {assumption}")
     for side, verb, sizes in (
         ("trainer", "sends", verdict.bytes_sent),
         ("rollout", "receives", verdict.bytes_received),
     ):
-        low, high = common.size(min(sizes)), common.size(max(sizes))
+        low = common.size(min(sizes))
+        high = common.size(max(sizes))
+        amount = low if low == high else f"{low} to {high}"
         who = f"Each of {len(sizes):,} {side} ranks" if len(sizes) > 1 else f"The {side}"
-        print(f"{who} {verb} {low}" + f" to {high}" * (low != high) + ".")
+        print(f"{who} {verb} {amount}.")

@@ -14,6 +14,7 @@ from fp8sync.bridge import Engine, InputError, Network, Remote
 from fp8sync.bridge.messages import Link
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
+Model = Annotated[str, typer.Argument(help="A model's folder, its config.json, or a hub id.", metavar="MODEL")]
 Timeout = Annotated[float, typer.Option(help="Seconds that any wait may last without progress, connecting included.")]
 Insecure = Annotated[bool, typer.Option("--insecure", help="Allow addresses beyond loopback without FP8SYNC_SECRET.")]
 

@@ -4,16 +4,23 @@ import fnmatch
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from fp8sync.adapters.models.fusion import FUSED_INTO
 from fp8sync.adapters.pairing import unsupported
+from fp8sync.bridge.catalog import MAX_TENSORS
 from fp8sync.bridge.errors import InputError
 from fp8sync.bridge.formats import BLOCK
 
 _IGNORE_KEYS = ("ignored_layers", "modules_to_not_convert", "ignore")
+# Describing a model takes time and memory for each of these, so sizes far beyond any real model's are refused.
+_LIMITS = {
+    "heads": (re.compile(r"(^|_)(n|num)_(\w+_)?heads?$"), 2048),
+    "layers": (re.compile(r"(^|_)(n|num)_(\w+_)?layers?$|^depth$|^(en|de)coder_layers$"), 1024),
+    "experts": (re.compile(r"(^|_)(n|num)_(\w+_)?experts$"), 1 << 16),
+}
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -56,14 +63,16 @@ class ModelConfig:
     """The language model's settings, also where they are nested under `text_config`."""
 
     def __init__(self, raw: Mapping[str, Any], where: str = "the config") -> None:
-        self.raw, self._where = raw, where
+        self.raw = raw
+        self.where = where
         nested = raw.get("text_config")
         self._text = {**raw, **nested} if isinstance(nested, dict) else raw
         self.model_type = str(self._text.get("model_type") or "")
         quantization = raw.get("quantization_config") or self._text.get("quantization_config") or {}
         if not isinstance(quantization, dict):
             raise InputError(f"{where}: quantization_config must be an object")
-        if quantization and (scheme := _foreign_scheme(quantization)):
+        # DeepSeek-V4 names its experts' format beside the quantization_config, not in it.
+        if quantization and (scheme := _foreign_scheme({"expert_dtype": self.get("expert_dtype")} | quantization)):
             raise unsupported(f"the model of {where}", scheme)
         self.scale_fmt = quantization.get("scale_fmt")
         lists = [quantization.get(key) or [] for key in _IGNORE_KEYS]
@@ -77,6 +86,25 @@ class ModelConfig:
         path = Path(location) if Path(location).is_file() else Path(location, "config.json")
         return cls(read_json(path), str(path))
 
+    @property
+    def is_wrapper(self) -> bool:
+        """Whether the language model is one part of a larger model, whose tensors have other names."""
+        return isinstance(self.raw.get("text_config"), dict)
+
+    def require_modest_sizes(self) -> None:
+        """Raises for a model with too many heads, layers or experts to describe."""
+        most = dict.fromkeys(_LIMITS, 0)
+        for key, value in _numbers(self.raw):
+            for what, (pattern, limit) in _LIMITS.items():
+                if not pattern.search(key):
+                    continue
+                if value > limit:
+                    raise InputError(f"{self.where}: {key} is {value:,}, which is over the limit of {limit:,} {what}")
+                most[what] = max(most[what], int(value))
+        if most["layers"] * 3 * most["experts"] > MAX_TENSORS:
+            sizes = f"{most['layers']:,} layers of {most['experts']:,} experts"
+            raise InputError(f"{self.where}: {sizes} are over the limit of {MAX_TENSORS:,} tensors")
+
     def get(self, key: str, default: Any = None) -> Any:
         value = self._text.get(key)
         return default if value is None else value
@@ -86,16 +114,25 @@ class ModelConfig:
         key = next((key for key in keys if self.get(key) is not None), keys[0])
         value = self.get(key, default)
         if value is None:
-            raise InputError(f"{self._where} has no {key}")
+            raise InputError(f"{self.where} has no {key}")
         if isinstance(value, bool) or not isinstance(value, int | float) or not least <= value < 1 << 31 or value % 1:
-            raise InputError(f"{self._where}: {key} must be a whole number from {least} up, not {value!r}")
+            raise InputError(f"{self.where}: {key} must be a whole number from {least} up, not {value!r}")
         return int(value)
 
     def flag(self, key: str, default: bool = False) -> bool:
         value = self.get(key, default)
         if value not in (True, False):
-            raise InputError(f"{self._where}: {key} must be true or false, not {value!r}")
+            raise InputError(f"{self.where}: {key} must be true or false, not {value!r}")
         return bool(value)
+
+
+def _numbers(settings: Mapping[str, Any]) -> Iterator[tuple[str, float]]:
+    """The positive numbers among the settings, nested ones too."""
+    for key, value in settings.items():
+        if isinstance(value, dict):
+            yield from _numbers(value)
+        elif isinstance(value, int | float) and value > 0:
+            yield key, value
 
 
 def _foreign_scheme(quantization: dict[str, Any]) -> str | None:

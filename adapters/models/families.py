@@ -1,11 +1,10 @@
 """The one table of model families: each Megatron parameter, and the Hugging Face tensors that it holds."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from fp8sync.adapters.models.config import ModelConfig
-from fp8sync.bridge.catalog import MAX_TENSORS
 from fp8sync.bridge.errors import InputError
 from fp8sync.bridge.formats import BF16, FP8, FP32, Format, TensorSpec
 
@@ -40,10 +39,14 @@ class Parameter:
 
 
 class Model(NamedTuple):
+    """The first parameter is the embedding. The last two fields are for a model outside the table."""
+
     parameters: list[Parameter]
     layers: int
     experts: int
     tied: bool
+    assumptions: Sequence[str] = ()
+    unfit: Mapping[str, str] | None = None  # why vLLM cannot run each of these tensors in FP8
 
     @property
     def specs(self) -> list[TensorSpec]:
@@ -55,18 +58,22 @@ def describe(config: ModelConfig) -> Model:
 
     Multi-token-prediction layers and vision towers are left out, as the engine's main model leaves them out.
     """
-    family = _ALIASES.get(config.model_type, config.model_type)
-    if family not in _FAMILIES:
-        known = ", ".join(sorted((*_FAMILIES, *_ALIASES)))
-        raise InputError(f"unknown model family {config.model_type or None!r}; the known ones are {known}")
-    return _Builder(config, family).model()
+    if not knows(config):
+        raise InputError(f"unknown model family {config.model_type or None!r}; the known ones are {', '.join(KNOWN)}")
+    config.require_modest_sizes()
+    return _Builder(config, _ALIASES.get(config.model_type, config.model_type)).model()
+
+
+def knows(config: ModelConfig) -> bool:
+    return config.model_type in KNOWN
 
 
 _FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe", "qwen3_next", "glm4_moe", "deepseek_v3")
 _ALIASES = {"mistral": "llama", "kimi_k2": "deepseek_v3", "qwen3_vl_text": "qwen3", "qwen3_vl_moe_text": "qwen3_moe"}
+KNOWN = sorted((*_FAMILIES, *_ALIASES))
 
 
-def _in_sections(sections: list[list[Band]]) -> Callable[[int], list[Band]]:
+def in_sections(sections: list[list[Band]]) -> Callable[[int], list[Band]]:
     """Each shard holds its part of every section in turn."""
 
     def bands(tp: int) -> list[Band]:
@@ -97,8 +104,6 @@ class _Builder:
         config, layers, tied = self.config, self.count("num_hidden_layers"), self.config.flag("tie_word_embeddings")
         moe = self.family not in ("llama", "qwen2", "qwen3")
         experts = self.count("num_experts", "n_routed_experts", "num_local_experts", least=0) if moe else 0
-        if layers * (3 * experts + 16) > MAX_TENSORS:
-            raise InputError(f"{layers:,} layers of {experts:,} experts are over the limit of {MAX_TENSORS:,} tensors")
         table = self.count("vocab_size"), self.hidden
         self.add("vocabulary", self.plain(f"{self.root}.embed_tokens.weight", *table))
         for self.layer in range(layers):
@@ -198,11 +203,11 @@ class _Builder:
                 sections.append([Band(weight, start, start + width) for start in starts])
         qkvz = self.linear("linear_attn.in_proj_qkvz", 2 * (groups * key + heads * size), self.hidden, groups)
         ba = self.linear("linear_attn.in_proj_ba", 2 * heads, self.hidden, groups)
-        self.add("rows", qkvz, ba, bands=_in_sections(sections))
+        self.add("rows", qkvz, ba, bands=in_sections(sections))
         channels = groups * key, groups * key, heads * size
         conv = self.plain("linear_attn.conv1d.weight", sum(channels), 1, self.count("linear_conv_kernel_dim"))
         runs = [[Band(0, sum(channels[:index]), sum(channels[: index + 1]))] for index in range(3)]
-        self.add("rows", conv._replace(heads=groups, sections=channels), bands=_in_sections(runs))
+        self.add("rows", conv._replace(heads=groups, sections=channels), bands=in_sections(runs))
         for name in ("A_log", "dt_bias"):
             self.add("rows", self.plain(f"linear_attn.{name}", heads, heads=heads))
         self.norms(**{"linear_attn.norm": size})
@@ -218,7 +223,7 @@ class _Builder:
 
     def mlp(self, module: str, width: int, *, bias: bool = False, expert: int | None = None) -> None:
         gate, up = (self.linear(f"{module}.{kind}_proj", width, self.hidden) for kind in ("gate", "up"))
-        halves = _in_sections([[Band(0, 0, width)], [Band(1, 0, width)]])
+        halves = in_sections([[Band(0, 0, width)], [Band(1, 0, width)]])
         down = self.linear(f"{module}.down_proj", self.hidden, width)
         for parameter in (
             Parameter((gate, up), "rows", self.layer, halves, expert),

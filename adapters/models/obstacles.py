@@ -13,7 +13,7 @@ ROUTER = re.compile(r"(^|\.)(gate|(\w+_)?router|shared_expert_gate)(\.|$)")
 TOWER = re.compile(r"visual|vision|audio|projector|(^|\.)(connector|aligner|mlp1|resampler\w*|merger)\.")
 HEAD = re.compile(r"(^|\.)(lm_head|embed_out|shared_head\.head)$|^(head|output|score|classifier|decoder)$")
 
-_NEVER_QUANTIZED = re.compile(
+NEVER_QUANTIZED = re.compile(
     "|".join(
         (
             ROUTER.pattern,
@@ -37,7 +37,7 @@ _ROW_MULTIPLE = 16  # of a matrix whose last block is ragged
 
 def unquantized_by_kind(specs: Sequence[TensorSpec]) -> dict[str, str]:
     """The modules that stay unquantized whatever their sizes, each with the reason."""
-    rules = [(_NEVER_QUANTIZED, "vLLM keeps this layer unquantized"), *_model_rules(specs)]
+    rules = [(NEVER_QUANTIZED, "vLLM keeps this layer unquantized"), *_model_rules(specs)]
     reasons = {}
     for spec in specs:
         module = module_of(spec)
@@ -68,7 +68,7 @@ def obstacle(group: Group, neighbours: Mapping[str, TensorSpec] | None = None) -
     """Why vLLM cannot run these layers in block FP8 even on one rank. `neighbours` are the model's, by module."""
     for module, spec in group.items():
         rows, cols = spec.shape[-2:]
-        if _NEVER_QUANTIZED.search(module):
+        if NEVER_QUANTIZED.search(module):
             return "vLLM keeps this layer unquantized"
         if cols % BLOCK:
             return f"vLLM's block-FP8 kernels need inputs in multiples of {BLOCK}, and {module} has {cols}"

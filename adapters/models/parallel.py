@@ -2,34 +2,42 @@
 
 import itertools
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
-from typing import Self
+from typing import ClassVar, Self
 
 from fp8sync.adapters.models.families import LAST, Band, Model, Parameter, Weight, cut
 from fp8sync.bridge.errors import InputError
 from fp8sync.bridge.formats import ALIGNED, BLOCK, Box, Region, TensorSpec
 
 MAX_RANKS = 1 << 14
+MAX_REGIONS = 1 << 23  # over all ranks of one side
 _VOCABULARY_MULTIPLE = 64  # vLLM pads to this before it cuts
 
 
 @dataclass(frozen=True)
 class _Sizes:
+    side: ClassVar[str]
     tp: int = 1
     pp: int = 1
     ep: int = 1
     dp: int = 1
 
     @classmethod
-    def parse(cls, text: str) -> Self:
-        """From, say, `tp=2,ep=4`."""
-        keys, sizes = [field.name for field in fields(cls)], dict[str, int]()
-        for item in filter(None, (item.strip() for item in text.split(","))):
+    def parse(cls, *texts: str) -> Self:
+        """From, say, `tp=2,ep=4`. Several texts are merged."""
+        keys = [field.name for field in fields(cls)]
+        sizes: dict[str, int] = {}
+        for item in filter(None, (item.strip() for item in ",".join(texts).split(","))):
             key, _, value = (part.strip().lower() for part in item.partition("="))
-            if key not in keys or key in sizes or not (value.isdecimal() and 0 < int(value[:9]) <= MAX_RANKS):
-                raise InputError(f"cannot read {item!r}: give each of {', '.join(keys)} at most once, as in tp=2,ep=4")
-            sizes[key] = int(value)
+            if key not in keys or not re.fullmatch(r"[0-9]{1,9}", value) or not 0 < int(value) <= MAX_RANKS:
+                raise InputError(
+                    f"cannot read {item!r}: the {cls.side} takes {', '.join(keys)}, "
+                    f"each from 1 to {MAX_RANKS:,}, as in tp=2,ep=4"
+                )
+            if sizes.setdefault(key, int(value)) != int(value):
+                raise InputError(f"the {cls.side} is given both {key}={sizes[key]} and {key}={value}")
         return cls(**sizes)
 
 
@@ -37,6 +45,7 @@ class _Sizes:
 class TrainerSizes(_Sizes):
     """`etp` defaults to `tp`. There are as many replicas as `dp` and `cp` ask for, or as `ep` needs."""
 
+    side = "trainer"
     etp: int = 0
     cp: int = 1
 
@@ -53,6 +62,8 @@ class TrainerSizes(_Sizes):
 class RolloutSizes(_Sizes):
     """Without expert parallelism, vLLM cuts each expert across all `tp * dp` ranks."""
 
+    side = "rollout"
+
     def __post_init__(self) -> None:
         if self.ep not in (1, self.stage_ranks):
             raise InputError(f"the rollout's ep must be 1 or tp × dp = {self.stage_ranks}, not {self.ep}")
@@ -64,6 +75,9 @@ class RolloutSizes(_Sizes):
     @property
     def stage_ranks(self) -> int:
         return self.tp * self.dp
+
+
+Sizes = TrainerSizes | RolloutSizes
 
 
 def _region(spec: TensorSpec, along_rows: bool, start: int, stop: int, offset: int = 0) -> Region:
@@ -133,8 +147,6 @@ def _owners(count: int, ranks: int) -> list[int]:
 
 
 def _stages(model: Model, pp: int, tied_twice: bool) -> list[list[Parameter]]:
-    if pp > model.layers:
-        raise InputError(f"{model.layers} layers cannot fill {pp} pipeline stages")
     owners, stages = _owners(model.layers, pp), [list[Parameter]() for _ in range(pp)]
     for parameter in model.parameters:
         stages[owners[LAST if parameter.layer == LAST else parameter.layer]].append(parameter)
@@ -143,14 +155,32 @@ def _stages(model: Model, pp: int, tied_twice: bool) -> list[list[Parameter]]:
     return stages
 
 
-def layouts(model: Model, sizes: TrainerSizes | RolloutSizes) -> Iterator[list[Region]]:
-    """The regions of each rank in turn, stage by stage."""
-    rollout = isinstance(sizes, RolloutSizes)
-    side, regions_of = ("rollout", rollout_regions) if rollout else ("trainer", trainer_regions)
+def require_possible(model: Model, sizes: Sizes) -> None:
+    """Raises if the model's layers or experts cannot be spread so."""
+    side = sizes.side
     if sizes.stage_ranks * sizes.pp > MAX_RANKS:
         raise InputError(f"the {side} would have over {MAX_RANKS:,} ranks")
-    if sizes.ep > max(model.experts, 1) or (model.experts % sizes.ep and not rollout):
+    if sizes.pp > model.layers:
+        raise InputError(f"{model.layers} layers cannot fill {sizes.pp} pipeline stages")
+    if sizes.ep > max(model.experts, 1) or (model.experts % sizes.ep and side == "trainer"):
         raise InputError(f"the {side} cannot spread {model.experts} experts over ep={sizes.ep}")
+
+
+def require_manageable(model: Model, sizes: Sizes) -> None:
+    """Raises if the layout would take minutes and gigabytes to work out."""
+    on_a_rank = sum(len(each.weights) / (1 if each.expert is None else sizes.ep) for each in model.parameters)
+    if (regions := round(on_a_rank * sizes.stage_ranks)) > MAX_REGIONS:
+        raise InputError(
+            f"the {sizes.side}'s ranks would hold {regions:,} tensors in all, and the limit is {MAX_REGIONS:,}: "
+            "use fewer replicas, or a larger ep"
+        )
+
+
+def layouts(model: Model, sizes: Sizes) -> Iterator[list[Region]]:
+    """The regions of each rank in turn, stage by stage."""
+    require_possible(model, sizes)
+    rollout = isinstance(sizes, RolloutSizes)
+    regions_of = rollout_regions if rollout else trainer_regions
     owners = _owners(model.experts, sizes.ep)
     for stage in _stages(model, sizes.pp, tied_twice=rollout):
         dense = [[r for p in stage if p.expert is None for r in regions_of(p, t, sizes.tp)] for t in range(sizes.tp)]

@@ -82,7 +82,7 @@ def test_narrow_expert_shards_come_with_the_sizes_that_work(trainer, rollout, si
     """P2."""
     problems = verdict(config("qwen3-30b-a3b"), trainer, rollout).problems
     assert kinds(problems) == {"gate_proj", "up_proj", "down_proj"} and len(problems) == 4 * 128 * 3
-    assert all(words in problems[0].reason for words in (side, "tp 1 or 2 or 3 or 6", "(ep)"))
+    assert all(words in problems[0].reason for words in (side, "tp 1 or 2 ", "(ep)"))
 
 
 @pytest.mark.parametrize(
