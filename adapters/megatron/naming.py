@@ -3,15 +3,30 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from fp8sync.adapters.megatron.experts import Expert
 from fp8sync.adapters.megatron.probe import Patch, confine, probe
+from fp8sync.adapters.megatron.rearranged import Rearranged, find_mapping, hf_names
 from fp8sync.bridge.errors import InputError, some
 
 _VOCABULARY = ("word_embeddings.weight", "output_layer.weight")
-_STACKED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(\.weight)?")
+_MODEL_PARTS = ("embedding", "decoder", "output_layer", "mtp")  # what makes a Megatron language model's logits
+_TOP_MODULE = re.compile(r"(?:.*language_model\.)?([^.]*)")
+_INDEX = re.compile(r"(?<=\.)\d+(?=\.)|\d+$")  # a layer's or an expert's number
+_HEAD_SETTINGS = ("num_attention_heads", "num_query_groups", "kv_channels")
+
+
+class Stored(NamedTuple):
+    """A parameter or persistent buffer, under its name on this rank."""
+
+    name: str
+    store: dict[str, Any]
+    key: str
+    module: torch.nn.Module
+    parent: torch.nn.Module
 
 
 @dataclass(frozen=True)
@@ -23,73 +38,130 @@ class Slot:
     key: str
     module: torch.nn.Module
     mapping: Any
+    expert: Expert | None = None  # if the checkpoint stacks it with others
 
     @property
     def tensor(self) -> Any:
         return self.store[self.key]
 
+    @property
+    def hf_names(self) -> list[str]:
+        if self.expert is not None and self.expert.single_names:
+            return self.expert.single_names
+        return hf_names(self.mapping)
+
 
 class Naming:
+    """Names this rank's parameters, and learns which rectangles of Hugging Face tensors they are."""
+
     def __init__(self, chunks: Sequence[torch.nn.Module], auto_bridge: Any) -> None:
         from megatron.core.utils import unwrap_model
 
         self.models = unwrap_model(list(chunks))
-        self.config = self.models[0].config
-        self._groups = getattr(self.models[0], "language_model", self.models[0]).pg_collection
-        self._bridge, pretrained = auto_bridge._model_bridge, auto_bridge.hf_pretrained
+        language_model = _language_model(self.models[0])
+        self.config = language_model.config
+        self.tied: bool = language_model.share_embeddings_and_output_weights  # the forward pass ignores the config's
+        self.groups = language_model.pg_collection
+        pretrained = auto_bridge.hf_pretrained
         self.hf_config = getattr(pretrained, "config", pretrained)
-        self._bridge.hf_pretrained, self._bridge.hf_config = pretrained, self.hf_config
+        self._bridge = auto_bridge._model_bridge
+        self._bridge.hf_pretrained = pretrained
+        self._bridge.hf_config = self.hf_config
         self._patches: dict[object, tuple[list[str], list[Patch] | None]] = {}
 
-    def slots(self) -> Iterator[Slot]:
+    def slots(self) -> list[Slot]:
+        """Every parameter and persistent buffer, except a tied head."""
         from megatron.bridge.models.conversion.model_bridge import _megatron_local_name_to_global
 
-        registry, unmapped = self._bridge.mapping_registry(), []
-        tied = self._bridge._share_embeddings_and_output_weights(self.config)
+        registry = self._bridge.mapping_registry()
+        slots = []
+        unmapped = {}
         for stage, model in enumerate(self.models):
-            for local, module, store, key in _tensors(model):
-                if tied and local.endswith("output_layer.weight"):
+            for entry in stored_tensors(model):
+                if self.tied and entry.name.endswith("output_layer.weight"):
                     continue
-                if ".adapter." in local or ".to_wrap." in local:
-                    raise InputError(f"{local} belongs to a LoRA adapter, which fp8sync does not merge")
-                name = _megatron_local_name_to_global(self.models, self.config, local, stage)
-                if (mapping := registry.megatron_to_hf_lookup(name)) is not None:
-                    yield Slot(name, store, key, module, mapping)
-                elif store is module._parameters:
-                    unmapped.append(name)
-        if unmapped:
-            raise InputError(f"Megatron-Bridge has no Hugging Face name for {some(unmapped)}")
+                if ".adapter." in entry.name or ".to_wrap." in entry.name:
+                    raise InputError(f"{entry.name} belongs to a LoRA adapter, which fp8sync does not merge")
+                name = entry.name
+                if _top_module(name)[1] in _MODEL_PARTS or registry.megatron_to_hf_lookup(name) is not None:
+                    name = _megatron_local_name_to_global(self.models, self.config, name, stage)
+                mapping = find_mapping(registry, name, entry.store[entry.key], entry.parent)
+                if mapping is None:
+                    unmapped[name] = entry
+                else:
+                    slots.append(Slot(name, entry.store, entry.key, entry.module, mapping, self._expert(name, mapping)))
+        return slots + _trainers_own(unmapped, slots)
+
+    def _expert(self, name: str, mapping: Any) -> Expert | None:
+        if isinstance(mapping, Rearranged):
+            mapping = mapping.inner
+        if not getattr(mapping, "is_grouped_export", False):
+            return None
+        return Expert(name, mapping, self.config.num_moe_experts)
 
     def export(self, slot: Slot, tensor: torch.Tensor, *, simulate: bool) -> dict[str, torch.Tensor]:
         """Megatron-Bridge's ordinary export of one parameter. Unless simulated, collective over its TP group."""
+        confine(slot.mapping, self.groups, simulate=simulate)
+        if not hasattr(slot.module, "config"):  # mappings look for it there, and Bridge sets it likewise
+            slot.module.config = self.models[0].config
+        exported = slot.mapping.megatron_to_hf(tensor, slot.module)
+        if not exported:
+            raise InputError(f"Megatron-Bridge exports {slot.name} only together with another parameter")
+        if slot.expert is not None:
+            return slot.expert.finish_export(exported)
+        return self._family_hook(slot, exported)
+
+    def _family_hook(self, slot: Slot, exported: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """What the family's bridge does after the mapping: it may drop, repeat or rearrange tensors."""
         from megatron.bridge.models.conversion.model_bridge import WeightConversionTask
 
-        confine(slot.mapping, self._groups, simulate=simulate)
-        if not hasattr(slot.module, "config"):  # mappings look for it there, and Bridge sets it likewise
-            slot.module.config = self.config
-        exported = slot.mapping.megatron_to_hf(tensor, slot.module)
-        if getattr(slot.mapping, "is_grouped_export", False):
-            return _unstack(slot, exported)
-        task = WeightConversionTask(slot.name, slot.name, slot.mapping, megatron_module=slot.module)
+        # Given no type, some families would pack the weights into their checkpoint's 4-bit format.
+        task = WeightConversionTask(
+            slot.name, slot.name, slot.mapping, megatron_module=slot.module, weight_dtype=slot.tensor.dtype
+        )
         return self._bridge.maybe_modify_converted_hf_weight(task, exported, {})
 
     def patches(self, slot: Slot) -> list[Patch] | None:
-        """Parameters that differ only in their layer and expert numbers are probed once."""
-        shape, names = tuple(slot.tensor.shape), _hf_names(slot)
-        kind = type(slot.mapping), type(slot.module), re.sub(r"\d+", "", slot.name), shape
+        """The rectangles of a parameter, or None if it must be exported on each sync.
+
+        Parameters that differ only in their layer and expert numbers are probed once.
+        """
+        names = slot.hf_names
+        kind = self._kind(slot, names)
         known_names, patches = self._patches.get(kind, (None, None))
         if known_names is None or not {patch.name for patch in patches or ()} <= set(known_names):
+            shape = tuple(slot.tensor.shape)
             patches = probe(lambda indices: self.export(slot, indices, simulate=True), shape, slot.mapping)
-            self._patches[kind] = known_names, patches = names, patches
+            known_names = names
+            self._patches[kind] = names, patches
         if patches is None:
             return None
         rename = dict(zip(known_names, names, strict=True))
-        patches = [patch._replace(name=rename.get(patch.name, patch.name)) for patch in patches]
-        return self._trim_vocabulary(patches) if slot.name.endswith(_VOCABULARY) else patches
+        return self.place(slot, [Patch(rename.get(patch.name, patch.name), *patch[1:]) for patch in patches])
+
+    def _kind(self, slot: Slot, names: list[str]) -> object:
+        """All that decides where a parameter's elements go."""
+        kind = type(slot.mapping), type(slot.module), _INDEX.sub("", slot.name), slot.tensor.shape
+        if len(names) == 1 or ".experts." in slot.name:
+            return kind
+        # Layers may differ in their heads, and in which of query, key and value the checkpoint has.
+        config = getattr(slot.module, "config", None)
+        heads = tuple(getattr(config, setting, None) for setting in _HEAD_SETTINGS)
+        kept = self._family_hook(slot, dict.fromkeys(names, torch.empty(0, 0)))
+        return kind, heads, tuple(name in kept for name in names)
+
+    def place(self, slot: Slot, patches: list[Patch]) -> list[Patch]:
+        """Patches of what `export` gives, as patches of the checkpoint's tensors."""
+        if slot.expert is not None:
+            return [slot.expert.place(patch) for patch in patches]
+        if slot.name.endswith(_VOCABULARY):
+            return self._trim_vocabulary(patches)
+        return patches
 
     def _trim_vocabulary(self, patches: list[Patch]) -> list[Patch]:
-        rows, trimmed = self.hf_config.get_text_config().vocab_size, []
-        for name, shape, box, local in patches:
+        rows = self.hf_config.get_text_config().vocab_size
+        trimmed = []
+        for name, shape, box, local, _ in patches:
             if shape[0] < rows:
                 raise InputError(f"{name} has {shape[0]:,} rows in the trainer, but the vocabulary has {rows:,}")
             if (kept := min(box.bottom, rows) - box.top) > 0:
@@ -98,32 +170,60 @@ class Naming:
         return trimmed
 
 
-def _tensors(model: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module, dict[str, Any], str]]:
+def stored_tensors(model: torch.nn.Module) -> Iterator[Stored]:
+    """Each parameter and persistent buffer of `model`, once."""
+    modules = dict(model.named_modules())
     seen = set()
-    for prefix, module in model.named_modules():
+    for prefix, module in modules.items():
+        parent = modules[prefix.rpartition(".")[0]]
         for store in (module._parameters, module._buffers):
             for key, tensor in store.items():
                 if tensor is not None and key not in module._non_persistent_buffers_set and id(tensor) not in seen:
                     seen.add(id(tensor))
-                    yield f"{prefix}.{key}" if prefix else key, module, store, key
+                    yield Stored(f"{prefix}.{key}" if prefix else key, store, key, module, parent)
 
 
-def _hf_names(slot: Slot) -> list[str]:
-    names = slot.mapping.hf_param
-    if getattr(slot.mapping, "is_grouped_export", False):
-        return _expert_names(slot, names)
-    return list(names.values()) if isinstance(names, dict) else [names]
+def _language_model(model: torch.nn.Module) -> Any:
+    """The model itself, or the text half of one that also sees or hears."""
+    from megatron.core.models.common.language_module.language_module import LanguageModule
+
+    for module in model.modules():
+        if isinstance(module, LanguageModule):
+            return module
+    raise InputError(f"{type(model).__name__} holds no Megatron language model on this rank")
 
 
-def _expert_names(slot: Slot, stacked: str) -> list[str]:
-    """A checkpoint may stack all experts in one tensor. Engines take them one by one too."""
-    match, expert = _STACKED.fullmatch(stacked), re.search(r"weight(\d+)$|local_experts\.(\d+)", slot.name)
-    if not (match and expert) or slot.mapping.permute_dims or getattr(slot.mapping, "transpose_on_export", False):
-        raise InputError(f"{stacked} stacks its experts in a way that fp8sync does not support")
-    return [f"{match[1]}.{expert[1] or expert[2]}.{kind}_proj.weight" for kind in match[2].split("_")]
+def _top_module(name: str) -> tuple[str, str]:
+    """The path and the name of the child of the model, or of its text half, that a parameter is in."""
+    match = _TOP_MODULE.match(name)
+    assert match is not None
+    return match[0], match[1]
 
 
-def _unstack(slot: Slot, exported: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    ((stacked, tensor),) = exported.items()
-    names = _expert_names(slot, stacked)
-    return dict(zip(names, tensor.chunk(len(names)), strict=True))
+def _trainers_own(unmapped: dict[str, Stored], mapped: list[Slot]) -> list[Slot]:
+    """Slots for what only the trainer has, such as a value head. They keep their Megatron names.
+
+    A tensor inside a module that the engine has too is refused: the trainer computes with it, and the engine cannot.
+    """
+    from megatron.bridge.models.conversion import param_mapping
+
+    if not unmapped:
+        return []
+    served = {_top_module(slot.name)[0] for slot in mapped}
+    needed = [name for name in unmapped if _top_module(name)[0] in served or _top_module(name)[1] in _MODEL_PARTS]
+    if needed:
+        raise InputError(
+            f"Megatron-Bridge has no Hugging Face name for {some(needed)}, so no engine would compute as the trainer "
+            "does: turn off the setting that adds it, or give the family's bridge a mapping for it"
+        )
+    slots = []
+    for name, entry in unmapped.items():
+        tensor = entry.store[entry.key]
+        if not getattr(tensor, "tensor_model_parallel", False):
+            mapping = param_mapping.ReplicatedMapping(name, name)
+        elif tensor.partition_dim == 0:
+            mapping = param_mapping.ColumnParallelMapping(name, name)
+        else:
+            mapping = param_mapping.RowParallelMapping(name, name)
+        slots.append(Slot(name, entry.store, entry.key, entry.module, mapping))
+    return slots

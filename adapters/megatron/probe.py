@@ -15,17 +15,21 @@ from fp8sync.bridge.formats import Box, cover_once, matrix
 
 Export = Callable[[torch.Tensor], dict[str, torch.Tensor]]
 _ELSEWHERE = -1  # the index of an element that another rank holds
-_LARGE, _NARROW = 1 << 22, 8
+_LARGE = 1 << 22  # elements
+_NARROW = 8  # columns
+_FEW = 16  # rectangles
+_THIN = 4  # rows or columns
 _WIDTH_BLIND = {"AutoMapping", "ColumnParallelMapping", "RowParallelMapping", "ReplicatedMapping", "GatedMLPMapping"}
 
 
 class Patch(NamedTuple):
-    """The rectangle `local` of the parameter is the rectangle `box` of the tensor `name`."""
+    """The rectangle `local` of the parameter is the rectangle `box` of the tensor `name`, or its transpose."""
 
     name: str
     shape: tuple[int, ...]
     box: Box
     local: Box
+    transposed: bool = False
 
 
 class _Group:
@@ -54,12 +58,12 @@ def confine(mapping: Any, groups: Any, *, simulate: bool) -> None:
 
 
 def probe(export: Export, shape: tuple[int, ...], mapping: Any) -> list[Patch] | None:
-    """None if the mapping does more than move rectangles: if it transposes, or changes values."""
+    """Where `export` puts a parameter of this shape. None if it changes values, or moves very thin rectangles."""
     blind = type(mapping).__name__ in _WIDTH_BLIND and getattr(mapping, "permute_dims", None) is None
     if not (blind and len(shape) == 2 and math.prod(shape) > _LARGE):
         return _probe(export, shape)
     patches = _probe(export, (shape[0], _NARROW))  # an index tensor of a whole embedding takes gigabytes
-    if patches is None or any(patch.local.cols != _NARROW or patch.shape[-1] % _NARROW for patch in patches):
+    if patches is None or not all(map(_keeps_rows_whole, patches)):
         return _probe(export, shape)
 
     def widen(box: Box) -> Box:
@@ -70,25 +74,51 @@ def probe(export: Export, shape: tuple[int, ...], mapping: Any) -> list[Patch] |
     ]
 
 
+def _keeps_rows_whole(patch: Patch) -> bool:
+    return not patch.transposed and patch.local.cols == _NARROW and patch.shape[-1] % _NARROW == 0
+
+
 def _probe(export: Export, shape: tuple[int, ...]) -> list[Patch] | None:
     whole = matrix(shape)
     indices = torch.arange(whole.rows * whole.cols, dtype=torch.int32, device="cpu").view(shape)
+    exported = export(indices)
     patches = []
-    for name, moved in export(indices).items():
-        if moved.dtype != torch.int32:
-            return None
-        box = matrix(tuple(moved.shape))
-        found = _rectangles(moved.reshape(box.rows, box.cols).numpy(), indices.view(whole.rows, whole.cols).numpy())
+    for name, moved in exported.items():
+        found = _patches(name, moved, indices.view(whole.rows, whole.cols).numpy())
         if found is None:
             return None
-        patches += [Patch(name, tuple(moved.shape), *pair) for pair in found]
-    # Adding one to every index would look like a move, but not one that uses each element once.
-    return patches if cover_once({patch.local for patch in patches}, whole) else None
+        patches += found
+    # Adding one to every index would look like a move, but not like one that uses each element once.
+    if cover_once({patch.local for patch in patches}, whole) or _only_moves(export, indices, exported):
+        return patches
+    return None
+
+
+def _only_moves(export: Export, indices: torch.Tensor, exported: dict[str, torch.Tensor]) -> bool:
+    """Whether the same elements come out when they have other values. Mappings may drop rows that are never used."""
+    last = indices.numel() - 1
+    again = export(last - indices)
+    expected = {name: torch.where(moved == _ELSEWHERE, moved, last - moved) for name, moved in exported.items()}
+    return all(torch.equal(again[name], expected[name]) for name in expected)
+
+
+def _patches(name: str, moved: torch.Tensor, indices: np.ndarray) -> list[Patch] | None:
+    """The rectangles of `indices` that make up the exported tensor `moved`."""
+    if moved.dtype != torch.int32:
+        return None
+    shape = tuple(moved.shape)
+    rows = moved.reshape(matrix(shape).rows, -1).numpy()
+    if (found := _rectangles(rows, indices)) is not None:
+        return [Patch(name, shape, box, local) for box, local in found]
+    if len(shape) == 2 and (found := _rectangles(rows.T, indices)) is not None:
+        return [Patch(name, shape, box.transposed(), local, transposed=True) for box, local in found]
+    return None
 
 
 def _rectangles(moved: np.ndarray, indices: np.ndarray) -> list[tuple[Box, Box]] | None:
     """Each rectangle of `moved` that is one of `indices`, with that one."""
     height, width = indices.shape
+    most = max(_FEW, max(height, width) // _THIN)  # a table of single rows costs more than a copy
     rows = moved.max(1)
     first = moved[rows.argmax()]
     found = []
@@ -101,7 +131,7 @@ def _rectangles(moved: np.ndarray, indices: np.ndarray) -> list[tuple[Box, Box]]
             ):
                 return None
             found.append((Box(top, left, bottom, right), local))
-            if len(found) > max(height, width):
+            if len(found) > most:
                 return None
     return found if sum(box.rows * box.cols for box, _ in found) == (moved != _ELSEWHERE).sum() else None
 

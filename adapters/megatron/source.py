@@ -11,13 +11,15 @@ import torch
 import torch.distributed as dist
 
 from fp8sync.adapters.checkpoint.reader import side_files
+from fp8sync.adapters.megatron.gather import ParameterGather
 from fp8sync.adapters.megatron.naming import Naming, Slot
 from fp8sync.adapters.megatron.probe import Patch
-from fp8sync.adapters.megatron.storage import DATA, SCALES, format_of
+from fp8sync.adapters.megatron.settings import check_settings, compute_dtype_of
+from fp8sync.adapters.megatron.storage import DATA, SCALES, check_present, format_of
 from fp8sync.adapters.tensors import named_tensors, place_of
 from fp8sync.bridge.errors import InputError
 from fp8sync.bridge.formats import ALIGNED, BLOCK, Box, Format, TensorSpec, dtype_name, matrix
-from fp8sync.bridge.interfaces import Source
+from fp8sync.bridge.interfaces import Source, recipe_of
 from fp8sync.bridge.layout import BATCH, Held, Layout
 
 
@@ -39,9 +41,9 @@ class ExportTask:
 
     def tensors(self) -> list[torch.Tensor]:
         """Views of the data and, if it is FP8, of `scale_inv` without its padding."""
-        planes = self.held.planes()
-        buffers: Any = {plane.place.buffer: self.source._buffer(plane.place.buffer) for plane in planes}
-        return [plane.view(buffers) for plane in planes]
+        indices = [plane.place.buffer for plane in self.held.planes()]
+        buffers: Any = {index: self.source._buffer(index) for index in indices}
+        return self.held.views(buffers)
 
 
 class MegatronSource(Source):
@@ -49,6 +51,7 @@ class MegatronSource(Source):
 
     Make it after the model is wrapped in DDP. Iterating gives `(name, tensor)` pairs as in a checkpoint.
     `group` holds all ranks that have a part of the model, by default every rank.
+    `compute_dtype` is what weights are rounded to before they are quantized, by default the forward pass's type.
     """
 
     def __init__(
@@ -57,73 +60,84 @@ class MegatronSource(Source):
         auto_bridge: Any,
         *,
         group: "dist.ProcessGroup | None" = None,
+        compute_dtype: torch.dtype | None = None,
     ) -> None:
-        self._chunks = list(model) if isinstance(model, Sequence | torch.nn.ModuleList) else [model]
-        if not self._chunks:
+        chunks = list(model) if isinstance(model, Sequence | torch.nn.ModuleList) else [model]
+        if not chunks:
             raise InputError("the model list is empty: pass the model chunks of this rank")
         self.group = dist.group.WORLD if group is None else group
-        self._naming, self._pretrained = Naming(self._chunks, auto_bridge), auto_bridge.hf_pretrained
+        self._naming = Naming(chunks, auto_bridge)
+        self._pretrained = auto_bridge.hf_pretrained
+        check_settings(self._naming.config, auto_bridge.to_megatron_provider(load_weights=False))
+        self.power_of_two = _uses_power_of_two()
+        self.compute_dtype = compute_dtype_of(self._naming.config) if compute_dtype is None else compute_dtype
+        recipe_of(self)  # refuses a type that weights cannot be rounded to
+
         self.tasks: list[ExportTask] = []
-        self._readers: list[tuple[dict[str, Any], str, str | None]] = []  # by buffer: a store, key and attribute
-        self._slots: list[Slot] = []
+        self._readers: list[tuple[dict[Any, Any], Any, str | None]] = []  # by buffer: a store, key and attribute
+        self._plain_buffers: list[int] = []
         self._computed: list[Slot] = []
-        self._outputs: dict[str, torch.Tensor] = {}
-        for slot in self._naming.slots():
+        self._outputs: dict[tuple[str, str], torch.Tensor] = {}  # by Megatron name and Hugging Face name
+        self._slots = self._naming.slots()
+        for slot in self._slots:
             self._add(slot)
         if not self.tasks:
             raise InputError("the model has no parameters")
-        self._check_training_setup()
-        self.power_of_two = _uses_power_of_two()
-        notes = [f"{slot.name} takes Megatron-Bridge's ordinary export, which changes it" for slot in self._computed]
-        device = self._buffer(0).device
-        self._layout = Layout([task.held for task in self.tasks], self._buffers, device, notes)
+        quantized = any(attribute == DATA for _, _, attribute in self._readers)
+        self._gather = ParameterGather(chunks, self._slots, quantized)
+        held = [task.held for task in self.tasks]
+        self._layout = Layout(held, self._buffers, self._buffer(0).device, self._notes(), strided=self._plain_buffers)
 
     def _add(self, slot: Slot) -> None:
+        """Offer a parameter where it lies or, if that cannot be, as a copy that each sync renews."""
         format = format_of(slot.name, slot.tensor)
-        self._slots.append(slot)
         if (patches := self._naming.patches(slot)) is not None:
             attributes = (DATA, SCALES) if format.block else (None,)
             self._add_patches(slot, format, patches, [(slot.store, slot.key, name) for name in attributes])
             return
+        if slot.expert is not None and self._naming.groups.expt_tp.size() > 1:
+            raise InputError(
+                f"Megatron-Bridge cannot join the shards of {slot.name} into {slot.hf_names[0]}: "
+                "set expert_tensor_parallel_size=1"
+            )
         self._computed.append(slot)
         for name, tensor in self._compute(slot).items():
             whole = matrix(tuple(tensor.shape))
-            patch = Patch(name, tuple(tensor.shape), whole, whole)
-            self._add_patches(slot, Format(dtype_name(tensor.dtype)), [patch], [(self._outputs, name, None)])
+            patches = self._naming.place(slot, [Patch(name, tuple(tensor.shape), whole, whole)])
+            reader = self._outputs, (slot.name, name), None
+            self._add_patches(slot, Format(dtype_name(tensor.dtype)), patches, [reader])
 
     def _add_patches(self, slot: Slot, format: Format, patches: list[Patch], readers: list[Any]) -> None:
         first = len(self._readers)
         self._readers += readers
+        if format.block is None:
+            self._plain_buffers.append(first)
         data, *scales = (place_of(self._buffer(index), index) for index in range(first, len(self._readers)))
         whole = matrix(tuple(self._buffer(first).shape))
-        for name, shape, box, local in patches:
+        for name, shape, box, local, transposed in patches:
             spec = TensorSpec(name, shape, format)
             part = Held(spec, whole, data, scales[0] if scales else None).part(local)
-            grid = ((box.top - local.top) % BLOCK, (box.left - local.left) % BLOCK) if format.block else ALIGNED
-            self.tasks.append(ExportTask(slot.name, Held(spec, box, part.data, part.scale, grid), self))
+            corner = local.transposed() if transposed else local
+            grid = ((box.top - corner.top) % BLOCK, (box.left - corner.left) % BLOCK) if format.block else ALIGNED
+            self.tasks.append(ExportTask(slot.name, Held(spec, box, part.data, part.scale, grid, transposed), self))
 
     def _compute(self, slot: Slot) -> dict[str, torch.Tensor]:
+        """Run Megatron-Bridge's export of a parameter, into memory that stays where it is."""
+        check_present(slot.name, slot.tensor)
         with torch.no_grad():
             tensor = slot.tensor.dequantize() if hasattr(slot.tensor, DATA) else slot.tensor.detach()
             exported = self._naming.export(slot, tensor, simulate=False)
             for name, value in exported.items():
-                if name not in self._outputs:
-                    self._outputs[name] = torch.empty(value.shape, dtype=value.dtype, device=value.device)
-                self._outputs[name].copy_(value)
+                key = slot.name, name
+                if key not in self._outputs:
+                    self._outputs[key] = torch.empty(value.shape, dtype=value.dtype, device=value.device)
+                self._outputs[key].copy_(value)
         return exported
 
-    def _check_training_setup(self) -> None:
-        quantized = any(task.held.spec.format.block for task in self.tasks)
-        for config in filter(None, (getattr(chunk, "ddp_config", None) for chunk in self._chunks)):
-            if getattr(config, "use_megatron_fsdp", False):
-                raise InputError("Megatron-FSDP is not supported: its local tensors are not tensor-parallel shards")
-            if quantized and config.use_distributed_optimizer and not config.fp8_param_gather:
-                raise InputError(
-                    "with fp8_param=True and fp8_param_gather=False the optimizer never changes the FP8 weights: "
-                    "set fp8_param_gather=True in DistributedDataParallelConfig"
-                )
-            if quantized and config.reuse_grad_buf_for_mxfp8_param_ag:
-                raise InputError("reuse_grad_buf_for_mxfp8_param_ag is for MXFP8: turn it off for blockwise FP8")
+    def _notes(self) -> list[str]:
+        """One line for each parameter that is copied, and for each stack of experts that is."""
+        names = (slot.hf_names[0] if slot.expert else slot.name for slot in self._computed)
+        return [f"{name} takes Megatron-Bridge's ordinary export, which changes it" for name in dict.fromkeys(names)]
 
     def _buffer(self, index: int) -> torch.Tensor:
         store, key, attribute = self._readers[index]
@@ -143,10 +157,7 @@ class MegatronSource(Source):
         return buffers  # type: ignore[return-value]
 
     def layout(self) -> Layout:
-        for chunk in self._chunks:
-            # Until the gather, a step has changed all scales but only this rank's slice of the bytes.
-            if getattr(getattr(chunk, "ddp_config", None), "overlap_param_gather", False):
-                chunk.start_param_sync(force_sync=True)  # type: ignore[operator]
+        self._gather.finish()
         for slot in self._computed:
             self._compute(slot)
         return self._layout
@@ -161,8 +172,17 @@ class MegatronSource(Source):
     def _files(self) -> Mapping[str, bytes]:
         config = json.loads(self._naming.hf_config.to_json_string())
         config.pop("quantization_config", None)
+        # The provider may tie or untie the head against the config. A loader would then miss the head, or drop it.
+        if self._naming.tied != _ties_head(self._naming.hf_config):
+            for level in filter(None, (config, config.get("text_config"))):
+                level["tie_word_embeddings"] = self._naming.tied
         folder = getattr(self._pretrained, "model_name_or_path", None)
         return {**side_files(folder), "config.json": json.dumps(config, indent=2).encode()}
+
+
+def _ties_head(hf_config: Any) -> bool:
+    in_text_config = getattr(hf_config.get_text_config(), "tie_word_embeddings", False)
+    return bool(getattr(hf_config, "tie_word_embeddings", in_text_config))
 
 
 def _uses_power_of_two() -> bool:

@@ -52,3 +52,24 @@ def _check_blockwise(name: str, parameter: Any) -> None:
     fits = data.dim() == scales.dim() == 2 and data.shape == parameter.shape and scales.dtype == torch.float32
     if not (fits and scales.shape[0] == blocks(data.shape[0]) and scales.shape[1] >= blocks(data.shape[1])):
         raise InputError(f"{name} has data {list(data.shape)} and scales {list(scales.shape)}, which do not fit")
+
+
+def stored(parameter: Any) -> Any:
+    """The plain tensor that holds a parameter's elements."""
+    return getattr(parameter, DATA, parameter)
+
+
+def is_freed(tensor: torch.Tensor) -> bool:
+    """Whether an offload has taken the tensor's memory, by shrinking its storage."""
+    return tensor.untyped_storage().nbytes() < tensor.numel() * tensor.element_size()
+
+
+def freed(name: str) -> InputError:
+    return InputError(f"the storage of {name} has been freed: load the weights back before syncing")
+
+
+def check_present(name: str, parameter: Any) -> None:
+    """Refuse a parameter that cannot be read or written, because its memory is gone."""
+    data = stored(parameter)
+    if data is None or not data.numel() or is_freed(data):
+        raise freed(name)

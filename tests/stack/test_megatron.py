@@ -50,7 +50,10 @@ LAYOUTS = [
 
 @pytest.mark.parametrize(("family", "ranks", "settings", "changes"), LAYOUTS, ids=str)
 def test_every_layout_gives_the_checkpoint_back(tmp_path, family, ranks, settings, changes):
-    """L1, L2, L4, L5, L9, P3, P7. The second version has other scales in the same storage."""
+    """Each element arrives once, with its block's scale and without the scales' padding, whichever rank holds it.
+
+    The router's FP32 bias keeps its bits. The second version has other scales in the same storage.
+    """
     versions = [tiny.write(tmp_path / name, family, seed, **changes) for seed, name in enumerate("ab")]
     in_bf16 = "in_proj"  # its few b and a rows share blocks
     settings = settings | {"fp8": _all_but_in_proj}
@@ -124,7 +127,6 @@ def _padded_vocabulary(folder, tensors):
 
 
 def test_vocabulary_padding_is_trimmed_and_too_few_rows_are_an_error(tmp_path):
-    """L6."""
     alone(_padded_vocabulary, tmp_path, tiny.write(tmp_path, "qwen3", vocab_size=151_936, hidden_size=128))
 
 
@@ -165,7 +167,6 @@ def _bad_setups(folder):
 
 
 def test_unsupported_storage_and_frozen_weights_are_named(tmp_path):
-    """S4."""
     tiny.write(tmp_path, "qwen3")
     alone(_bad_setups, tmp_path)
 
@@ -191,7 +192,7 @@ def _refused(folder, settings, address):
     ],
 )
 def test_straddling_blocks_are_refused_on_every_rank(tmp_path, family, ranks, settings, changes, tensor):
-    """P1, P2."""
+    """Heads of 64 put key and value in one block. Experts of 768 on four ranks are cut inside a block."""
     tiny.write(tmp_path, family, **changes)
     with Collector() as collector:
         messages = Ranks(ranks, _refused, tmp_path, settings, collector.address).results()

@@ -53,8 +53,8 @@ def fill_blockwise(tensor, weight):
 
 
 class Trainer:
-    def __init__(self, folder, *, fp8=True, ddp=None, lr=5e-3, **settings):
-        """`settings` are parallel sizes, or fields of the provider."""
+    def __init__(self, folder, *, fp8=True, ddp=None, lr=5e-3, load=True, **settings):
+        """`settings` are parallel sizes, or fields of the provider. On the CPU, `load=False` leaves it unfilled."""
         os.environ.update(TORCHDYNAMO_DISABLE="1", NVTE_TORCH_COMPILE="0", CUDA_DEVICE_MAX_CONNECTIONS="1")
         import transformer_engine.pytorch  # noqa: F401
         from megatron.bridge import AutoBridge
@@ -82,7 +82,12 @@ class Trainer:
             setattr(provider, key, value)
         provider.finalize()
         self.provider = provider
-        self._build_on_gpu(ddp or {}, lr) if GPU else self._build_on_cpu(folder)
+        if GPU:
+            self._build_on_gpu(ddp or {}, lr)
+            return
+        self._build_on_cpu()
+        if load:
+            self.load(folder)
 
     def _build_on_gpu(self, ddp, lr):
         from megatron.core.distributed import DistributedDataParallelConfig
@@ -102,11 +107,10 @@ class Trainer:
         self.optimizer = get_megatron_optimizer(config, self.model, use_gloo_process_groups=False)
         load_hf_weights(self.bridge, self.model, self.optimizer)
 
-    def _build_on_cpu(self, folder):
+    def _build_on_cpu(self):
         with mock.patch("torch.cuda.is_available", lambda: True):
             self.model = self.provider.provide_distributed_model(wrap_with_ddp=False, use_cpu_initialization=True)
         self._quantized = {}
-        self.load(folder)
 
     def _fp8_slots(self):
         from transformer_engine.pytorch.module.base import TransformerEngineBaseModule
@@ -123,11 +127,26 @@ class Trainer:
                 torch.empty(module._parameters[key].shape, dtype=torch.bfloat16)
             )
         self.bridge.load_hf_weights(self.model, folder)
+        self._interleave()
         for module, key in self._fp8_slots():
             weight = module._parameters[key]
             tensor = self._quantized.setdefault((module, key), blockwise_tensor(weight))
             fill_blockwise(tensor, weight)
             module._parameters[key] = tensor
+
+    def _interleave(self):
+        """Moves each gate and up row to where Megatron's forward pass looks for it."""
+        from megatron.core.transformer.moe.experts import TEGroupedMLP
+
+        sizes = {
+            ".experts.linear_fc1.": self.provider.moe_mlp_glu_interleave_size,
+            ".shared_experts.linear_fc1.": self.provider.moe_shared_expert_glu_interleave_size,
+        }
+        for name, parameter in (item for chunk in self.model for item in chunk.named_parameters()):
+            for mark, size in sizes.items():
+                if size and mark in name:
+                    rows_read = TEGroupedMLP._remove_glu_interleaving(torch.arange(len(parameter)), size)
+                    parameter.data[rows_read] = parameter.data.clone()
 
     def step(self):
         if not GPU:

@@ -1,0 +1,106 @@
+"""Megatron settings that change what a parameter means, and that Megatron-Bridge's mappings know nothing about.
+
+Those that only move rows are undone in `rearranged.py`. The others are refused here.
+"""
+
+import os
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from fp8sync.bridge.errors import InputError
+
+
+class Refusal(NamedTuple):
+    """A setting that cannot be synced while `applies(config)`."""
+
+    setting: str
+    applies: Callable[[Any], bool]
+    reason: str
+    way_out: str = "turn it off"
+
+
+def _always(config: Any) -> bool:
+    return True
+
+
+_ONLY_THE_LOADER = "Megatron-Bridge interleaves gate and up when it loads a checkpoint, but the forward pass does not"
+
+REFUSALS = (
+    Refusal("moe_single_grouped_weight", _always, "all experts of a layer are one parameter"),
+    Refusal("moe_single_grouped_bias", _always, "the biases of all experts of a layer are one parameter"),
+    Refusal(
+        "tensor_parallel_num_weight_shards",
+        lambda config: config.tensor_parallel_num_weight_shards > config.tensor_model_parallel_size,
+        "a rank stores only a part of its tensor-parallel shard",
+        "make it equal to tensor_model_parallel_size",
+    ),
+    Refusal(
+        "expert_tensor_parallel_num_weight_shards",
+        lambda config: config.expert_tensor_parallel_num_weight_shards > (config.expert_tensor_parallel_size or 1),
+        "a rank stores only a part of its shard of each expert",
+        "make it equal to expert_tensor_parallel_size",
+    ),
+    Refusal(
+        "moe_mlp_glu_interleave_size",
+        lambda config: bool(config.num_moe_experts) and not config.moe_grouped_gemm,
+        _ONLY_THE_LOADER,
+        "unset it, or set moe_grouped_gemm=True",
+    ),
+    Refusal(
+        "moe_mlp_glu_interleave_size",
+        lambda config: os.environ.get("USE_ACT_FUSION_FOR_DENSE") == "1",
+        "with USE_ACT_FUSION_FOR_DENSE=1, the order of a dense layer's rows depends on how it was loaded",
+        "unset that variable",
+    ),
+    Refusal(
+        "moe_shared_expert_glu_interleave_size",
+        lambda config: not config.use_grouped_gemm_for_shared_expert,
+        _ONLY_THE_LOADER,
+        "unset it, or set use_grouped_gemm_for_shared_expert=True",
+    ),
+)
+
+FIXED_BY_THE_MODEL = {
+    "layernorm_zero_centered_gamma": "a norm's weight is off by one",
+    "normalization": "the norms are of another kind",
+    "layernorm_epsilon": "the norms give other values",
+    "gated_linear_unit": "the first matrix of an MLP has other parts",
+    "attention_output_gate": "the query matrix has other parts",
+    "rotary_interleaved": "the rows of queries and keys pair up in another order",
+    "dsa_indexer_rope_interleaved": "the rows of the indexer pair up in another order",
+    "apply_residual_connection_post_layernorm": "the norms also scale the residual",
+    "qk_l2_norm": "queries and keys are scaled in another way",
+    "use_mup": "embeddings and logits are scaled in another way",
+}
+"""Settings that must keep the value which Megatron-Bridge derives from the Hugging Face config, and what else holds."""
+
+
+def check_settings(config: Any, derived: Any) -> None:
+    """Refuse a trainer's `config` that cannot be synced. `derived` is the provider as Megatron-Bridge makes it."""
+    for setting, applies, reason, way_out in REFUSALS:
+        value = getattr(config, setting, None)
+        if value and applies(config):
+            raise InputError(f"{setting}={value} is not supported: {reason}; {way_out}")
+    for setting, consequence in FIXED_BY_THE_MODEL.items():
+        value = getattr(config, setting, None)
+        expected = getattr(derived, setting, None)
+        if None not in (value, expected) and value != expected:
+            raise InputError(
+                f"the trainer has {setting}={value}, but its Hugging Face config means {expected}, so in an engine "
+                f"{consequence}: set it to {expected}, or make the AutoBridge from a config that describes the trainer"
+            )
+
+
+def compute_dtype_of(config: Any) -> torch.dtype | None:
+    """The type in which the forward pass multiplies, if it is one that weights can be rounded to."""
+    if config.enable_autocast:
+        dtype = config.autocast_dtype or config.params_dtype
+    elif config.fp16:
+        dtype = torch.float16
+    elif config.bf16:
+        dtype = torch.bfloat16
+    else:
+        dtype = config.params_dtype
+    return dtype if dtype in (torch.bfloat16, torch.float16, torch.float32) else None

@@ -1,0 +1,99 @@
+"""A Megatron trainer whose memory is offloaded between syncs, and one whose DDP wrapper the source cannot see."""
+
+from unittest import mock
+
+import pytest
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from fp8sync.adapters.megatron import MegatronSource
+from fp8sync.bridge import Bridge, InputError, Remote
+from tests import oracle
+from tests.rigs import Collector
+from tests.stack import tiny
+from tests.stack.processes import alone
+from tests.stack.trainer import Trainer
+
+
+def _wrap_in_ddp(trainer):
+    """Megatron's own wrapper, which moves the parameters into one flat buffer."""
+    from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+
+    config = DistributedDataParallelConfig(use_distributed_optimizer=True, overlap_param_gather=True)
+    with mock.patch("torch.cuda.current_stream"), mock.patch("torch.cuda.stream"):
+        return DistributedDataParallel(trainer.model[0].config, config, trainer.model[0])
+
+
+def _sync_while_offloaded(folder, address):
+    trainer = Trainer(folder, fp8=False)
+    wrapped = _wrap_in_ddp(trainer)
+    wrapped.start_param_sync = mock.Mock()
+    storage = wrapped.buffers[0].param_data.untyped_storage()
+    with Bridge(MegatronSource(wrapped, trainer.bridge), [Remote(address)]) as bridge:
+        saved = storage.clone()
+        storage.resize_(0)
+        wrapped.start_param_sync.reset_mock()
+        with pytest.raises(InputError, match="has been freed: load the weights back"):
+            bridge.sync()
+        wrapped.start_param_sync.assert_not_called()
+
+        storage.resize_(saved.nbytes()).copy_(saved)
+        bridge.sync()
+        wrapped.start_param_sync.assert_called_with(force_sync=True)
+
+        for parameter in wrapped.parameters():  # another kind of offload: the parameters leave the buffer first
+            parameter.data = parameter.data.clone()
+        storage.resize_(0)
+        with pytest.raises(InputError, match="parameter buffer has been freed"):
+            bridge.sync()
+
+
+def test_a_sync_after_an_offload_is_refused_before_the_gather_and_works_after_loading_back(tmp_path):
+    tensors = tiny.write(tmp_path, "qwen3")
+    with Collector() as collector:
+        alone(_sync_while_offloaded, tmp_path, collector.address)
+    oracle.assert_same(collector.latest, tensors)
+
+
+def _unwrapped(folder):
+    trainer = Trainer(folder, fp8=False)
+    made_before = MegatronSource(trainer.model, trainer.bridge)
+    wrapped = _wrap_in_ddp(trainer)
+    with pytest.raises(InputError, match="from the wrapped chunks"):
+        MegatronSource(wrapped.module, trainer.bridge)
+    with pytest.raises(InputError, match="from the wrapped chunks"):
+        made_before.layout()
+
+
+def test_a_model_taken_out_of_its_ddp_wrapper_is_refused(tmp_path):
+    tiny.write(tmp_path, "qwen3")
+    alone(_unwrapped, tmp_path)
+
+
+def _replace_all_storage(model):
+    """Moves each parameter to new memory, and returns weak references to the old."""
+    old = []
+    for parameter in model.parameters():
+        is_fp8 = hasattr(parameter, "_rowwise_data")
+        for attribute in ("_rowwise_data", "_rowwise_scale_inv") if is_fp8 else ("data",):
+            old.append(StorageWeakRef(getattr(parameter, attribute).untyped_storage()))
+            setattr(parameter, attribute, getattr(parameter, attribute).clone())
+    return old
+
+
+def _offload_by_replacing(folder, address):
+    trainer = Trainer(folder, fp8=lambda name: "in_proj" not in name)
+    with Bridge(MegatronSource(trainer.model, trainer.bridge), [Remote(address)]) as bridge:
+        for _ in ("after connecting", "after a sync"):
+            assert all(storage.expired() for storage in _replace_all_storage(trainer.model[0]))
+            bridge.sync()
+        norm = trainer.model[0].module.decoder.layers[0].self_attention.out_norm  # it is exported on each sync
+        norm.weight.untyped_storage().resize_(0)
+        with pytest.raises(InputError, match=r"out_norm.weight has been freed"):
+            bridge.sync()
+
+
+def test_the_source_keeps_no_storage_alive_and_reads_none_that_is_freed(tmp_path):
+    tensors = tiny.write(tmp_path, "qwen3_next")
+    with Collector() as collector:
+        alone(_offload_by_replacing, tmp_path, collector.address)
+    oracle.assert_same(collector.latest, oracle.quantize_all(tensors, lambda name: "in_proj" in name))
