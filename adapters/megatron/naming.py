@@ -61,7 +61,7 @@ class Naming:
         language_model = _language_model(self.models[0])
         self.config = language_model.config
         self.tied: bool = language_model.share_embeddings_and_output_weights  # the forward pass ignores the config's
-        self.groups = language_model.pg_collection
+        self._groups = language_model.pg_collection
         pretrained = auto_bridge.hf_pretrained
         self.hf_config = getattr(pretrained, "config", pretrained)
         self._bridge = auto_bridge._model_bridge
@@ -101,7 +101,7 @@ class Naming:
 
     def export(self, slot: Slot, tensor: torch.Tensor, *, simulate: bool) -> dict[str, torch.Tensor]:
         """Megatron-Bridge's ordinary export of one parameter. Unless simulated, collective over its TP group."""
-        confine(slot.mapping, self.groups, simulate=simulate)
+        confine(slot.mapping, self._groups, simulate=simulate)
         if not hasattr(slot.module, "config"):  # mappings look for it there, and Bridge sets it likewise
             slot.module.config = self.models[0].config
         exported = slot.mapping.megatron_to_hf(tensor, slot.module)

@@ -95,11 +95,6 @@ class MegatronSource(Source):
             attributes = (DATA, SCALES) if format.block else (None,)
             self._add_patches(slot, format, patches, [(slot.store, slot.key, name) for name in attributes])
             return
-        if slot.expert is not None and self._naming.groups.expt_tp.size() > 1:
-            raise InputError(
-                f"Megatron-Bridge cannot join the shards of {slot.name} into {slot.hf_names[0]}: "
-                "set expert_tensor_parallel_size=1"
-            )
         self._computed.append(slot)
         for name, tensor in self._compute(slot).items():
             whole = matrix(tuple(tensor.shape))

@@ -30,8 +30,25 @@ def pretend_gpu():
     torch.cuda.Stream = mock.Mock
     for name in ("common.HAVE_FLA", "gdn.chunk_gated_delta_rule"):  # needed for a forward pass only
         mock.patch(f"megatron.core.ssm.gated_delta_net.{name}").start()
+    mock.patch.multiple("megatron.core.ssm.mamba_mixer", HAVE_MAMBA_SSM=True, ExtendedRMSNorm=_mamba_norm).start()
+    mock.patch("megatron.core.tensor_parallel.random.CudaRNGStatesTracker.fork").start()  # nothing is initialized
     torch.nn.Module.cuda = lambda module, *_: module
     torch.Tensor.cuda = lambda tensor, *_, **__: tensor
+
+
+def _mamba_norm(size, dtype, **_):
+    """A norm with the same weight as that of Mamba's GPU package."""
+    return torch.nn.RMSNorm(size, dtype=dtype)
+
+
+class CudaMeansCpu(torch.overrides.TorchFunctionMode):
+    """For modules that make a tensor with `device="cuda"`."""
+
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        options = options or {}
+        if options.get("device") == "cuda":
+            options["device"] = "cpu"
+        return function(*arguments, **options)
 
 
 def blockwise_tensor(weight, **quantizer_options):
@@ -74,6 +91,8 @@ class Trainer:
         fields |= dict.fromkeys(("gradient_accumulation_fusion", "masked_softmax_fusion", "apply_rope_fusion"), False)
         fields |= dict.fromkeys(("cross_entropy_loss_fusion", "moe_permute_fusion"), False)
         fields |= {"pipeline_dtype": torch.bfloat16, "overlap_p2p_comm": False, "batch_p2p_comm": False}
+        if provider.moe_token_dispatcher_type == "flex":  # its kernels are not installed
+            fields["moe_token_dispatcher_type"] = "alltoall"
         if GPU:
             fields |= {"fp8": "e4m3", "fp8_recipe": "blockwise", "fp8_param": fp8}
         else:
@@ -108,7 +127,7 @@ class Trainer:
         load_hf_weights(self.bridge, self.model, self.optimizer)
 
     def _build_on_cpu(self):
-        with mock.patch("torch.cuda.is_available", lambda: True):
+        with mock.patch("torch.cuda.is_available", lambda: True), mock.patch("torch.cuda._lazy_init"), CudaMeansCpu():
             self.model = self.provider.provide_distributed_model(wrap_with_ddp=False, use_cpu_initialization=True)
         self._quantized = {}
 
