@@ -153,8 +153,8 @@ def write(folder, model_type, seed=0, **changes):
     model = build(tiny_config(model_type, **changes))
     randomize(model, seed)
     model.save_pretrained(folder)
-    if model_type == "qwen3_vl_moe":
-        _transpose_experts(Path(folder, "model.safetensors"))
+    if model_type in _AS_PUBLISHED:
+        _rewrite(Path(folder, "model.safetensors"), _AS_PUBLISHED[model_type])
     return model
 
 
@@ -181,14 +181,23 @@ def randomize(model, seed):
             tensor.copy_(1 + torch.randint(-8, 9, tensor.shape, generator=generator) / 64)
 
 
-def _transpose_experts(path):
-    """As published checkpoints have them. transformers loads them either way, but saves a way that vLLM cannot load."""
-    tensors = load_file(path)
-    for name, tensor in tensors.items():
-        if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
-            tensors[name] = tensor.transpose(1, 2).contiguous()
-    path.unlink()  # the other tensors are mapped from it
-    save_file(tensors, path, {"format": "pt"})
+def _with_transposed_experts(name, tensor):
+    is_stack = name.endswith(("experts.gate_up_proj", "experts.down_proj"))
+    return name, tensor.transpose(1, 2) if is_stack else tensor
+
+
+def _with_the_towers_prefix(name, tensor):
+    return name.replace("vision_tower.", "vision_tower.vision_model."), tensor
+
+
+# transformers loads these either way, but saves a new model in a way that vLLM cannot load.
+_AS_PUBLISHED = {"gemma3": _with_the_towers_prefix, "qwen3_vl_moe": _with_transposed_experts}
+
+
+def _rewrite(path, change):
+    tensors = dict(change(name, tensor) for name, tensor in load_file(path).items())
+    path.unlink()  # the tensors are mapped from it
+    save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path, {"format": "pt"})
 
 
 def _public(config):

@@ -3,11 +3,14 @@
 import contextlib
 import functools
 
+import torch
+
 
 @functools.cache
 def install():
     """Call it after `cpu_vllm.install()`, in a process whose engine only loads weights."""
     _sparse_attention()
+    _linear_attention()
     _experts_without_a_gate()
     _towers_without_a_processor()
 
@@ -15,7 +18,7 @@ def install():
 def _sparse_attention():
     """The dense back end takes the place of the sparse one. The indexer's layers stay vLLM's own."""
     from vllm.platforms.cpu import CpuPlatform
-    from vllm.v1.attention.backends.mla.cpu_mla import CPUMLAImpl
+    from vllm.v1.attention.backends.mla.cpu_mla import CPUMLABackend, CPUMLAImpl
     from vllm.v1.worker import utils
 
     select = CpuPlatform.get_attn_backend_cls
@@ -26,7 +29,17 @@ def _sparse_attention():
 
     CpuPlatform.get_attn_backend_cls = staticmethod(select_dense)
     CPUMLAImpl.is_sparse = True
+    CPUMLABackend.supports_block_size = staticmethod(lambda *_: True)
     utils.select_common_block_size = lambda page_size, *_, **__: page_size
+
+
+def _linear_attention():
+    """GLM-5.3-Flash prepares its batches with Triton. The CPU's usual way takes its place."""
+    from vllm.v1.worker.cpu import model_states
+
+    resolve = model_states.resolve_model_state_cls
+    # A container has the model's layers, but not its way of preparing batches.
+    model_states.resolve_model_state_cls = lambda config, model: resolve(config, torch.nn.Sequential(model))
 
 
 def _experts_without_a_gate():

@@ -74,7 +74,10 @@ def judge(model_type, source="module", engine=None, quiet=False, **changes):
         reference = Path(scratch, "reference.pt")
         if failure := _apart(quiet, _prepare, folder, reference, model_type, changes):
             return Verdict(SKIPPED, failure.why)
-        return _apart(quiet, _sync, folder, reference, source, engine or {})
+        verdict = _apart(quiet, _sync, folder, reference, source, engine or {})
+        if verdict.outcome == SKIPPED and _apart(quiet, _starts_plainly, folder, engine or {}) is True:
+            return Verdict(REFUSED, f"with fp8sync's settings, {verdict.why}")
+        return verdict
 
 
 def _apart(quiet, step, *arguments):
@@ -138,6 +141,14 @@ def _sync(folder, reference, source, options):
         return Verdict(WRONG, f"{len(wrong)} tensors, such as {wrong[0]}")
     reloaded = any("reload" in note for note in report.engines[0].notes)
     return Verdict(RELOAD if reloaded else IN_PLACE)
+
+
+def _starts_plainly(folder, options):
+    """Whether vLLM starts on the checkpoint with no fp8sync."""
+    with contextlib.suppress(Exception):
+        start_engine(folder, None, **options)
+        return True
+    return False
 
 
 def _brief(error):
