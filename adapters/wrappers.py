@@ -76,7 +76,11 @@ def own_name(model: Module, path: str) -> str:
 
 def compute_dtype_of(model: Module) -> torch.dtype | None:
     """The type that FSDP2, DeepSpeed or accelerate was told to run the forward pass in, if any was."""
-    return _fsdp_dtype(model) or _deepspeed_dtype(model) or _accelerate_dtype()
+    gathered = _fsdp_dtype(model)
+    if gathered not in (None, torch.float32):
+        return gathered
+    # Autocast narrows what FSDP2 gathers in FP32.
+    return _deepspeed_dtype(model) or _accelerate_dtype() or gathered
 
 
 def _fsdp_dtype(model: Module) -> torch.dtype | None:

@@ -12,6 +12,7 @@ def install():
     _sparse_attention()
     _linear_attention()
     _experts_without_a_gate()
+    _compiled_activations()
     _towers_without_a_processor()
 
 
@@ -52,6 +53,12 @@ def _experts_without_a_gate():
             validate(config)
 
     FusedMoEConfig.__post_init__ = validate_for_any_platform
+
+
+def _compiled_activations():
+    """Their layers look the operators up when they are built."""
+    for name in ("gelu_new", "gelu_fast", "gelu_quick"):
+        setattr(torch.ops._C, name, None)
 
 
 def _towers_without_a_processor():
