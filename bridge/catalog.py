@@ -1,5 +1,6 @@
 """What the trainer offers: each region once, with the rank that sends it."""
 
+import fnmatch
 import heapq
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -92,6 +93,19 @@ def build_catalog(manifests: Sequence[Sequence[Region]]) -> Catalog:
             heapq.heapreplace(queue, (loads[rank], rank))
             entries[region.spec.name].shares.append(Share(box, region.grid, index, rank))
     return Catalog(list(entries.values()), order)
+
+
+def without(catalog: Catalog, patterns: Sequence[str]) -> tuple[Catalog, list[str]]:
+    """`catalog` less the tensors that match one of the globs in `patterns`, and the names of those."""
+    names = [entry.spec.name for entry in catalog.entries]
+    removed: dict[str, None] = {}
+    for pattern in patterns:
+        matches = fnmatch.filter(names, pattern)
+        if not matches:
+            raise InputError(f"leave_out names {pattern!r}, which matches none of the source's tensors")
+        removed |= dict.fromkeys(matches)
+    entries = [entry for entry in catalog.entries if entry.spec.name not in removed]
+    return Catalog(entries, catalog.groups), list(removed)
 
 
 def _portions(regions: list[Region], replicas: int) -> Iterator[tuple[int, Region, Box]]:

@@ -5,8 +5,10 @@ from collections.abc import Callable, Sequence
 import msgspec
 
 from fp8sync.bridge import messages as m
+from fp8sync.bridge.claims import Ties
 from fp8sync.bridge.delta import Change
 from fp8sync.bridge.errors import SyncError
+from fp8sync.bridge.layout import Layout, Memory
 from fp8sync.bridge.links.direct import Exporter, grant_locally
 from fp8sync.bridge.links.framed import Packer
 from fp8sync.bridge.options import Options
@@ -32,6 +34,8 @@ class Wiring(msgspec.Struct, frozen=True):
     converted: dict[str, str]
     left_out: tuple[str, ...]
     notes: tuple[str, ...]
+    ties: dict[str, str]  # tensors left out as copies of others, with those others
+    unverified: tuple[str, ...]
 
 
 class Outlet:
@@ -91,6 +95,12 @@ class Connection:
         self.wiring, self._rank = wiring, rank
         self.peers = dict(enumerate(peers))
         self.outlets: dict[int, Outlet] = {}
+        self._ties: Ties | None = None
+
+    def check_ties(self, layout: Layout, memory: Memory) -> None:
+        if self._ties is None or self._ties.layout is not layout:
+            self._ties = Ties(self.wiring.ties, layout)
+        self._ties.check(memory)
 
     def join(self, options: Options, route_for: Callable[[list[m.Piece]], Route]) -> Talk[None]:
         def join_one(index: int, endpoint: Endpoint) -> Talk[None]:

@@ -9,14 +9,15 @@ from typing import Any, NamedTuple, cast
 
 import msgspec
 
-from fp8sync.bridge import links
+from fp8sync.bridge import claims, links
 from fp8sync.bridge import messages as m
 from fp8sync.bridge.catalog import Catalog
 from fp8sync.bridge.connection import Endpoint, Wiring
-from fp8sync.bridge.errors import PeerError
-from fp8sync.bridge.formats import Recipe
+from fp8sync.bridge.errors import PeerError, RefusedError, some
+from fp8sync.bridge.formats import Recipe, forward_dtype
 from fp8sync.bridge.interfaces import Engine
 from fp8sync.bridge.options import Options
+from fp8sync.bridge.planner import Way
 from fp8sync.bridge.talk import Peer, Talk, background
 from fp8sync.transport import nccl
 from fp8sync.transport.site import Site
@@ -31,12 +32,15 @@ class Trainer(NamedTuple):
     encoded: msgspec.Raw  # the catalog, encoded once for all receivers
     sites: Sequence[Site]
     recipe: Recipe
+    info: m.TrainerInfo
+    left_out: Sequence[str]  # by the bridge's own option
 
 
 class Committed(msgspec.Struct, frozen=True):
     version: int
     paused_seconds: float
     max_errors: dict[str, float]
+    rewritten: list[str]
 
 
 class Control:
@@ -70,7 +74,10 @@ class Control:
         self._lend(loan)
         plans = yield [peer.ask(offer, m.Planned) for peer, offer in zip(self.peers, offers, strict=True)]
         yield self._lent
-        return self._wiring(session, trainer.catalog, offers, plans)
+        claims.require_whole_reads(trainer.catalog, plans)
+        if any(m.ROUNDS_FIRST not in welcome.features for welcome in welcomes):
+            _require_no_rounding_on_arrival(trainer, plans)
+        return self._wiring(session, trainer, offers, plans)
 
     def _offer(self, trainer: Trainer, receiver: Site, own_gpu: bool) -> m.Offer:
         options, engine = self._options, self.engine
@@ -94,9 +101,9 @@ class Control:
             staging_bytes=options.staging_bytes,
             compute_dtype=trainer.recipe.compute_dtype,
         )
-        return m.Offer(cast(Catalog, trainer.encoded), chosen, near, terms)
+        return m.Offer(cast(Catalog, trainer.encoded), chosen, near, terms, trainer.info)
 
-    def _wiring(self, session: str, catalog: Catalog, offers: list[m.Offer], plans: list[m.Planned]) -> Wiring:
+    def _wiring(self, session: str, trainer: Trainer, offers: list[m.Offer], plans: list[m.Planned]) -> Wiring:
         endpoints = []
         for peer, offer, planned in zip(self.peers, offers, plans, strict=True):
             if max(planned.inflows, default=0) >= len(offer.links):
@@ -104,12 +111,16 @@ class Control:
             used = {rank: offer.links[rank] for rank in planned.inflows}
             endpoints.append(Endpoint(peer.channel.address, used, planned.inflows, planned.twins))
         unclaimed = set.intersection(*(set(planned.unclaimed) for planned in plans))
+        left_out = [entry.spec.name for index, entry in enumerate(trainer.catalog.entries) if index in unclaimed]
+        ties = {copy: original for planned in plans for copy, original in planned.claims.ties.items()}
         return Wiring(
             session,
             endpoints,
             {name: how for planned in plans for name, how in planned.converted.items()},
-            tuple(entry.spec.name for index, entry in enumerate(catalog.entries) if index in unclaimed),
+            (*left_out, *trainer.left_out),
             tuple(dict.fromkeys(note for planned in plans for note in planned.notes)),
+            {name: ties[name] for name in left_out if name in ties},
+            tuple(dict.fromkeys(name for planned in plans for name in planned.unverified)),
         )
 
     def begin(self, files: dict[str, bytes]) -> Talk[None]:
@@ -172,7 +183,8 @@ class Control:
         errors: dict[str, float] = {}
         for name, error in (item for answer in finished for item in answer.errors.items()):
             errors[name] = max(error, errors.get(name, 0.0))
-        return Committed(self._version, time.perf_counter() - self._paused_at, errors)
+        rewritten = list(dict.fromkeys(name for answer in finished for name in answer.rewritten))
+        return Committed(self._version, time.perf_counter() - self._paused_at, errors, rewritten)
 
     def _resume(self) -> Talk[None]:
         if self._owes_resume:
@@ -187,11 +199,23 @@ class Control:
             answers = yield [_goodbye(peer, min(_PARTING_SECONDS, self._options.timeout)) for peer in self.peers]
             if self.updating and (self._whole or all(answer and answer.whole for answer in answers)):
                 yield from self._resume()
+            if self._lent and all(answers):  # an in-process engine takes no other call before this one has returned
+                yield self._lent
         finally:
             self.updating = False
             for peer in self.peers:
                 peer.channel.close()
             self.peers, self.gpus = [], set()
+
+
+def _require_no_rounding_on_arrival(trainer: Trainer, plans: list[m.Planned]) -> None:
+    """An older receiver quantizes FP32 masters as they are, not as the forward pass sees them."""
+    on_arrival = {
+        name for plan in plans for name, way in plan.converted.items() if way == Way.QUANTIZE_ON_ARRIVAL.value
+    }
+    stored = {e.spec.name: e.spec.format.dtype for e in trainer.catalog.entries if e.spec.name in on_arrival}
+    if names := [name for name, dtype in stored.items() if forward_dtype(dtype, trainer.recipe.compute_dtype) != dtype]:
+        raise RefusedError(f"its fp8sync is too old to round {some(names, 3)} before it quantizes them: upgrade it")
 
 
 def _goodbye(peer: Peer, patience: float) -> Talk[m.Status | None]:

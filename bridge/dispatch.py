@@ -10,10 +10,10 @@ import torch
 
 from fp8sync.bridge import messages as m
 from fp8sync.bridge.connection import Connection, Outlet
-from fp8sync.bridge.errors import Failure
+from fp8sync.bridge.errors import Failure, RefusedError
 from fp8sync.bridge.formats import Recipe
 from fp8sync.bridge.interfaces import Pulse
-from fp8sync.bridge.layout import Layout
+from fp8sync.bridge.layout import Layout, Memory
 from fp8sync.bridge.leader import Failures, Roster, Tally
 from fp8sync.bridge.links.rounds import Demand, Rounds, Schedule
 from fp8sync.bridge.options import Options
@@ -56,7 +56,7 @@ class Dispatch:
         self.connections |= {key: Connection(wiring, self._rank, peers(key)) for key, wiring in roster.wirings.items()}
         return self._each({key: self.connections[key].join(self._options, route_for) for key in roster.wirings})[1]
 
-    def prepare(self, keys: Sequence[int], layout: Layout, snapshot: bool) -> None:
+    def prepare(self, keys: Sequence[int], layout: Layout, snapshot: bool) -> Failures:
         def digest_early(addresses: np.ndarray, count: int) -> None:
             for route in self._prepared if self._options.verify else ():
                 route.digest_early(layout, addresses, count, self._pulse)
@@ -71,6 +71,17 @@ class Dispatch:
         if self._options.delta:
             for route in {outlet.route for outlet in self.outlets(keys) if outlet.link in ("tcp", "shm")}:
                 route.find_changes(self._options.delta_base_on_host, self._pulse)
+        return self.check_ties(keys, layout, memory)
+
+    def check_ties(self, keys: Sequence[int], layout: Layout, memory: Memory | None = None) -> Failures:
+        failures = {}
+        for key in keys:
+            try:
+                if self.connections[key].wiring.ties:
+                    self.connections[key].check_ties(layout, memory or layout.locate())
+            except RefusedError as error:
+                failures[key] = Failure.of(error)
+        return failures
 
     def rejoin(self, keys: Sequence[int]) -> Failures:
         """Put engines that were connected anew during a sync on its routes. Those that now want other pieces fail."""

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 import msgspec
+import numpy as np
 import torch
 
 from fp8sync.bridge.errors import InputError
@@ -154,6 +155,19 @@ def cover_once(parts: Iterable[Box], whole: Box) -> bool:
         corners[top, right] -= sign
         corners[bottom, left] -= sign
     return not any(corners.values())
+
+
+def uncovered(parts: Iterable[Box], whole: Box) -> list[Box]:
+    """What is left of `whole` outside all of `parts`, which lie within it and may overlap."""
+    parts = list(parts)
+    rows = sorted({whole.top, whole.bottom}.union(*((part.top, part.bottom) for part in parts)))
+    cols = sorted({whole.left, whole.right}.union(*((part.left, part.right) for part in parts)))
+    row_number = {edge: number for number, edge in enumerate(rows)}
+    col_number = {edge: number for number, edge in enumerate(cols)}
+    is_open = np.ones((len(rows) - 1, len(cols) - 1), bool)  # by cell between those edges
+    for top, left, bottom, right in parts:
+        is_open[row_number[top] : row_number[bottom], col_number[left] : col_number[right]] = False
+    return [Box(rows[row], cols[col], rows[row + 1], cols[col + 1]) for row, col in np.argwhere(is_open).tolist()]
 
 
 def matrix(shape: tuple[int, ...]) -> Box:

@@ -12,7 +12,7 @@ from fp8sync.bridge import delta, kernels
 from fp8sync.bridge import messages as m
 from fp8sync.bridge.errors import PeerError, VerificationError, some
 from fp8sync.bridge.formats import Recipe
-from fp8sync.bridge.interfaces import Pulse
+from fp8sync.bridge.interfaces import Pulse, Sink
 from fp8sync.bridge.landing import Landing
 from fp8sync.bridge.layout import Layout, Memory
 from fp8sync.bridge.links.direct import Puller
@@ -48,21 +48,25 @@ class Inflow:
         return self.target
 
     def verify(self, table: Table, pulse: Pulse) -> None:
+        if names := self.mismatches(table, pulse):
+            raise VerificationError(f"what was read back differs from the trainer's {some(names)}")
+
+    def mismatches(self, table: Table, pulse: Pulse) -> list[str]:
+        """The tensors in `table` whose digests are not the sealed ones."""
         assert self.seal is not None
         if self.seal.digests is None:
             kernels.synchronize(table.device)
-            return
+            return []
         if len(self.seal.digests) != 8 * len(self.pieces):
             raise PeerError("the digests do not match the plan")
         differ = kernels.digest(self.tiles, table, pulse=pulse).sums != np.frombuffer(self.seal.digests, np.uint64)
-        if names := list(dict.fromkeys(self.pieces[index].name for index in np.flatnonzero(differ))):
-            raise VerificationError(f"what was read back differs from the trainer's {some(names)}")
+        return list(dict.fromkeys(self.pieces[index].name for index in np.flatnonzero(differ)))
 
 
 class Intake:
     """Made once per session. An update is `reset`, then `open` and each sender's data and `seal`, then `finish`."""
 
-    def __init__(self, offer: m.Offer, layout: Layout, claims: m.Claims, notes: list[str], pulse: Pulse) -> None:
+    def __init__(self, offer: m.Offer, layout: Layout, sink: Sink, notes: list[str], pulse: Pulse) -> None:
         moves = plan(offer.catalog, [held.region for held in layout.held], near=offer.near, regrid=offer.terms.regrid)
         moves.require_sound()
         pulse()
@@ -81,13 +85,18 @@ class Intake:
         self._memory: Memory | None = None
         claimed = {held.spec.name for held in layout.held}
         wants = msgspec.msgpack.encode({sender: inflow.pieces for sender, inflow in self._over_nccl.items()})
+        self._checks_again = sink.in_place  # until one update has shown that the sink leaves verified bytes alone
+        self._may_rewrite = sink.may_rewrite
+        if landing.requantized:
+            notes = [*notes, f"verification stops before the conversion on arrival of {some(landing.requantized, 3)}"]
         self.summary = m.Planned(
             {sender: inflow.tiles.stream_bytes for sender, inflow in self.inflows.items()},
             hashlib.sha256(wants).hexdigest(),
             landing.converted,
             [index for index, entry in enumerate(offer.catalog.entries) if entry.spec.name not in claimed],
             [*layout.notes, *notes],
-            claims,
+            sink.claims(),
+            landing.converted_here if sink.reads_back else sorted(claimed),
         )
 
     @property
@@ -152,9 +161,18 @@ class Intake:
     def finish(self) -> dict[str, float]:
         self._require_sealed()
         assert self._memory is not None
-        errors = self._landing.convert(self._memory, self._pulse)
-        self.let_go()
-        return errors
+        return self._landing.convert(self._memory, self._pulse)
+
+    def find_rewritten(self) -> list[str]:
+        """After the sink's `finish`: the tensors that no longer hold the bytes that were verified."""
+        if not (self._checks_again or self._may_rewrite):
+            return []
+        assert self._memory is not None
+        names = []
+        for inflow in self.inflows.values():
+            names += inflow.mismatches(inflow.tiles.bind(self._memory.addresses), self._pulse)
+        self._checks_again = bool(names)
+        return list(dict.fromkeys(names))
 
     def _require_sealed(self) -> None:
         if missing := [str(sender) for sender, inflow in self.inflows.items() if inflow.seal is None]:

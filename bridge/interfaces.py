@@ -54,6 +54,12 @@ class Sink(abc.ABC):
     keeps_files = False
     in_place = True
     """Whether writes land on the version in service. If so, it is not whole from `begin` until a `commit`."""
+    starts_on_dummy_weights = False
+    """Whether it holds random values until its first commit."""
+    reads_back = True
+    """Whether its layout is the memory that the engine computes with, so that verification covers that."""
+    may_rewrite = False
+    """Whether `finish` may change bytes that were verified. They are then digested again, and changes reported."""
 
     def is_idle(self) -> bool:
         """Whether the engine has no work, and would start none from `begin` until a `commit`.

@@ -37,6 +37,17 @@ class Landing:
                 self.converted[name] = move.way.value
         self._scratch = arena.allocate(layout.device)
 
+    @property
+    def converted_here(self) -> list[str]:
+        """The tensors that are converted after they have been verified."""
+        return list(dict.fromkeys(self.layout.held[target].spec.name for target, _ in self._pending))
+
+    @property
+    def requantized(self) -> list[str]:
+        """Those of them that go into FP8 or come out of it."""
+        targets = [target for target, way in self._pending if way not in (Way.CAST, Way.WIDEN_SCALES)]
+        return list(dict.fromkeys(self.layout.held[target].spec.name for target in targets))
+
     def _place(self, move: Move, arena: Arena) -> Held:
         live = self.layout.held[move.target].part(move.piece.box)
         if move.way in (Way.EXACT, Way.QUANTIZE_AT_SOURCE):

@@ -162,6 +162,11 @@ class Layout:
             self._strides = strides
         return Memory(buffers, self._addresses)
 
+    @property
+    def addresses(self) -> np.ndarray:
+        """Where the last `locate` found the buffers."""
+        return self._addresses
+
     def _read_strides(self, buffers: list[torch.Tensor]) -> list[object]:
         watched = buffers if self._strided is None else [buffers[index] for index in self._strided]
         return [*map(torch.Tensor.stride, watched), *map(attrgetter("dtype"), watched)]

@@ -5,12 +5,13 @@ from typing import TypeVar
 
 import msgspec
 
-from fp8sync.bridge.catalog import build_catalog
+from fp8sync.bridge.catalog import build_catalog, without
 from fp8sync.bridge.connection import Wiring
 from fp8sync.bridge.control import Committed, Control, Trainer
 from fp8sync.bridge.errors import Failure, InputError
 from fp8sync.bridge.formats import Recipe, Region
 from fp8sync.bridge.interfaces import Engine
+from fp8sync.bridge.messages import FEATURES, TrainerInfo
 from fp8sync.bridge.options import Options
 from fp8sync.bridge.talk import Switchboard, Talk
 from fp8sync.transport import nccl
@@ -61,6 +62,7 @@ class Leader:
         self.controls: dict[int, Control] = {}
         self._options, self._board, self._recipe = options, board, recipe
         self._next_key = 0
+        self._config: bytes | None = None
         self._manifests: dict[int, tuple[list[Region], Site]] = {}
         self._trainer: Trainer | None = None
         self._wirings: dict[int, Wiring] = {}
@@ -80,6 +82,12 @@ class Leader:
             raise InputError(f"{name} is not one of this bridge's engines")
         self.drop(keys)
         del self.controls[keys[0]]
+
+    def describe_model(self, config: bytes | None) -> None:
+        """Engines check the model's config when they plan, so they plan again if it has changed."""
+        if config != self._config:
+            self._config = config
+            self._trainer = None
 
     def connect(self, arrivals: list[Arrival], only: Iterable[int] | None = None) -> Roster:
         """Keep the sessions that all ranks find sound, and start new ones with the other engines."""
@@ -103,10 +111,11 @@ class Leader:
 
     def _describe_trainer(self) -> Trainer:
         manifests, sites = zip(*(self._manifests[rank] for rank in sorted(self._manifests)), strict=True)
-        catalog = build_catalog(manifests)
+        catalog, left_out = without(build_catalog(manifests), self._options.leave_out)
         if not catalog.entries:
             raise InputError("the source has no tensors")
-        return Trainer(catalog, msgspec.Raw(msgspec.msgpack.encode(catalog)), sites, self._recipe)
+        info = TrainerInfo(self._config, tuple(self._options.accept_config), FEATURES)
+        return Trainer(catalog, msgspec.Raw(msgspec.msgpack.encode(catalog)), sites, self._recipe, info, left_out)
 
     def begin(self, keys: list[int], files: Mapping[str, bytes]) -> Start:
         failures: Failures = {}

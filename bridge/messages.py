@@ -42,6 +42,7 @@ class Query(Message):
 class Status(Message):
     version: Count
     whole: bool
+    dummy: bool = False  # it holds random weights, and has had no sync
 
 
 class Hello(Message):
@@ -97,6 +98,7 @@ class Planned(Message):
     unclaimed: list[Count]  # indices into the catalog
     notes: list[str]
     claims: Claims = Claims()
+    unverified: list[str] = []  # tensors whose bytes in service are not the ones that are read back
 
 
 class Join(Message):
@@ -209,6 +211,7 @@ class Finish(Message):
 
 class Finished(Message):
     errors: dict[str, float]  # the largest change in each re-gridded tensor
+    rewritten: list[str] = []  # tensors that the sink changed after they were verified
 
 
 class Commit(Message):

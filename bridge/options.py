@@ -1,5 +1,6 @@
 """The settings of a bridge."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import get_args
 
@@ -32,9 +33,16 @@ class Options:
     """Over TCP and shared memory, send only the bytes that changed. Keeps a copy of what this rank sends."""
     delta_base_on_host: bool = False
     """Keep that copy in pinned host memory instead of on the GPU."""
+    accept_config: Sequence[str] = ()
+    """Keys in which the engine's config may differ from the trainer's."""
+    leave_out: Sequence[str] = ()
+    """Names or globs of the trainer's tensors that are not offered to engines."""
     network: Network = field(default_factory=Network)
 
     def __post_init__(self) -> None:
+        for name in ("accept_config", "leave_out"):
+            value = getattr(self, name)
+            object.__setattr__(self, name, (value,) if isinstance(value, str) else tuple(value or ()))
         if not 0 < self.timeout <= MAX_TIMEOUT:
             raise InputError(f"timeout must be above 0 and at most {MAX_TIMEOUT:g} seconds, not {self.timeout}")
         if not MIN_STAGING_BYTES <= self.staging_bytes <= MAX_STAGING_BYTES:

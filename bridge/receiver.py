@@ -79,7 +79,8 @@ class Receiver:
 
     @property
     def status(self) -> m.Status:
-        return m.Status(self.sink.version, self._whole)
+        dummy = self.sink.starts_on_dummy_weights and not self.sink.version
+        return m.Status(self.sink.version, self._whole, dummy)
 
     def lend(self, loan: str) -> None:
         """Park the engine's thread until the step that `loan` names is over. Never raises, and always returns."""
@@ -203,8 +204,10 @@ class Receiver:
                 errors = intake.finish()
                 self.sink.finish(session.pulse)
                 kernels.synchronize(self.sink.device)
+                rewritten = intake.find_rewritten()
+                intake.let_go()
                 session.step = _Step.FINISHED
-                return m.Finished(errors)
+                return m.Finished(errors, rewritten)
             case m.Commit() if leading and step is _Step.FINISHED and message.version > self.sink.version:
                 self.sink.commit(message.version)
                 session.step, self._whole, self.commits = _Step.IDLE, True, self.commits + 1
@@ -225,7 +228,7 @@ class Receiver:
         self._borrow(session)
         layout = self.sink.layout([entry.spec for entry in offer.catalog.entries], session.pulse)
         self._loan.release()
-        session.intake = Intake(offer, layout, self.sink.claims(), notes, session.pulse)
+        session.intake = Intake(offer, layout, self.sink, notes, session.pulse)
         session.step = _Step.IDLE
         return session.intake.summary
 

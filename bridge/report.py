@@ -18,6 +18,8 @@ class EngineReport:
     max_errors: dict[str, float] = field(default_factory=dict)  # the largest change in each re-gridded tensor
     left_out: tuple[str, ...] = ()  # the trainer's tensors for which the engine has no place
     notes: tuple[str, ...] = ()
+    unverified: tuple[str, ...] = ()  # tensors that were converted or reloaded after their read-back
+    verified: bool = False  # whether all that the engine now serves of the trainer's was read back
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,11 @@ class SyncReport:
     def exact(self) -> bool:
         return not any(engine.converted for engine in self.engines)
 
+    @property
+    def verified(self) -> bool:
+        """Whether the engines that were updated serve the very bytes that were read back."""
+        return all(engine.verified for engine in self.engines if engine.error is None)
+
     def metrics(self, prefix: str = "fp8sync/") -> dict[str, float]:
         """Flat numbers, for Weights & Biases or TensorBoard."""
         numbers = {
@@ -73,7 +80,10 @@ class SyncReport:
     def __str__(self) -> str:
         parts = [f"version {self.version}: {self.bytes_sent / 1e6:,.1f} MB in {self.seconds * 1e3:,.1f} ms"]
         parts.append("exact" if self.exact else f"{len(self.converted):,} tensors converted")
-        parts += [f"{len(self.left_out):,} left out"] * bool(self.left_out)
+        if self.left_out:
+            parts.append(f"{len(self.left_out):,} left out")
+        if unverified := {name for engine in self.engines for name in engine.unverified}:
+            parts.append(f"{len(unverified):,} verified only as sent")
         return ", ".join(parts + [f"{name} FAILED" for name in self.failed])
 
 

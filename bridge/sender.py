@@ -82,7 +82,10 @@ class Bridge:
         """Plan now, not in the first sync. Changes no weight. Raises if an engine does not fit, or none answers."""
         sync = _Sync()
         with self._turn(collective=True), self._step():
-            self._settle(sync, self._connect(sync))
+            unjoined = self._connect(sync)
+            assert self._layout is not None
+            joined = [key for key in sync.live if key not in unjoined]
+            self._settle(sync, unjoined | self._dispatch.check_ties(joined, self._layout))
         misfits = [key for key, why in sync.failures.items() if isinstance(why.error(), InputError | RefusedError)]
         if misfits or not sync.live:
             raise sync.error(misfits or sync.failures)
@@ -180,6 +183,9 @@ class Bridge:
         """Bring the connections up to date. Returns the failures that only this rank knows of."""
         with sync.clock.phase("connect"):
             manifest = None if only else self._read_source()
+            if self._team.rank == 0 and not only:
+                sync.files = self.source.files()
+                self._leader.describe_model(sync.files.get("config.json"))
             assert self._layout is not None
             sound = [key for key, connection in self._dispatch.connections.items() if connection.is_sound()]
             roster = self._team.agree(
@@ -218,8 +224,8 @@ class Bridge:
             unjoined = self._connect(sync)
             assert self._layout is not None
             with sync.clock.phase("prepare"), _on(self._layout.device):
-                self._dispatch.prepare([key for key in sync.live if key not in unjoined], self._layout, snapshot)
-                sync.files = self.source.files() if self._team.rank == 0 else {}
+                joined = [key for key in sync.live if key not in unjoined]
+                unjoined |= self._dispatch.prepare(joined, self._layout, snapshot)
             self._settle(sync, unjoined)
 
     def _settle(self, sync: _Sync, failures: Failures) -> None:
@@ -275,10 +281,12 @@ class Bridge:
                 links=tuple(sorted({link for endpoint in wiring.endpoints for link in endpoint.links.values()})),
                 bytes_received=outcome.received[key],
                 paused_seconds=committed.paused_seconds,
-                converted=wiring.converted,
+                converted=wiring.converted | dict.fromkeys(committed.rewritten, "post-processed"),
                 max_errors=committed.max_errors,
                 left_out=wiring.left_out,
                 notes=(*self._layout.notes, *wiring.notes),
+                unverified=(*wiring.unverified, *committed.rewritten),
+                verified=self.options.verify and not (wiring.unverified or committed.rewritten),
             )
 
     def _beat(self) -> None:

@@ -18,7 +18,8 @@ def status_of(engine: Engine, options: Options | None = None) -> m.Status:
     except TransportError as error:
         raise Failure.of(error).error() from None
     version = min(rank.version for rank in ranks)
-    return m.Status(version, all(rank == m.Status(version, True) for rank in ranks))
+    whole = all(rank.whole and rank.version == version for rank in ranks)
+    return m.Status(version, whole, any(rank.dummy for rank in ranks))
 
 
 def _ask(address: str, options: Options) -> m.Status:

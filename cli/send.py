@@ -36,6 +36,10 @@ def send(
     ] = None,
     regrid: Annotated[bool, typer.Option("--regrid", help="Requantize tensors whose blocks do not line up.")] = False,
     staged: Annotated[bool, typer.Option("--staged", help="Let engines serve on until all has arrived.")] = False,
+    accept_config: Annotated[
+        list[str] | None, typer.Option(help="A key in which the engine's config may differ. Repeatable.")
+    ] = None,
+    leave_out: Annotated[list[str] | None, typer.Option(help="A tensor or glob not to send. Repeatable.")] = None,
     insecure: common.Insecure = False,
     as_json: common.AsJson = False,
 ) -> None:
@@ -46,7 +50,8 @@ def send(
     source, failed = _InTurn(sources[0]), False
     options = {"timeout": timeout, "link": cast(Link | None, link), "regrid": regrid, "staged": staged, "delta": delta}
     with common.progress_bar("sending") as progress:
-        bridge = Bridge(source, engines, progress=progress, network=network, **options)
+        names = {"accept_config": accept_config, "leave_out": leave_out}
+        bridge = Bridge(source, engines, progress=progress, network=network, **options, **names)
         try:
             for folder, source.current in zip(checkpoints, sources, strict=True):
                 report = bridge.sync()

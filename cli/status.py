@@ -19,7 +19,9 @@ def status(
     state = status_of(common.engine_at(address, options.network), options)
     version, whole = state.version, state.whole
     if as_json:
-        common.print_json({"version": version, "whole": whole})
+        common.print_json({"version": version, "whole": whole} | ({"dummy": True} if state.dummy else {}))
+    elif whole and state.dummy:
+        print("version 0: nothing has been synced yet, and it serves noise from dummy weights")
     elif whole:
         print(f"version {version}, whole" if version else "version 0: nothing has been synced yet")
     else:

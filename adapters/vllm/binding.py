@@ -1,137 +1,165 @@
-"""Turning traced copies into regions of live memory, and checking that they fill the model."""
+"""Turning traced copies into regions of live memory."""
 
-import itertools
-import math
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 
 from fp8sync.adapters.vllm.kernels import Arrangement, arrangement, kernel_name
-from fp8sync.adapters.vllm.trace import Target, Trace, View
-from fp8sync.bridge.errors import RefusedError, some
-from fp8sync.bridge.formats import BLOCK, FP8, Box, Format, TensorSpec, blocks, dtype_name, matrix
+from fp8sync.adapters.vllm.kv_scales import KvScales, is_kv_scale
+from fp8sync.adapters.vllm.padding import Padding
+from fp8sync.adapters.vllm.rectangles import NotInPlace, Rectangle, footprint, rectangles
+from fp8sync.adapters.vllm.trace import Trace
+from fp8sync.adapters.vllm.twins import Target, Write
+from fp8sync.bridge.errors import RefusedError
+from fp8sync.bridge.formats import BLOCK, FP8, FP32, Box, Format, TensorSpec, blocks, dtype_name, matrix, uncovered
 from fp8sync.bridge.layout import Held, Layout, Place
 
 SCALES = "_scale_inv"
-KV_SCALES = ("k_scale", "v_scale", "q_scale", "prob_scale")
-_TOWERS = re.compile(r"visual|vision|audio|projector")
 
 
-class NotInPlace(Exception):
-    """Says why only vLLM's own reload can fill this model."""
+class Binding(NamedTuple):
+    """All that a sync writes in place."""
+
+    layout: Layout
+    padding: Padding
+    kv_scales: KvScales
 
 
 def format_of(target: Target) -> Format:
     return FP8 if target.twin.dtype == torch.float8_e4m3fn else Format(dtype_name(target.twin.dtype))
 
 
-def require_complete(trace: Trace, dummy: bool) -> list[str]:
-    """Each element of each parameter is written once. Returns notes on the towers that keep what they loaded."""
-    gaps, kept = [], []
-    for target in trace.targets:
-        if not target.required or target.key.endswith((SCALES, "input_scale", *KV_SCALES)):
-            continue
-        views = [written for _, _, written in target.writes] + [view for view, _ in target.fills]
-        count, due = sum(math.prod(view.shape) for view in views), target.twin.numel()
-        if not views and due and not dummy and _TOWERS.search(target.module_name):
-            kept.append(target.name)
-        elif count < due or (count > due and not target.fills and not trace.computed):
-            gaps.append(_describe_gap(target, count, due))
-    if gaps:
-        raise RefusedError("the trainer's tensors do not fill the engine:\n  " + some(gaps, separator="\n  "))
-    return [f"the trainer has nothing for {some(kept, 3)}, which stay as loaded"] * bool(kept)
-
-
-def _describe_gap(target: Target, count: int, due: int) -> str:
-    if count > due:
-        return f"{target.name} would be written twice, by {some([spec.name for spec, _, _ in target.writes])}"
-    if target.twin.dim() != 3 or not target.key.startswith("w"):
-        names = list(dict.fromkeys(spec.name for spec, _, _ in target.writes))
-        return f"{target.name} gets " + (f"only {some(names)}" if names else "nothing")
-    filled = [0] * len(target.twin)
-    for _, _, written in target.writes:
-        filled[written.offset // target.twin.stride(0)] += math.prod(written.shape)
-    local = next(index for index, elements in enumerate(filled) if elements < due // len(filled))
-    mapping = getattr(target.module, "expert_map", None)
-    expert = local if mapping is None else mapping.tolist().index(local)
-    kinds = "gate_proj or up_proj" if target.key.startswith("w13") else "down_proj"
-    return f"{target.module_name.removesuffix('.routed_experts')}.{expert}.{kinds} is missing"
-
-
-def bind(trace: Trace, device: torch.device) -> Layout:
+def bind(trace: Trace, device: torch.device, *, may_transpose: bool = True) -> Binding:
     """Raises NotInPlace where the live memory is not what the loaders write, or a known permutation of it."""
     by_key = {(target.module, target.key): target for target in trace.targets}
-    targets: list[Target] = []
-    held, obstacles = list[Held](), [f"its loader computes on {name}" for name in trace.computed]
-    for target in (target for target in trace.targets if target.writes):
+    loaded = [target for target in trace.targets if target.writes or target.fills]
+    kv_scales = KvScales([target for target in loaded if is_kv_scale(target)], device)
+    obstacles = [f"its loader computes on {name}" for name in trace.computed]
+    obstacles += [f"its loader sets {name}" for name in trace.rebound]
+    buffers: list[Target] = []
+    held: list[Held] = []
+    constants: list[tuple[Held, float]] = []
+    for target in loaded:
+        if is_kv_scale(target):
+            continue
         scales = by_key.get((target.module, target.key + SCALES))
         parts = [target] if scales is None else [target, scales]
         kinds = {arrangement(part) for part in parts}
-        if Arrangement.OPAQUE in kinds or target.key in KV_SCALES:
+        if Arrangement.OPAQUE in kinds:
             obstacles.append(f"{kernel_name(target.module)} rearranges {target.name}")
-        try:
-            held += _held(target, scales, len(targets), Arrangement.SWAPPED in kinds)
+        parameter = _Parameter(target, scales, len(buffers), Arrangement.SWAPPED in kinds)
+        buffers += parts
+        try:  # go on after an obstacle, since a later parameter may be one that no path can fill
+            held += parameter.regions()
+            constants += parameter.constants()
         except NotInPlace as error:
             obstacles.append(str(error))
-        targets += parts
+    if not may_transpose:
+        obstacles += [f"its loader transposes {part.spec.name}" for part in held if part.transposed]
     if obstacles:
         raise NotInPlace(obstacles[0])
-    return Layout(held, lambda: [getattr(target.module, target.key) for target in targets], device)
+    held += kv_scales.regions(len(buffers))
+    layout = Layout(held, lambda: [*(target.live for target in buffers), kv_scales.arrived], device)
+    return Binding(layout, Padding(constants, device), kv_scales)
 
 
-def _held(target: Target, scales: Target | None, buffer: int, swapped: bool) -> Iterator[Held]:
-    format, shape = format_of(target), tuple(target.twin.shape)
-    whole, specs = matrix(shape), dict[str, TensorSpec]()
-    data = Place(buffer, 0, whole.cols * format.itemsize)
-    scale = Place(buffer + 1, 0, blocks(whole.cols) * format.scale_size) if format.block else None
-    for source, read, written in target.writes:
-        spec = specs.setdefault(source.name, TensorSpec(source.name, source.shape, format))
-        for box, local in _rectangles(source, read, written, whole.cols):
-            if swapped:
-                shift = shape[1] // 2 if local.top % shape[1] < shape[1] // 2 else -shape[1] // 2
-                local = local._replace(top=local.top + shift, bottom=local.bottom + shift)
-            if format.block:
-                _require_aligned(target, scales, spec, box, local)
-            part = Held(spec, whole, data, scale).part(local)
-            yield Held(spec, box, part.data, part.scale)
+class _Parameter:
+    """One parameter, which is the layout's buffer number `buffer`. Its scales, if any, are the next."""
 
+    def __init__(self, target: Target, scales: Target | None, buffer: int, swapped: bool) -> None:
+        self._target = target
+        self._scales = scales
+        self._buffer = buffer
+        self._swapped = swapped
+        self._format = format_of(target)
+        self._shape = tuple(target.twin.shape)
+        self._whole = matrix(self._shape)
 
-def _require_aligned(target: Target, scales: Target | None, spec: TensorSpec, box: Box, local: Box) -> None:
-    shape = tuple(target.twin.shape)
-    grid = (*shape[:-2], *map(blocks, shape[-2:]))
-    if scales is None or scales.twin.dtype != torch.float32:
-        raise NotInPlace(f"{target.name} has no FP32 {SCALES}")
-    starts = box.top, box.left, local.top, local.left, shape[-2] * (len(shape) > 2)
-    if tuple(scales.twin.shape) != grid or any(start % BLOCK for start in starts):
-        length = spec.box.cols if box.cols < spec.box.cols else spec.box.rows
+    def regions(self) -> Iterator[Held]:
+        """The rectangles of the trainer's tensors that fill it."""
+        if self._target.writes and not self._target.twin.is_contiguous():
+            raise NotInPlace(f"{self._target.name} is not contiguous")
+        for write in self._target.writes:
+            spec = TensorSpec(write.source.name, write.source.shape, self._format)
+            for rectangle in _rectangles_of(write):
+                yield self._region(spec, rectangle)
+
+    def _region(self, spec: TensorSpec, rectangle: Rectangle) -> Held:
+        row, col = divmod(rectangle.offset, self._whole.cols)
+        stored = rectangle.box.transposed() if rectangle.transposed else rectangle.box
+        if self._swapped or self._format.block:
+            if stored.rows > 1 and rectangle.stride != self._whole.cols:
+                raise NotInPlace(f"its loader reshapes {spec.name}")
+            row = self._live_row(row, stored.rows)
+        itemsize = self._format.itemsize
+        data = Place(self._buffer, (row * self._whole.cols + col) * itemsize, rectangle.stride * itemsize)
+        if not self._format.block:
+            return Held(spec, rectangle.box, data, transposed=rectangle.transposed)
+        self._require_aligned(spec, rectangle.box, row, col)
+        return Held(spec, rectangle.box, data, self._scale_at(row // BLOCK, col // BLOCK), (0, 0), rectangle.transposed)
+
+    def _live_row(self, row: int, count: int) -> int:
+        """Where the kernel keeps `count` rows that a loader writes from `row` on."""
+        if not self._swapped:
+            return row
+        half = self._shape[1] // 2
+        if row % half + count > half:
+            raise NotInPlace(f"its loader writes both halves of {self._target.name} at once, and its kernel swaps them")
+        return row + half if row % self._shape[1] < half else row - half
+
+    def _scale_at(self, row: int, col: int) -> Place:
+        stride = blocks(self._whole.cols) * FP32.itemsize
+        return Place(self._buffer + 1, row * stride + col * FP32.itemsize, stride)
+
+    def _require_aligned(self, spec: TensorSpec, box: Box, row: int, col: int) -> None:
+        shape, scales = self._shape, self._scales
+        if scales is None or scales.twin.dtype != torch.float32:
+            raise NotInPlace(f"{self._target.name} has no FP32 {SCALES}")
+        stacked = len(shape) > 2
+        starts = [box.top, box.left, row, col, shape[-2] if stacked else 0]
+        if tuple(scales.twin.shape) == (*shape[:-2], *map(blocks, shape[-2:])) and not any(n % BLOCK for n in starts):
+            return
+        length = spec.box.cols if box.cols < spec.box.cols else spec.shape[-2]
         sizes = [str(tp) for tp in range(1, 65) if length % (tp * BLOCK) == 0]
-        advice = f"tensor-parallel size {' or '.join(sizes)}" if sizes else "this layer in ignored_layers"
+        advice = "this layer in ignored_layers"
+        if sizes and getattr(self._target.module, "tp_size", 2) > 1:
+            advice = f"tensor-parallel size {' or '.join(sizes)}"
+        if stacked:
+            advice += ", or with --enable-expert-parallel"
         raise RefusedError(
-            f"the engine cuts {spec.name} at {box}, inside a {BLOCK}x{BLOCK} block. "
-            f"It would work with {advice}" + ", or with --enable-expert-parallel" * (len(shape) > 2)
+            f"the engine cuts {spec.name} at {box}, inside a {BLOCK}x{BLOCK} block. It would work with {advice}"
         )
 
+    def constants(self) -> Iterator[tuple[Held, float]]:
+        """What the loaders fill and no tensor then overwrites, each with its value. Such FP8 blocks have scale 1."""
+        target = self._target
+        values = {fill.value for fill in target.fills if fill.view.size}
+        if not values:
+            return
+        if len(values) > 1:
+            raise NotInPlace(f"its loader fills {target.name} with several constants")
+        (value,) = values
+        written = [self._live_box(box) for write in target.writes for box in footprint(write.written, self._shape)]
+        spec = TensorSpec(target.name, self._shape, Format("uint8") if self._format.block else self._format)
+        data = Held(spec, self._whole, Place(self._buffer, 0, self._whole.cols * self._format.itemsize))
+        for box in uncovered(written, self._whole):
+            yield data.part(box), value
+        if self._format.block:
+            if value:
+                raise NotInPlace(f"its loader fills {target.name} with {value}")
+            grid = self._whole.scales()
+            scales = Held(TensorSpec(target.name + SCALES, (grid.rows, grid.cols), FP32), grid, self._scale_at(0, 0))
+            for box in uncovered([box.scales() for box in written], grid):
+                yield scales.part(box), 1.0
 
-def _rectangles(source: TensorSpec, read: View, written: View, width: int) -> Iterator[tuple[Box, Box]]:
-    """A strided copy as rectangles of the tensor, each with its place in a parameter that is `width` wide."""
-    if not math.prod(read.shape):
-        return
-    dims = list(zip(read.shape, read.stride, written.stride, strict=True)) if read.shape == written.shape else None
-    length = source.box.cols
-    cols = dims.pop()[0] if dims and dims[-1][1:] == (1, 1) and length > 1 else 1
-    rows = 1
-    while dims and dims[-1][1:] == (rows * length, rows * width):
-        rows *= dims.pop()[0]
-    if dims is None or math.prod(size for size, _, _ in dims) > 4096 or any(step % length for _, step, _ in dims):
-        raise NotInPlace(f"its loader transposes {source.name}")
-    for index in itertools.product(*(range(size) for size, _, _ in dims)):
-        top, left = divmod(read.offset + _dot(index, [step for _, step, _ in dims]), length)
-        row, col = divmod(written.offset + _dot(index, [step for _, _, step in dims]), width)
-        if left + cols > length or col + cols > width:
-            raise NotInPlace(f"its loader reshapes {source.name}")
-        yield Box(top, left, top + rows, left + cols), Box(row, col, row + rows, col + cols)
+    def _live_box(self, box: Box) -> Box:
+        top = self._live_row(box.top, box.rows)
+        return box._replace(top=top, bottom=top + box.rows)
 
 
-def _dot(index: Sequence[int], strides: Sequence[int]) -> int:
-    return sum(i * stride for i, stride in zip(index, strides, strict=True))
+def _rectangles_of(write: Write) -> list[Rectangle]:
+    try:
+        return list(rectangles(write.read, write.written, write.source.box.cols))
+    except NotInPlace as verb:
+        raise NotInPlace(f"its loader {verb} {write.source.name}") from None

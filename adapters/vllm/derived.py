@@ -1,32 +1,64 @@
-"""Engine state that follows from the weights, brought up to date in place after each write."""
+"""Engine state that follows from the weights, brought up to date by the layers' own hooks after each write."""
 
 import inspect
 from typing import Any
 
 import torch
 
-from fp8sync.adapters.vllm.binding import KV_SCALES, SCALES
+from fp8sync.adapters.vllm import kv_scales
+from fp8sync.adapters.vllm.binding import SCALES
 from fp8sync.adapters.vllm.kernels import kernel_name
-from fp8sync.adapters.vllm.trace import Trace
 from fp8sync.bridge.errors import RefusedError, SyncError
 
 _FLASHINFER_SMALLEST_SCALE = 1e-10
-_KV_STATE = [f"_{scale}{suffix}" for scale in KV_SCALES for suffix in ("", "_float")]
+
+
+class _Hook:
+    """One module's `process_weights_after_loading`, which must refill its tensors where they are."""
+
+    def __init__(self, module: Any, dtype: torch.dtype) -> None:
+        self.module = module
+        takes_dtype = "act_dtype" in inspect.signature(module.process_weights_after_loading).parameters
+        self._arguments = [dtype] if takes_dtype else []
+        stores = [vars(module), module._parameters, module._buffers]
+        if hasattr(module, "impl"):  # an attention back end
+            stores.append(vars(module.impl))
+        self._slots = [(store, key) for store in stores for key, value in store.items() if _is_on_gpu(value)]
+
+    def run(self) -> None:
+        before = [store[key].data_ptr() for store, key in self._slots]
+        self.module.process_weights_after_loading(*self._arguments)
+        for (store, key), address in zip(self._slots, before, strict=True):
+            if store[key].data_ptr() != address:
+                kind = type(self.module).__name__
+                raise SyncError(f"{kind} moved {key}, which CUDA graphs still read: use reload=True")
+
+
+def _is_on_gpu(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and not value.is_cpu
 
 
 class Derived:
-    def __init__(self, model: Any, trace: Trace, dtype: torch.dtype) -> None:
-        self._fills = [(t, view, value) for t in trace.targets for view, value in t.fills if 0 not in view.shape]
-        self._experts = [module for module in model.modules() if hasattr(module, f"w13_weight{SCALES}")]
+    """What vLLM computes from the weights after loading them, for a model that is written in place."""
+
+    def __init__(self, model: Any, dtype: torch.dtype) -> None:
+        modules = list(model.modules())
+        self._experts = [module for module in modules if hasattr(module, f"w13_weight{SCALES}")]
         self._floored = [module for module in self._experts if kernel_name(module) == "FLASHINFER_CUTLASS"]
-        # Children first, as vLLM does it. Plain attention has a hook too, but derives nothing from weights.
-        self._hooked = [
-            (module, [dtype] * ("act_dtype" in inspect.signature(module.process_weights_after_loading).parameters))
-            for module in reversed(list(model.modules()))
+        # Children first, as vLLM does it. A module with `create_weights` is a quantization method, not a layer.
+        self._hooks = [
+            _Hook(module, dtype)
+            for module in reversed(modules)
             if callable(getattr(module, "process_weights_after_loading", None))
-            and type(module).__name__ != "Attention"
             and not hasattr(module, "create_weights")
         ]
+        self._attention = kv_scales.layers_of(model)
+        _require_refreshable_sinks(model)
+
+    @property
+    def may_rewrite(self) -> bool:
+        """Whether `refresh` changes the bytes that a sync wrote, for some values."""
+        return bool(self._floored)
 
     def require_attached(self) -> None:
         """After vLLM 0.26's own reload, a MoE kernel keeps reading that reload's copy of the scales."""
@@ -39,28 +71,22 @@ class Derived:
                 )
 
     def refresh(self) -> None:
-        for target, view, value in self._fills:  # padding, which sleep level 2 discards
-            live = target.live.data
-            live.as_strided(view.shape, view.stride, live.storage_offset() + view.offset).fill_(value)
         for module in self._floored:
             for name in ("w13_weight", "w2_weight"):
                 getattr(module, name + SCALES).data.clamp_(min=_FLASHINFER_SMALLEST_SCALE)
-        for module, arguments in self._hooked:
-            self._run_hook(module, arguments)
-
-    def _run_hook(self, module: Any, arguments: list[torch.dtype]) -> None:
-        """MLA's hook rebuilds its absorbed weights, and would also reset the KV-cache scales."""
-        kept = {name: getattr(module, name) for name in _KV_STATE if hasattr(module, name)}
-        kept = {name: value.clone() if torch.is_tensor(value) else value for name, value in kept.items()}
-        before = _addresses(module)
-        module.process_weights_after_loading(*arguments)
-        for name, value in kept.items():
-            getattr(module, name).copy_(value) if torch.is_tensor(value) else setattr(module, name, value)
-        after = _addresses(module)
-        if moved := [name for name in before if after.get(name) != before[name]]:
-            raise SyncError(f"{type(module).__name__} moved {moved[0]}, which CUDA graphs still read: use reload=True")
+        with kv_scales.preserved(filter(kv_scales.has_own_scales, self._attention)):  # attention's hooks reset them
+            for hook in self._hooks:
+                hook.run()
 
 
-def _addresses(module: Any) -> dict[str, int]:
-    tensors = {**vars(module), **module._parameters, **module._buffers}
-    return {name: value.data_ptr() for name, value in tensors.items() if torch.is_tensor(value) and not value.is_cpu}
+def _require_refreshable_sinks(model: Any) -> None:
+    """In vLLM 0.26, FlashInfer keeps an FP32 copy of the attention sinks, and forgets what it is a copy of."""
+    parameters = {parameter.data_ptr() for parameter in model.parameters()}
+    for layer in kv_scales.layers_of(model):
+        backend = getattr(layer, "impl", None)
+        sinks = getattr(backend, "sinks", None)
+        if torch.is_tensor(sinks) and sinks.data_ptr() not in parameters and not hasattr(backend, "_sinks_source"):
+            raise RefusedError(
+                f"{type(backend).__name__} holds a copy of the attention sinks of {layer.layer_name} that nothing "
+                "refreshes: start the engine with --attention-backend TRITON_ATTN, or use vLLM 0.35"
+            )

@@ -8,8 +8,8 @@ import time
 from typing import Any
 from urllib.parse import urlsplit
 
-from fp8sync.adapters.vllm.rendezvous import Call, roll_call
-from fp8sync.bridge.errors import InputError, PeerError, SyncError, SyncTimeout
+from fp8sync.adapters.vllm.rendezvous import Announcement, Call, roll_call, unreached
+from fp8sync.bridge.errors import InputError, PeerError, RefusedError, SyncError, SyncTimeout
 from fp8sync.bridge.interfaces import Engine, InFlight
 from fp8sync.bridge.messages import MAX_TIMEOUT, Link
 from fp8sync.transport.address import Network
@@ -27,26 +27,51 @@ class _Vllm(Engine):
 
     def __init__(self, name: str, link: Link | None, reload: bool) -> None:
         self.name, self.link, self._reload = name, link, reload
-        self._multimodal = self._clears_cache = False
+        self._workers: list[Announcement] = []
 
     @abc.abstractmethod
     def _rpc(self, info: dict[str, Any], timeout: float) -> None: ...
 
     def locate(self, network: Network, timeout: float) -> list[str]:
         workers = roll_call(lambda call: self._rpc(dataclasses.asdict(call), timeout), network, timeout, self._reload)
-        self._multimodal = any(worker.multimodal for worker in workers)
-        self._clears_cache = all(worker.clears_cache for worker in workers)
+        self._require_all(workers, timeout)
+        self._workers = workers
         one_replica, own_pause = len(workers) == workers[0].ranks, type(self).__module__ != __name__
         self.skips_idle_pause = one_replica and not own_pause and all(worker.holds_idle for worker in workers)
         return [worker.address for worker in workers]
 
+    def _require_all(self, workers: list[Announcement], timeout: float) -> None:
+        """A worker that was not found would go on serving the old weights."""
+        first = workers[0]
+        expected = self._count_workers(first, timeout)
+        if expected is not None and len(workers) < expected:
+            raise unreached(f"only {len(workers)} of the engine's {expected} workers reached the trainer")
+        if len(workers) < first.ranks * first.coupled_replicas:
+            raise RefusedError(
+                f"{self.name} reaches {len(workers) // first.ranks} of {first.coupled_replicas} data-parallel replicas "
+                "that share their experts, so two versions would serve together: "
+                "put them all behind one front end, with vLLM's internal load balancer"
+            )
+
+    def _count_workers(self, worker: Announcement, timeout: float) -> int | None:
+        """vLLM's own count of the workers behind this handle, where that may be more than one replica's."""
+        return None
+
+    @abc.abstractmethod
+    def _reset_prefix_cache(self, timeout: float) -> object: ...
+
+    @abc.abstractmethod
+    def _reset_encoder_cache(self, timeout: float) -> None: ...
+
+    def _clear_caches(self, timeout: float) -> None:
+        """Drop all that was computed from the old weights: KV blocks, here and in a connector, and embeddings."""
+        if not all(worker.clears_cache for worker in self._workers) and self._reset_prefix_cache(timeout) is False:
+            raise SyncError("vLLM could not clear its prefix cache, because requests still hold blocks of it")
+        if any(worker.multimodal for worker in self._workers):
+            self._reset_encoder_cache(timeout)
+
     def lend(self, loan: str) -> None:
         self._rpc(dataclasses.asdict(Call(loan=loan)), MAX_TIMEOUT)
-
-
-def _require_cleared(cleared: object) -> None:
-    if cleared is False:
-        raise SyncError("vLLM could not clear its prefix cache, because requests still hold blocks of it")
 
 
 class VllmServer(_Vllm):
@@ -122,11 +147,19 @@ class VllmServer(_Vllm):
         # Sleep level 0 only pauses the scheduler. Unlike /pause it has no fixed delay, and queues new requests.
         if running:
             self._request("POST", f"/sleep?level=0&mode={in_flight}", timeout)
-        if not self._clears_cache:
-            route = "/reset_prefix_cache?reset_running_requests=true&reset_external=true"
-            _require_cleared(self._request("POST", route, timeout).get("success"))
-        if self._multimodal:
-            self._request("POST", "/reset_encoder_cache", timeout)
+        self._clear_caches(timeout)
+
+    def _count_workers(self, worker: Announcement, timeout: float) -> int | None:
+        if worker.balanced_outside:  # the count would include other servers' replicas
+            return None
+        return int(self._request("GET", "/get_world_size", timeout)["world_size"])
+
+    def _reset_prefix_cache(self, timeout: float) -> object:
+        route = "/reset_prefix_cache?reset_running_requests=true&reset_external=true"
+        return self._request("POST", route, timeout).get("success")
+
+    def _reset_encoder_cache(self, timeout: float) -> None:
+        self._request("POST", "/reset_encoder_cache", timeout)
 
     def resume(self, timeout: float) -> None:
         self._request("POST", "/wake_up?tags=scheduling", timeout)
@@ -143,16 +176,21 @@ class VllmLLM(_Vllm):
         self._llm.collective_rpc(_RPC, kwargs={"init_info": info})
 
     def pause(self, running: bool, in_flight: InFlight, timeout: float) -> None:
-        _require_cleared(self._llm.reset_prefix_cache(reset_connector=True))
-        if self._multimodal:
-            self._llm.llm_engine.reset_encoder_cache()
+        self._clear_caches(timeout)
+
+    def _reset_prefix_cache(self, timeout: float) -> object:
+        return self._llm.reset_prefix_cache(reset_connector=True)
+
+    def _reset_encoder_cache(self, timeout: float) -> None:
+        self._llm.llm_engine.reset_encoder_cache()
 
 
 class VllmActor(_Vllm):
     """A Ray actor with the methods of `vllm.LLM` or `AsyncLLM`.
 
     It needs `collective_rpc` and `reset_prefix_cache`. If it also has `is_paused`, `pause_generation` and
-    `resume_generation`, it may serve requests all along.
+    `resume_generation`, it may serve requests all along. A multimodal engine with no guard also needs
+    `reset_encoder_cache`, and one with data-parallel replicas `get_world_size`.
     """
 
     def __init__(self, actor: Any, *, link: Link | None = None, reload: bool = False) -> None:
@@ -182,10 +220,35 @@ class VllmActor(_Vllm):
         if running and self._pauses:
             self._call("pause_generation", timeout, mode=in_flight, clear_cache=True)
         else:
-            _require_cleared(self._call("reset_prefix_cache", timeout))
+            self._clear_caches(timeout)
+
+    def _count_workers(self, worker: Announcement, timeout: float) -> int | None:
+        if not worker.has_siblings or worker.balanced_outside:
+            return None
+        self._require_method("get_world_size", "to count the workers of all its data-parallel replicas")
+        return int(self._call("get_world_size", timeout))
+
+    def locate(self, network: Network, timeout: float) -> list[str]:
+        addresses = super().locate(network, timeout)
+        if any(worker.multimodal and not worker.guarded for worker in self._workers):
+            self._require_method("reset_encoder_cache", "to drop the embeddings of the old weights")
+        return addresses
+
+    def _require_method(self, method: str, purpose: str) -> None:
+        if not hasattr(self._actor, method):
+            raise InputError(f"{self.name} needs a method {method}, {purpose}")
+
+    def _reset_prefix_cache(self, timeout: float) -> object:
+        if any(worker.has_connector for worker in self._workers):
+            return self._call("reset_prefix_cache", timeout, reset_connector=True)
+        return self._call("reset_prefix_cache", timeout)
+
+    def _reset_encoder_cache(self, timeout: float) -> None:
+        if hasattr(self._actor, "reset_encoder_cache"):  # else the guard does it
+            self._call("reset_encoder_cache", timeout)
 
     def resume(self, timeout: float) -> None:
         if self._pauses:
             self._call("resume_generation", timeout)
         else:  # a generate() call may have slipped in between the pause and the write
-            _require_cleared(self._call("reset_prefix_cache", timeout))
+            self._clear_caches(timeout)

@@ -5,7 +5,7 @@ from typing import Any
 
 from fp8sync.adapters.models.quantization import ROUTER
 from fp8sync.adapters.pairing import unsupported
-from fp8sync.adapters.vllm.trace import Target
+from fp8sync.adapters.vllm.twins import Target
 from fp8sync.bridge.errors import RefusedError
 from fp8sync.bridge.formats import BLOCK
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from fp8sync.transport.shm import FOLDER
 
-_DIRTY, _CHANGED, _IDLE, _HOLDS, _SIZE = range(5)
+_DIRTY, _CHANGED, _IDLE, _HOLDS, _SYNCED, _SIZE = range(6)
 
 
 def path_for(vllm_config: Any) -> Path:
@@ -34,6 +34,12 @@ class Marker:
 
     def clear(self) -> None:
         self._bytes[_DIRTY] = self._bytes[_HOLDS] = 0
+        self._bytes[_SYNCED] = 1
+
+    @property
+    def synced(self) -> bool:
+        """Whether a version has ever been committed."""
+        return bool(self._bytes[_SYNCED])
 
     def take_change(self) -> bool:
         """Whether the weights were written since the last call."""

@@ -23,6 +23,11 @@ def _model_runner() -> Any:
     return next((owner.model_runner for owner in owners if owner is not None and hasattr(owner, "model_runner")), None)
 
 
+def _has_siblings(parallel: Any) -> bool:
+    """vLLM tells each replica of a dense model that it is alone, but leaves it the ports that replicas share."""
+    return bool(parallel._data_parallel_master_port_list) or parallel.data_parallel_index > 0
+
+
 @dataclass
 class _NoUpdate:
     pass
@@ -38,6 +43,9 @@ class Fp8SyncEngine(WeightTransferEngine):
         super().__init__(*arguments, **keywords)
         self._sink = VllmSink(self.model, self.vllm_config, self.device, _model_runner())
         self._receiver: Receiver | None = None
+        if self._sink.starts_on_dummy_weights and not self.vllm_config.scheduler_config.scheduler_cls:
+            # The guard would say this at the first request.
+            log.warning("fp8sync: until the first sync, the dummy weights answer with noise")
 
     def init_transfer_engine(self, call: Call) -> None:
         """Never raises: after a worker's error, vLLM would read its stale replies."""
@@ -61,11 +69,25 @@ class Fp8SyncEngine(WeightTransferEngine):
             address = self._receiver.address
         except Exception as error:
             failure = Failure.of(error)
-        clears_cache = self._sink.guarded and self.vllm_config.kv_transfer_config is None
+        has_connector = self.vllm_config.kv_transfer_config is not None
+        clears_cache = self._sink.guarded and not has_connector
         multimodal = self.model_config.is_multimodal_model
-        holds_idle = clears_cache and not multimodal and parallel.data_parallel_size == 1
-        traits = multimodal, clears_cache, failure, holds_idle
-        announce(call, Announcement(call.token, rank, parallel.world_size, address, *traits), network)
+        announcement = Announcement(
+            token=call.token,
+            rank=rank,
+            ranks=parallel.world_size,
+            address=address,
+            multimodal=multimodal,
+            clears_cache=clears_cache,
+            failure=failure,
+            holds_idle=clears_cache and not multimodal and parallel.data_parallel_size == 1,
+            guarded=self._sink.guarded,
+            has_connector=has_connector,
+            coupled_replicas=parallel.data_parallel_size,
+            has_siblings=_has_siblings(parallel),
+            balanced_outside=parallel.data_parallel_external_lb or parallel.data_parallel_hybrid_lb,
+        )
+        announce(call, announcement, network)
 
     def start_weight_update(self) -> None:
         pass

@@ -7,9 +7,13 @@ import torch
 from vllm.model_executor.model_loader import reload
 
 from fp8sync.adapters.tensors import named_tensors, require_memory
-from fp8sync.adapters.vllm.binding import KV_SCALES, format_of
+from fp8sync.adapters.vllm import kv_scales
+from fp8sync.adapters.vllm.binding import SCALES, format_of
+from fp8sync.adapters.vllm.kernels import SAFE_FLAGS
 from fp8sync.adapters.vllm.trace import Trace
-from fp8sync.bridge.formats import Region, TensorSpec
+from fp8sync.adapters.vllm.twins import Target
+from fp8sync.bridge.errors import RefusedError, some
+from fp8sync.bridge.formats import FP32, Region, TensorSpec
 from fp8sync.bridge.interfaces import Pulse
 from fp8sync.bridge.layout import Arena, Layout
 
@@ -21,7 +25,7 @@ def reload_layout(trace: Trace, offered: Sequence[TensorSpec], device: torch.dev
     formats = {spec.name: format_of(target) for target in trace.targets for spec, _, _ in target.writes}
     computed, arenas, held = set(trace.computed), [Arena(0)], []
     for spec in offered:
-        if spec.name in formats or spec.name in computed or spec.name.endswith(KV_SCALES):
+        if spec.name in trace.reads or spec.name in computed:
             spec = TensorSpec(spec.name, spec.shape, formats.get(spec.name, spec.format))
             if arenas[-1].size and arenas[-1].size + spec.nbytes > _CHUNK_BYTES - 32:
                 arenas.append(Arena(len(arenas)))
@@ -30,6 +34,35 @@ def reload_layout(trace: Trace, offered: Sequence[TensorSpec], device: torch.dev
     pinned = device.type == "cuda"
     buffers = [torch.empty(arena.size, dtype=torch.uint8, device="cpu", pin_memory=pinned) for arena in arenas]
     return Layout(held, lambda: buffers, device)
+
+
+def require_reloadable(trace: Trace, kept: Sequence[Target]) -> None:
+    """vLLM's reload starts each layer afresh, so it cannot keep what the engine loaded and the trainer lacks."""
+    scales = [target for target in trace.targets if kv_scales.is_kv_scale(target) and target.key == "k_scale"]
+    lacking = [target for target in scales if not target.writes and kv_scales.has_own_scales(target.module)]
+    if names := [target.name for target in (*lacking, *kept) if not target.is_buffer]:
+        raise RefusedError(
+            f"the engine loaded {some(names, 3)}, which the trainer lacks and vLLM's own reload would not keep: "
+            f"give the source those tensors, or start the engine so that it is written in place ({SAFE_FLAGS})"
+        )
+
+
+def require_scales_loaded(model: Any, layout: Layout, pulse: Pulse) -> None:
+    """Some loaders pass over scales that they do not expect. Trace once more, with what the reload will be given."""
+    given = []
+    for held in layout.held:
+        spec = held.spec
+        given.append(spec)
+        if spec.format.block:
+            given.append(TensorSpec(spec.name + spec.scale_suffix, spec.scale_shape, FP32))
+    targets = Trace(model, given, pulse).targets
+    written = {(target.module, target.key) for target in targets if target.writes}
+    unscaled = [target for target in targets if target.writes and format_of(target).block]
+    if names := [target.name for target in unscaled if (target.module, target.key + SCALES) not in written]:
+        raise RefusedError(
+            f"vLLM's own reload would drop the scales of {some(names, 3)}: put those layers in ignored_layers, "
+            f"as `fp8sync config` does, or start the engine so that it is written in place ({SAFE_FLAGS})"
+        )
 
 
 def run_reload(model: Any, model_config: Any, layout: Layout, pulse: Pulse) -> None:

@@ -32,6 +32,18 @@ class Announcement(msgspec.Struct, frozen=True):
     clears_cache: bool = False  # its scheduler does so by itself after a write
     failure: Failure | None = None
     holds_idle: bool = False  # while it is idle, its scheduler does all that a pause would
+    guarded: bool = False
+    has_connector: bool = False
+    coupled_replicas: int = 1  # data-parallel replicas that compute together, as those of a MoE model do
+    has_siblings: bool = False  # it is one of several replicas, whose number only the front end knows
+    balanced_outside: bool = False  # some of those have other front ends
+
+
+def unreached(fact: str) -> PeerError:
+    return PeerError(
+        f"{fact}. If they run on other machines, set FP8SYNC_HOST in the trainer to an address that they can reach; "
+        "and give both sides the same FP8SYNC_SECRET"
+    )
 
 
 def announce(call: Call, announcement: Announcement, network: Network) -> None:
@@ -61,9 +73,5 @@ def roll_call(rpc: Callable[[Call], None], network: Network, timeout: float, rel
         if worker.failure:
             raise worker.failure.error()
     if not workers or len(workers) % next(iter(workers.values())).ranks:
-        raise PeerError(
-            f"not all of the engine's workers reached the trainer at {listener.address}. If they run on other "
-            "machines, set FP8SYNC_HOST in the trainer to an address that they can reach; "
-            "and give both sides the same FP8SYNC_SECRET"
-        )
+        raise unreached(f"not all of the engine's workers reached the trainer at {listener.address}")
     return [workers[rank] for rank in sorted(workers)]

@@ -1,5 +1,6 @@
 """A scheduler, for vLLM's `--scheduler-cls`, that runs nothing on partly written weights, whoever resumes it."""
 
+import logging
 from typing import Any
 
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
@@ -7,6 +8,8 @@ from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.sched.scheduler import Scheduler
 
 from fp8sync.adapters.vllm.marker import Marker, path_for
+
+log = logging.getLogger("fp8sync")
 
 
 class GuardedScheduler(Scheduler):
@@ -19,6 +22,8 @@ class GuardedScheduler(Scheduler):
         self._marker_path = path_for(vllm_config)
         self._marker = Marker(self._marker_path, create=True)
         self._marker.idle, self._batches_under_way = True, 0
+        self._must_warn_of_noise = vllm_config.load_config.load_format == "dummy"
+        self._multimodal = vllm_config.model_config.is_multimodal_model
         super().__init__(vllm_config, *arguments, **keywords)
 
     @property
@@ -37,12 +42,17 @@ class GuardedScheduler(Scheduler):
 
     def add_request(self, *arguments: Any, **keywords: Any) -> None:
         self._marker.idle = False
+        if self._must_warn_of_noise and not (self._marker.synced or self._marker.dirty):
+            log.warning("fp8sync: a request has come before the first sync: the dummy weights answer with noise")
+            self._must_warn_of_noise = False
         super().add_request(*arguments, **keywords)
 
     def schedule(self, *arguments: Any, **keywords: Any) -> Any:
         self._batches_under_way += 1
         if self._marker.take_change():  # here, no resume by someone else can come between the clearing and the write
             self.reset_prefix_cache(reset_running_requests=True)
+            if self._multimodal:  # the workers have dropped the embeddings themselves
+                self.reset_encoder_cache()
         return super().schedule(*arguments, **keywords)
 
     def update_from_output(self, *arguments: Any, **keywords: Any) -> Any:

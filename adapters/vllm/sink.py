@@ -7,28 +7,59 @@ from typing import Any
 import torch
 from vllm.config import set_current_vllm_config
 
-from fp8sync.adapters.vllm import SCHEDULER
-from fp8sync.adapters.vllm.binding import NotInPlace, bind, require_complete
+from fp8sync.adapters.vllm import SCHEDULER, accounting, configs, kv_scales
+from fp8sync.adapters.vllm.binding import Binding, bind
 from fp8sync.adapters.vllm.derived import Derived
 from fp8sync.adapters.vllm.kernels import SAFE_FLAGS
 from fp8sync.adapters.vllm.marker import Marker, path_for
-from fp8sync.adapters.vllm.reloading import reload_layout, run_reload
+from fp8sync.adapters.vllm.rectangles import NotInPlace
+from fp8sync.adapters.vllm.reloading import reload_layout, require_reloadable, require_scales_loaded, run_reload
 from fp8sync.adapters.vllm.trace import Trace
+from fp8sync.adapters.vllm.untrained import Untrained
 from fp8sync.bridge import kernels
-from fp8sync.bridge.errors import RefusedError
+from fp8sync.bridge import messages as m
+from fp8sync.bridge.errors import RefusedError, some
 from fp8sync.bridge.formats import TensorSpec
 from fp8sync.bridge.interfaces import Pulse, Sink
 from fp8sync.bridge.layout import Layout
 
 
 class VllmSink(Sink):
+    """Make it right after the model is loaded: before any sleep, and before CUDA graphs are captured."""
+
     def __init__(self, model: Any, vllm_config: Any, device: torch.device, runner: Any) -> None:
-        self.device, self.always_reload = torch.empty(0, device=device).device, False
-        self._model, self._config, self._runner = model, vllm_config, runner
+        self.device = torch.empty(0, device=device).device
+        self.always_reload = False
+        self.starts_on_dummy_weights = vllm_config.load_config.load_format == "dummy"
+        self._model = model
+        self._config = vllm_config
+        self._runner = runner
+        self._draft = runner.get_draft_model() if hasattr(runner, "get_draft_model") else None
         self._marker: Marker | None = None
         self._marker_path = path_for(vllm_config)  # now: vLLM draws another instance id once it has started
-        self._derived: Derived | None = None  # None on the reload path
+        self._in_place: tuple[Binding, Derived] | None = None  # None on the reload path
+        self._may_transpose = True
+        self._claims = m.Claims()
         self._planned_for: object = None
+        if self.starts_on_dummy_weights:
+            kv_scales.reset(self._both_models())
+        self._parameters = list(self._both_models().parameters())
+        self._untrained = Untrained(self._optional_parameters(), self.device)
+
+    def _both_models(self) -> torch.nn.Module:
+        return torch.nn.ModuleList([self._model] if self._draft is None else [self._model, self._draft])
+
+    def _optional_parameters(self) -> dict[str, torch.Tensor]:
+        """Those that may stay as they were loaded, if the trainer lacks them."""
+        towers = {name: tensor for name, tensor in self._model.named_parameters() if accounting.TOWERS.search(name)}
+        return ({} if self.starts_on_dummy_weights else towers) | self._draft_parameters()
+
+    def _draft_parameters(self) -> dict[str, torch.Tensor]:
+        """Without those that the draft shares with its target."""
+        if self._draft is None:
+            return {}
+        shared = set(map(id, self._model.parameters()))
+        return {f"draft.{name}": tensor for name, tensor in self._draft.named_parameters() if id(tensor) not in shared}
 
     @property
     def guarded(self) -> bool:
@@ -44,14 +75,27 @@ class VllmSink(Sink):
         assert self._marker is not None
         self._marker.hold()
 
+    def meet(self, trainer: m.TrainerInfo) -> list[str]:
+        self._may_transpose = m.TRANSPOSES in trainer.features
+        notes = []
+        if trainer.config is not None:
+            notes += configs.compare(trainer.config, self._config.model_config.hf_config, trainer.accept_config)
+        if m.CHECKS_CLAIMS not in trainer.features:
+            notes.append("the trainer's fp8sync is older, and does not check that the engine takes its tensors whole")
+        return notes
+
     def layout(self, offered: Sequence[TensorSpec], pulse: Pulse) -> Layout:
-        if self._planned_for != (offered, self.always_reload):  # a restarted trainer offers the same again
+        wanted = offered, self.always_reload, self._may_transpose
+        if self._planned_for != wanted:  # a restarted trainer offers the same again
             self._planned_for = None
             self._require_supported()
             with set_current_vllm_config(self._config):
                 self._layout = self._plan(offered, pulse)
-            self._planned_for = offered, self.always_reload
+            self._planned_for = wanted
         return self._layout
+
+    def claims(self) -> m.Claims:
+        return self._claims
 
     def _require_supported(self) -> None:
         config, offload = self._config, self._config.offload_config
@@ -65,50 +109,87 @@ class VllmSink(Sink):
         ):
             if used:
                 raise RefusedError(f"the engine moves its weights about: start it without {flag}")
+        if config.load_config.load_format == "ipc_cache":
+            raise RefusedError(
+                "the engine shares its weights with others, and a sync would change theirs too: "
+                "start it without --load-format ipc_cache"
+            )
 
     def _plan(self, offered: Sequence[TensorSpec], pulse: Pulse) -> Layout:
         trace = Trace(self._model, offered, pulse)
-        draft = self._trace_draft(trace, offered, pulse)
-        try:
-            layout, reason = bind(trace, self.device), "it was asked for" if self.always_reload else None
-        except NotInPlace as obstacle:
-            reason = f"{obstacle} ({SAFE_FLAGS} are written in place)"
-        notes = require_complete(trace, dummy=self._config.load_config.load_format == "dummy")
-        if reason is None:
-            self._derived = Derived(torch.nn.ModuleList([self._model, *draft]), trace, self._config.model_config.dtype)
+        updates_draft = self._trace_draft(trace, offered, pulse)
+        ties = accounting.take_ties(trace, offered)
+        binding, reason = self._try_to_bind(trace)
+        kept = accounting.require_complete(trace, self.starts_on_dummy_weights)
+        accounting.require_no_strays(trace, offered)
+        self._claims = m.Claims(accounting.partial_reads(trace, offered), ties)
+
+        notes = []
+        if binding is None:
+            require_reloadable(trace, kept)
+            self._in_place = None
+            layout = reload_layout(trace, offered, self.device)
+            require_scales_loaded(self._model, layout, pulse)
+            notes.append(
+                "syncs go through vLLM's own reload, which is slow and may re-encode values, "
+                f"and verification stops before it: {reason}"
+            )
         else:
-            layout, self._derived = reload_layout(trace, offered, self.device), None
-            notes.append(f"syncs go through vLLM's own reload, which is slow and may re-encode values: {reason}")
+            written = self._both_models() if updates_draft else self._model
+            self._in_place = binding, Derived(written, self._config.model_config.dtype)
+            layout = binding.layout
+        self.reads_back = binding is not None
+        self.may_rewrite = self._in_place is not None and self._in_place[1].may_rewrite
+
+        untrained = [target.live for target in kept]
+        if kept:
+            notes.append(f"the trainer has nothing for {some([t.name for t in kept], 3)}, which stay as loaded")
+        if not (updates_draft and binding) and self._draft_parameters():
+            self._require_loaded_draft()
+            untrained += self._draft_parameters().values()
+            notes.append("its draft model is left out: it keeps the weights that it does not share with the target")
+        self._untrained.watch(untrained)
         if not self.guarded and self._config.parallel_config.rank == 0:
             notes.append(f"without --scheduler-cls {SCHEDULER}, a resume can make it serve a partly written model")
-        if getattr(self._config.speculative_config, "draft_model_config", None) is not None and (reason or not draft):
-            notes.append("its draft model is left out: it keeps the weights that it does not share with the target")
-        if self._config.load_config.load_format == "dummy" and "fp8" in self._config.cache_config.cache_dtype:
-            notes.append("its KV-cache scales are left as the dummy loader made them: start it from a checkpoint")
         layout.notes += notes
         return layout
 
-    def _trace_draft(self, trace: Trace, offered: Sequence[TensorSpec], pulse: Pulse) -> list[Any]:
-        """Adds a multi-token-prediction draft to `trace`, if the trainer has its layers. Returns it, or nothing."""
-        if getattr(self._config.speculative_config, "method", None) != "mtp" or self._runner is None:
-            return []
-        taken = {spec.name for target in trace.targets for spec, _, _ in target.writes}
-        if all(spec.name in taken or "experts" in spec.name for spec in offered) or self.always_reload:
-            return []
-        draft, shared = self._runner.get_draft_model(), {id(target.live) for target in trace.targets}
-        if draft is None:  # on an earlier pipeline stage
-            return []
-        own = [target for target in Trace(draft, offered, pulse).targets if id(target.live) not in shared]
+    def _try_to_bind(self, trace: Trace) -> tuple[Binding | None, str]:
+        """The model's live memory or, if it cannot be written in place, the reason."""
+        try:
+            binding = bind(trace, self.device, may_transpose=self._may_transpose)
+        except NotInPlace as obstacle:
+            return None, f"{obstacle} ({SAFE_FLAGS} are written in place)"
+        return (None, "it was asked for") if self.always_reload else (binding, "")
+
+    def _require_loaded_draft(self) -> None:
+        own = getattr(self._config.speculative_config, "draft_load_config", None)
+        if (own or self._config.load_config).load_format == "dummy":
+            raise RefusedError(
+                "the engine's draft model started on dummy weights, and this sync would not fill it: "
+                "start the engine from a checkpoint, or give the draft a draft_load_config that loads one"
+            )
+
+    def _trace_draft(self, trace: Trace, offered: Sequence[TensorSpec], pulse: Pulse) -> bool:
+        """Adds a multi-token-prediction draft to `trace`, if the trainer has its layers."""
+        if self._draft is None or self._config.speculative_config.method != "mtp" or self.always_reload:
+            return False
+        if all(spec.name in trace.reads or "experts" in spec.name for spec in offered):
+            return False
+        shared = {id(target.live) for target in trace.targets}
+        draft = Trace(self._draft, offered, pulse)
+        own = [target for target in draft.targets if id(target.live) not in shared]
         if not any(target.writes for target in own):
-            return []
-        trace.targets += own
-        return [draft]
+            return False
+        trace.include_draft(draft, own)
+        return True
 
     def begin(self, files: Mapping[str, bytes], pulse: Pulse) -> None:
         if self._asleep():
             raise RefusedError('the engine\'s weights are asleep: call wake_up(tags=["weights"]) before syncing')
-        if self._derived:
-            self._derived.require_attached()
+        self._untrained.require_unchanged()
+        if self._in_place:
+            self._in_place[1].require_attached()
         if self._marker:
             self._marker.mark()
 
@@ -123,14 +204,23 @@ class VllmSink(Sink):
 
     def finish(self, pulse: Pulse) -> None:
         with set_current_vllm_config(self._config):
-            if self._derived:
-                with torch.inference_mode():
-                    self._derived.refresh()
+            if self._in_place:
+                self._refresh(*self._in_place)
             else:
                 kernels.synchronize(self.device)
                 run_reload(self._model, self._config.model_config, self._layout, pulse)
+            # Some layers cache what they compute from a parameter until its version changes.
+            torch.autograd.graph.increment_version(self._parameters)
             if hasattr(self._runner, "on_target_weights_replaced"):  # what a draft derives from the target
                 self._runner.on_target_weights_replaced()
+        if self._marker and self._config.model_config.is_multimodal_model:
+            self._runner.reset_encoder_cache()  # the scheduler forgets these embeddings before its next step
+
+    def _refresh(self, binding: Binding, derived: Derived) -> None:
+        with torch.inference_mode():
+            binding.padding.write(binding.layout.addresses)
+            binding.kv_scales.apply(uses_graphs=bool(self._config.compilation_config.cudagraph_mode.value))
+            derived.refresh()
 
     def commit(self, version: int) -> None:
         if self._marker:

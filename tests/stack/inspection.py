@@ -57,6 +57,14 @@ class Inspector:
         self._inspected_level = torch.cuda.memory_allocated()
         return [rise]
 
+    def inspect_mute_replica(self, index):
+        """That replica's next call back to a trainer is lost."""
+        from fp8sync.adapters.vllm import plugin
+
+        if self.parallel_config.data_parallel_index == int(index):
+            announce = plugin.announce
+            plugin.announce = lambda *_: setattr(plugin, "announce", announce)
+
     def inspect_save_by_replica(self, folder):
         """vLLM returns only the first data-parallel replica's results."""
         Path(folder, f"replica-{self.parallel_config.data_parallel_index}.json").write_text(

@@ -4,10 +4,12 @@ import json
 
 import pytest
 
+from fp8sync.adapters.checkpoint import CheckpointSource
 from fp8sync.adapters.megatron import MegatronSource
 from fp8sync.adapters.vllm import VllmServer
-from fp8sync.bridge import Bridge, status_of
+from fp8sync.bridge import Bridge, PeerError, status_of
 from tests import oracle
+from tests.commands import fp8sync
 from tests.snippets import snippets
 from tests.stack import tiny
 from tests.stack.engines import Server, assert_same_ranks, cold_loads
@@ -49,7 +51,11 @@ def _readme(folder, url):
 def test_the_readmes_lines_reach_both_replicas_of_a_data_parallel_server(tmp_path):
     cold = prepare(tmp_path, "qwen3")
     with Server(tmp_path / "bf16", config_for(cold), data_parallel_size=2, api_server_count=1) as server:
-        report = alone(_readme, tmp_path, server.ready().url)
+        assert fp8sync("status", server.ready().url, "--json", "--timeout=60").json()["dummy"]
+        server.inspect("mute_replica", 1)
+        with pytest.raises(PeerError, match="only 1 of the engine's 2 workers"):
+            Bridge(CheckpointSource(cold), [VllmServer(server.url)]).sync()
+        report = alone(_readme, tmp_path, server.url)
         assert status_of(VllmServer(server.url)).version == report.version == 2
         server.inspect("save_by_replica", str(tmp_path))
     assert report.bytes_sent == pytest.approx(2 * (cold / "model.safetensors").stat().st_size, rel=0.01)

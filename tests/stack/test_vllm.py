@@ -89,7 +89,7 @@ def _refusals(folder):
     key = "model.layers.0.self_attn.k_proj.weight"
     refused(RefusedError, r"qkv_proj.weight gets only .*q_proj.weight, .*v_proj.weight", key, f"{key}_scale_inv")
     refused(RefusedError, "model.norm.weight gets nothing", "model.norm.weight")
-    refused(RefusedError, "model.stray.weight", **{"model.stray.weight": torch.ones(3)})
+    refused(RefusedError, "model.layers.0.stray.weight", **{"model.layers.0.stray.weight": torch.ones(3)})
     refused(RefusedError, r"lm_head.weight \[900, 384\]", **{"lm_head.weight": tensors["lm_head.weight"][:900]})
     assert Bridge(TensorSource(tensors), [VllmLLM(engine.llm)]).sync().version == 2
 

@@ -1,0 +1,107 @@
+"""What is quantized is what the trainer's forward pass sees, and it must be finite."""
+
+import pytest
+import torch
+
+from fp8sync.adapters.checkpoint import export_checkpoint
+from fp8sync.adapters.tensors import Shard, ShardSink, ShardSource, TensorSource, shards_of
+from fp8sync.bridge import Bridge, DivergedError, InputError, Receiver, Remote
+from fp8sync.bridge.formats import Box, Format, Region, TensorSpec, dtype_name
+from tests import oracle
+from tests.commands import read_checkpoint
+from tests.rigs import Collector
+
+NAME = "mlp.down_proj.weight"
+
+
+def masters():
+    """FP32 weights that were loaded from BF16 and have taken a step too small for BF16 to show."""
+    generator = torch.Generator().manual_seed(0)
+    loaded = oracle.blocky(256, 384, generator)
+    stepped = loaded.float() * (1 + 1e-5 * torch.randn(loaded.shape, generator=generator).sign())
+    assert torch.equal(stepped.bfloat16(), loaded)
+    return stepped
+
+
+def whole(weight, **options):
+    return TensorSource({NAME: weight}, **options)
+
+
+def cut_inside_a_block(weight, **options):
+    spec = TensorSpec(NAME, tuple(weight.shape), Format(dtype_name(weight.dtype)))
+    boxes = Box(0, 0, 100, 384), Box(100, 0, 256, 384)
+    return ShardSource([Shard(Region(spec, box), weight[box.top : box.bottom]) for box in boxes], **options)
+
+
+def sync_into(served, source):
+    with Receiver(ShardSink(shards_of(served))) as receiver, Bridge(source, [Remote(receiver.address)]) as bridge:
+        return bridge.sync()
+
+
+def blank():
+    return oracle.quantize_all({NAME: torch.zeros(256, 384)})
+
+
+@pytest.mark.parametrize("source", [whole, cut_inside_a_block])
+@pytest.mark.parametrize("compute_dtype", [None, torch.bfloat16, torch.float16, torch.float32])
+def test_masters_are_rounded_to_the_compute_type_first(source, compute_dtype):
+    served = blank()
+    report = sync_into(served, source(masters(), compute_dtype=compute_dtype))
+    data, scales = oracle.quantize(masters(), compute_dtype=compute_dtype)
+    oracle.assert_same(served, {NAME: data, NAME + "_scale_inv": scales})
+    unmoved = oracle.same_bits(served[NAME], oracle.quantize(masters().bfloat16())[0])
+    assert unmoved == (compute_dtype in (None, torch.bfloat16))
+    if source is whole:
+        assert report.verified and not report.engines[0].notes
+    else:
+        assert not report.verified and report.engines[0].unverified == (NAME,)
+        assert "verification stops" in report.engines[0].notes[0] and "verified only as sent" in str(report)
+
+
+def test_an_export_rounds_too(tmp_path):
+    export_checkpoint(whole(masters()), tmp_path / "out")
+    oracle.assert_same(read_checkpoint(tmp_path / "out"), oracle.quantize_all({NAME: masters().bfloat16()}))
+
+
+def test_fp16_weights_are_not_rounded_to_bf16():
+    weight, served = torch.randn(256, 384).half(), blank()
+    sync_into(served, whole(weight))
+    assert oracle.same_bits(served[NAME], oracle.quantize(weight, compute_dtype=torch.float16)[0])
+
+
+def test_a_compute_type_that_is_no_float_is_named():
+    with pytest.raises(InputError, match="compute_dtype"):
+        Bridge(whole(masters(), compute_dtype=torch.int8), [])
+
+
+@pytest.mark.parametrize("source", [whole, cut_inside_a_block])
+@pytest.mark.parametrize(
+    ("dtype", "value", "compute_dtype"),
+    [(torch.bfloat16, -torch.inf, None), (torch.float32, 3.4e38, None), (torch.float32, 1e5, torch.float16)],
+)
+def test_a_weight_that_is_infinite_in_the_forward_pass_is_not_served_as_448(source, dtype, value, compute_dtype):
+    weight, served = masters().to(dtype), blank()
+    weight[200, 300] = value
+    with pytest.raises(DivergedError, match=f"infinite .* {NAME}"):
+        sync_into(served, source(weight, compute_dtype=compute_dtype))
+    oracle.assert_same(served, blank())
+
+
+def test_a_float64_nan_is_divergence_and_an_infinite_mask_is_not():
+    tensors = {"mask": torch.tensor([0, -torch.inf]), "wide": torch.tensor([1.0, torch.inf], dtype=torch.float64)}
+    with Collector() as collector, Bridge(TensorSource(tensors), [collector.engine]) as bridge:
+        bridge.sync()
+        oracle.assert_same(collector.latest, tensors)
+        tensors["wide"][0] = torch.nan
+        with pytest.raises(DivergedError, match="wide"):
+            bridge.sync()
+
+
+def test_other_strides_at_the_same_address_are_refused():
+    weight = torch.randn(64, 64)
+    with Collector() as collector, Bridge(TensorSource({"w": weight}), [collector.engine]) as bridge:
+        bridge.sync()
+        weight.t_()
+        with pytest.raises(InputError, match="w has changed its shape, strides or type"):
+            bridge.sync()
+    assert list(collector.versions) == [1]
