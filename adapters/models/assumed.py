@@ -90,11 +90,13 @@ def _last(spec: TensorSpec) -> str:
 def _split(spec: TensorSpec) -> Split:
     if len(spec.shape) < 2 or (len(spec.shape) > 2 and not experts_of(spec)):
         return "whole"
-    if HEAD.search(module_of(spec)) or (is_embedding(spec) and not re.search("pos|wpe", _last(spec))):
-        return "vocabulary"
-    if _BY_ROWS.fullmatch(_last(spec)):
+    last = _last(spec)
+    if _BY_ROWS.fullmatch(last):
         return "rows"
-    return "cols" if _BY_COLUMNS.fullmatch(_last(spec)) else "whole"
+    if _BY_COLUMNS.fullmatch(last):
+        return "cols"
+    is_by_token = is_embedding(spec) and not re.search("pos|wpe", last)
+    return "vocabulary" if is_by_token or HEAD.search(module_of(spec)) else "whole"
 
 
 def _layer(spec: TensorSpec) -> int:
@@ -106,7 +108,7 @@ def _layer(spec: TensorSpec) -> int:
 class _Sharder:
     def __init__(self, specs: Sequence[TensorSpec], config: ModelConfig) -> None:
         self._modules = {module_of(spec): spec for spec in specs}
-        self._heads = config.count("num_attention_heads", "n_head", "n_heads", default=1)
+        self._heads = config.count("num_attention_heads", "n_head", "n_heads", default=0, least=0)
         self._hidden = config.get("hidden_size")
 
     def parameters(self) -> list[Parameter]:
@@ -134,20 +136,22 @@ class _Sharder:
         if split != "rows":
             return Parameter((self._weight(specs[0]),), split, _layer(specs[0]), None, expert)
         weights = tuple(self._weight(spec) for spec in specs)
-        if _last(specs[0]) in _ATTENTION and (groups := weights[-1].heads):
+        groups = weights[-1].heads if _last(specs[0]) in _ATTENTION else None
+        if groups and all(spec.shape[0] % groups == 0 for spec in specs):
             bands = _by_group(weights, groups)
             return Parameter(weights, split, _layer(specs[0]), lambda tp: bands)
         return Parameter(weights, split, _layer(specs[0]), in_sections(_sections(weights)), expert)
 
     def _weight(self, spec: TensorSpec) -> Weight:
-        if _split(spec) not in ("rows", "cols"):
+        split = _split(spec)
+        if split not in ("rows", "cols"):
             return Weight(spec)
-        length = spec.shape[-1] if _split(spec) == "cols" else spec.shape[0]
-        if _last(spec) in _WITH_QUERY_HEADS and length % self._heads == 0:
+        length = spec.shape[-1] if split == "cols" else spec.shape[0]
+        if _last(spec) in _WITH_QUERY_HEADS and self._heads and length % self._heads == 0:
             return Weight(spec, self._heads)
         if _last(spec) in _ATTENTION and (groups := self._key_value_heads(spec)):
             return Weight(spec, groups, shared_heads=True)
-        return Weight(spec, sections=row_parts(spec, self._modules) if _split(spec) == "rows" else ())
+        return Weight(spec, sections=row_parts(spec, self._modules) if split == "rows" else ())
 
     def _key_value_heads(self, spec: TensorSpec) -> int | None:
         """From the shapes, as it may differ from layer to layer: a value head is as wide as an output head."""
@@ -156,7 +160,8 @@ class _Sharder:
         if output is None:
             return None
         groups, rest = divmod(values.shape[0] * self._heads, output.shape[-1])
-        return groups if groups and not rest and self._heads % groups == 0 else None
+        is_whole = groups and not rest and self._heads % groups == 0 and spec.shape[0] % groups == 0
+        return groups if is_whole else None
 
     def _unstack(self, stack: TensorSpec) -> list[Parameter]:
         """Each expert as an [out, in] matrix, whichever way round the checkpoint stores it."""

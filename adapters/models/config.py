@@ -41,6 +41,7 @@ class IgnoreList:
     def __init__(self, entries: Iterable[str] = ()) -> None:
         self.entries = list(entries)
         self._plain = {entry.removesuffix(".weight").rstrip(".") for entry in self.entries}
+        self._last_parts = {entry.rpartition(".")[2] for entry in self._plain}
         patterns = [entry[3:] for entry in self.entries if entry.startswith("re:")]
         patterns += [fnmatch.translate(entry) for entry in self.entries if "*" in entry and not entry.startswith("re:")]
         try:
@@ -51,12 +52,21 @@ class IgnoreList:
     def __contains__(self, module: str) -> bool:
         if not self.entries:
             return False
-        *parents, last = module.split(".")
-        for parts in ([*parents, last], *([[*parents, FUSED_INTO[last]]] if last in FUSED_INTO else [])):
-            spans = (".".join(parts[a:b]) for a in range(len(parts)) for b in range(a + 1, len(parts) + 1))
-            if not self._plain.isdisjoint(spans) or any(pattern.match(".".join(parts)) for pattern in self._patterns):
-                return True
-        return False
+        last = module.rpartition(".")[2]
+        names = [module]
+        if last in FUSED_INTO:
+            names.append(module.removesuffix(last) + FUSED_INTO[last])
+        return any(self._is_named(name) or any(pattern.match(name) for pattern in self._patterns) for name in names)
+
+    def _is_named(self, module: str) -> bool:
+        """Whether a plain entry is a run of the parts of the module's name."""
+        parts = module.split(".")
+        return any(
+            ".".join(parts[start:stop]) in self._plain
+            for stop, part in enumerate(parts, 1)
+            if part in self._last_parts
+            for start in range(stop)
+        )
 
 
 class ModelConfig:
@@ -132,7 +142,7 @@ def _numbers(settings: Mapping[str, Any]) -> Iterator[tuple[str, float]]:
         if isinstance(value, dict):
             yield from _numbers(value)
         elif isinstance(value, int | float) and value > 0:
-            yield key, value
+            yield str(key), value
 
 
 def _foreign_scheme(quantization: dict[str, Any]) -> str | None:

@@ -21,10 +21,10 @@ FUSED = {
 """Each fused layer's parts, in the order of its rows."""
 FUSED_INTO = {part: fused for fused, parts in FUSED.items() for part in parts}
 
-# Linear attention joins more than q, k and v. Such a layer is known by having all of the parts.
+# Linear attention joins more than q, k and v. Such a layer is known by its parent, and by having all of the parts.
 _LINEAR_ATTENTION = {
-    "in_proj_qkvbfg_a": ("q_proj", "k_proj", "v_proj", "b_proj", "f_a_proj", "g_a_proj"),
-    "in_proj_qkvz": ("q_proj", "k_proj", "v_proj", "g_proj", "a_proj", "b_proj"),
+    ("self_attn.", "in_proj_qkvbfg_a"): ("q_proj", "k_proj", "v_proj", "b_proj", "f_a_proj", "g_a_proj"),
+    ("linear_attn.", "in_proj_qkvz"): ("q_proj", "k_proj", "v_proj", "g_proj"),
 }
 _EMBEDDING = re.compile(r"(embed(?!\w*proj)\w*|(^|\.)w[tp]e)$")
 _EXPERT = re.compile(r"(.*)\.experts\.(\d+\.\w+|(gate_up|gate|up|down)_proj)")
@@ -69,8 +69,8 @@ def fused_groups(specs: Iterable[TensorSpec]) -> list[Group]:
 def _fused_name(module: str, modules: set[str]) -> str:
     last = module.rpartition(".")[2]
     prefix = module.removesuffix(last)
-    for fused, parts in _LINEAR_ATTENTION.items():
-        if last in parts and all(prefix + part in modules for part in parts):
+    for (parent, fused), parts in _LINEAR_ATTENTION.items():
+        if last in parts and prefix.endswith(parent) and all(prefix + part in modules for part in parts):
             return prefix + fused
     return prefix + FUSED_INTO.get(last, last)
 

@@ -1,7 +1,9 @@
 """The tensors of any model that transformers knows, from its config alone: the model is built on the meta device."""
 
-import copy
 import importlib.util
+import json
+import tempfile
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -34,6 +36,8 @@ def checkpoint_specs(config: ModelConfig) -> list[TensorSpec]:
     config.require_modest_sizes()
     try:
         model = _build(_plain_settings(config.raw))
+    except InputError:
+        raise
     except Exception as error:  # each model checks its settings in its own way
         reason = f"{type(error).__name__}: {' '.join(str(error).split())}"
         raise InputError(f"transformers cannot build the model of {config.where}: {reason}") from error
@@ -42,14 +46,17 @@ def checkpoint_specs(config: ModelConfig) -> list[TensorSpec]:
 
 def _plain_settings(settings: Any) -> Any:
     if not isinstance(settings, dict):
-        return copy.deepcopy(settings)
-    return {key: _plain_settings(value) for key, value in settings.items() if key.lstrip("_") not in _LEFT_OUT}
+        return settings
+    return {key: _plain_settings(value) for key, value in settings.items() if str(key).lstrip("_") not in _LEFT_OUT}
 
 
 def _build(settings: dict[str, Any]) -> torch.nn.Module:
     import transformers
 
-    parsed = transformers.AutoConfig.for_model(settings.pop("model_type"), **settings)
+    # Only reading a folder decodes all that transformers writes, such as its spelling of infinity.
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(settings))
+        parsed = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     with torch.device("meta"):
         return _model_class(parsed)._from_config(parsed, dtype=torch.bfloat16, attn_implementation="eager")
 

@@ -94,7 +94,7 @@ def _length(parameter: Parameter, weight: Weight) -> int:
 
 def _require_divisible(parameter: Parameter, tp: int, side: str) -> None:
     for weight in parameter.weights:
-        units = weight.heads or _length(parameter, weight)
+        units = weight.heads or math.gcd(_length(parameter, weight), *weight.sections)
         if units % tp and not (weight.shared_heads and tp % units == 0):
             what = "heads" if weight.heads else parameter.split.replace("cols", "columns")
             raise InputError(f"the {side} cannot cut the {units} {what} of {weight.spec.name} across {tp} ranks")

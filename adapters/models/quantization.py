@@ -1,11 +1,12 @@
 """Which layers vLLM should hold in FP8, as the `quantization_config` to start it with."""
 
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from fp8sync.adapters.models.config import IgnoreList
 from fp8sync.adapters.models.fusion import FUSED, Group, fused_groups, groups_by_name, require_agreement
-from fp8sync.adapters.models.obstacles import ROUTER, obstacle, obstacles
+from fp8sync.adapters.models.obstacles import ROUTER, TOWER, obstacle, obstacles
 from fp8sync.bridge.formats import BLOCK, FLOATS, TensorSpec
 from fp8sync.bridge.interfaces import Source
 from fp8sync.bridge.manifests import gather_specs
@@ -14,7 +15,10 @@ __all__ = ["ROUTER", "fused_groups", "obstacle", "quantization_config", "require
 
 # vLLM looks a layer up by its own name for it. Mostly it translates the list; these it does not.
 _VLLM_SPELLINGS = (
-    (".block_sparse_moe.experts", ".mlp.experts"),  # MiniMax-M2
+    (re.compile(r"\.block_sparse_moe\.experts$"), ".mlp.experts"),  # MiniMax-M2
+    (re.compile(r"\.mamba\."), ".mixer."),  # Granite's hybrids
+    (re.compile(r"vision_tower\.(encoder|head)\."), r"vision_tower.vision_model.\1."),  # SigLIP and CLIP
+    (re.compile(r"^h\."), "transformer.h."),  # the published GPT-2 and BLOOM
 )
 
 
@@ -57,6 +61,7 @@ def _names_on_the_list(fused: str, group: Group) -> list[str]:
     names = list(group)
     last = fused.rpartition(".")[2]
     is_complete = last in ("qkv_proj", "gate_up_proj") and len(group) == len(FUSED[last])
-    if not is_complete:  # vLLM finds the two commonest fused layers by their parts
+    # vLLM finds a language model's two commonest fused layers by their parts, and others only by their own names.
+    if not is_complete or TOWER.search(fused):
         names.append(fused)
-    return names + [name.replace(ours, theirs) for ours, theirs in _VLLM_SPELLINGS for name in names if ours in name]
+    return names + [ours.sub(theirs, name) for ours, theirs in _VLLM_SPELLINGS for name in names if ours.search(name)]
