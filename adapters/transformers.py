@@ -16,7 +16,7 @@ from torch.nn import Module
 from fp8sync.adapters.moves import Conversion, Move, learn
 from fp8sync.adapters.pairing import Stored, pair
 from fp8sync.adapters.state import keys_by_name, read_state
-from fp8sync.adapters.wrappers import body_of, lineage, own_name, unwrap
+from fp8sync.adapters.wrappers import body_of, lineage, own_class, own_name, unwrap
 from fp8sync.bridge.errors import InputError
 from fp8sync.bridge.formats import Format, TensorSpec, dtype_name
 
@@ -83,7 +83,7 @@ def config_json(model: Module) -> bytes | None:
         return config.to_json_string().encode()
     settings = json.loads(config.to_json_string(use_diff=False), object_hook=_without_origin)
     if not settings.get("architectures"):
-        settings["architectures"] = [type(body).__name__.removeprefix("FSDP")]
+        settings["architectures"] = [own_class(body).__name__]
     return json.dumps(settings, indent=2).encode()
 
 
@@ -116,7 +116,7 @@ def _conversion(model: Module) -> Conversion:
 
     stand_in = SimpleNamespace(config=body.config, _weight_conversions=_loading_rules(body))
     heads = set() if unwrap(model) is body else unwrap(model)._modules.keys() - body._modules.keys()
-    kind = type(body).__name__
+    kind = own_class(body).__name__
 
     def convert(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         passed = {name: tensor for name, tensor in tensors.items() if name.partition(".")[0] in heads}
@@ -138,9 +138,23 @@ def _loading_rules(model: Module) -> list[Any]:
     if rules is None or any(map(_is_quantizers, rules)):
         # Whether a checkpoint has a prefix is known only from loading it.
         prefixes = [rule for rule in rules or () if _changes_prefix(rule)]
-        usual = get_model_conversion_mapping(model, add_legacy=False)
+        usual = get_model_conversion_mapping(_as_built(model), add_legacy=False)
         rules = prefixes + [rule for rule in usual if not _changes_prefix(rule)]
-    return [_pinned(rule, model) for rule in rules]
+    return [_pinned(rule) for rule in rules]
+
+
+def _as_built(model: Module) -> Any:
+    """A stand-in that lists the models inside `model` as they were before any was wrapped or sharded.
+
+    transformers finds its rules by their paths and classes, and FSDP2 gives each module that it shards a new class.
+    """
+    parts = []
+    for path, module in model.named_modules():
+        if _is_pretrained(module):
+            part: Any = object.__new__(own_class(module))
+            vars(part).update(vars(module))
+            parts.append((own_name(model, path), part))
+    return SimpleNamespace(named_modules=lambda: parts, config=model.config, base_model_prefix=model.base_model_prefix)
 
 
 def _changes_prefix(rule: Any) -> bool:
@@ -152,18 +166,12 @@ def _is_quantizers(rule: Any) -> bool:
     return rule.quantization_operation is not None or any(hasattr(each, "hf_quantizer") for each in operations)
 
 
-def _pinned(rule: Any, model: Module) -> Any:
-    """A copy of `rule` that depends neither on shapes nor on wrappers inside the model."""
+def _pinned(rule: Any) -> Any:
+    """A copy of `rule` that does the same whatever the shapes."""
     rule = copy.deepcopy(rule)
     for operation in getattr(rule, "operations", ()):
         # With this set, a transpose is skipped if the shape already is the model's, as it always is when saving.
         # Published checkpoints have the transpose, and vLLM takes it for granted.
         if getattr(operation, "check_dims", False):
             operation.check_dims = False
-    if scope := getattr(rule, "scope_prefix", None):
-        base = f"{model.base_model_prefix}."
-        if scope.partition(".")[0] in model._modules:
-            rule.scope_prefix = own_name(model, scope)
-        else:
-            rule.scope_prefix = own_name(model, base + scope).removeprefix(base[:-1]).removeprefix(".")
     return rule

@@ -18,6 +18,7 @@ _WRAPPED_CHILD = {
     "DistributedDataParallel": "module",
     "OptimizedModule": "_orig_mod",
 }
+_MIXED_IN = {"DDP", "FSDPModule"}
 _BODY = "pretrained_model"  # TRL keeps the model here, and a value head beside it
 _VALUE_HEAD = "v_head"
 _ACCELERATE_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -52,6 +53,11 @@ def body_of(model: Module) -> Module:
     """`model` without the wrappers around it, and without a value head."""
     model = unwrap(model)
     return unwrap(model.get_submodule(_BODY)) if _has_value_head(model) else model
+
+
+def own_class(module: Module) -> type:
+    """The class that `module` had before `fully_shard` or `replicate` mixed theirs in."""
+    return next(kind for kind in type(module).__mro__ if lineage(kind).isdisjoint(_MIXED_IN))
 
 
 def own_name(model: Module, path: str) -> str:

@@ -97,7 +97,13 @@ def test_a_child_that_is_really_called_module_keeps_its_name(one_rank):
 def test_a_value_head_goes_beside_the_models_own_names():
     head = torch.nn.Linear(301, 1)
     model = torch.nn.ModuleDict({"pretrained_model": compiled(network()), "v_head": compiled(head)})
-    oracle.assert_same(offered(model), network().state_dict() | head.state_dict(prefix="v_head."))
+    expected = network().state_dict() | head.state_dict(prefix="v_head.")
+    oracle.assert_same(offered(model), expected)
+    # TRL's wrapper leaves `pretrained_model` out of the keys itself.
+    model.state_dict = lambda **options: (
+        model.pretrained_model.state_dict(**options) | head.state_dict(prefix="v_head.")
+    )
+    oracle.assert_same(offered(model), expected)
 
 
 def test_tied_weights_go_once_and_only_while_they_share_memory():

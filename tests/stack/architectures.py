@@ -91,7 +91,13 @@ ADDITIONS = {
     "lfm2": _ONE_CONVOLUTION | {"block_dim": 256, "conv_dim": 256},
     "lfm2_moe": _ONE_CONVOLUTION | {"num_dense_layers": 1},
     "mamba2": {"num_heads": 8, "n_groups": 1},
-    "minimax_m2": {"rotary_dim": 32, "scoring_func": "sigmoid", "use_routing_bias": True},
+    # vLLM reads `rotary_dim`, and transformers only the factor.
+    "minimax_m2": {
+        "rotary_dim": 32,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 5e6, "partial_rotary_factor": 0.5},
+        "scoring_func": "sigmoid",
+        "use_routing_bias": True,
+    },
     "nemotron": {"num_key_value_heads": 2},
     "qwen3_5": _QWEN3_5,
     "qwen3_5_moe": _QWEN3_5,

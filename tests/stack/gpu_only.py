@@ -11,6 +11,7 @@ def install():
     """Call it after `cpu_vllm.install()`, in a process whose engine only loads weights."""
     _sparse_attention()
     _linear_attention()
+    _unquantized_experts()
     _experts_without_a_gate()
     _compiled_activations()
     _towers_without_a_processor()
@@ -41,6 +42,14 @@ def _linear_attention():
     resolve = model_states.resolve_model_state_cls
     # A container has the model's layers, but not its way of preparing batches.
     model_states.resolve_model_state_cls = lambda config, model: resolve(config, torch.nn.Sequential(model))
+
+
+def _unquantized_experts():
+    """Triton's back end, as on a GPU. The CPU's own repacks the weights with a compiled operator."""
+    from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as method
+    from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
+
+    method.select_unquantized_moe_backend = lambda *_, **__: (method.UnquantizedMoeBackend.TRITON, TritonExperts)
 
 
 def _experts_without_a_gate():

@@ -176,6 +176,20 @@ def test_fsdp2_shards_go_as_the_checkpoint_has_them(tmp_path):
         oracle.assert_same(received, saved(tmp_path / model_type))
 
 
+def _offer_sharded_from_a_config(folder):
+    join_ranks()
+    for model_type in ("mixtral", "qwen2_5_vl"):  # rules that are found by the model's type, and by its class
+        model = architectures.build(architectures.tiny_config(model_type))
+        checkpoint = save(model, folder / model_type)
+        for part in (model.model, model):
+            fully_shard(part, mesh=init_device_mesh("cpu", (1,)))
+        oracle.assert_same(offered(model), checkpoint)
+
+
+def test_the_classes_that_fsdp2_makes_do_not_hide_a_models_rules(tmp_path):
+    alone(_offer_sharded_from_a_config, tmp_path)
+
+
 def _quantize_stack(experts, name):
     """Makes a stack of experts FP8, as transformers holds one. Returns its data and scales."""
     pairs = [oracle.quantize(matrix) for matrix in getattr(experts, name)]

@@ -209,12 +209,9 @@ def load_reference(folder):
 
 
 def _weights(model):
-    """The parameters and persistent buffers. Those of a tower that the engine left out have no values."""
-    return {
-        name: tensor.data
-        for name, tensor in model.state_dict().items()
-        if isinstance(tensor, torch.Tensor) and not tensor.is_meta and not name.endswith(_KV_SCALES)
-    }
+    """The parameters and persistent buffers."""
+    tensors = model.state_dict()
+    return {name: tensor for name, tensor in tensors.items() if name.rpartition(".")[2].lstrip("_") not in _KV_SCALES}
 
 
 def differences(model, reference):

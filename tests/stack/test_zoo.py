@@ -1,0 +1,58 @@
+"""A dozen varied architectures go in place, and equal what vLLM's own loader makes of their checkpoints."""
+
+import pytest
+import torch
+
+from tests import oracle
+from tests.stack import architectures, zoo
+from tests.stack.processes import alone
+
+VARIED = [
+    "glm_moe_dsa",
+    "glm5_next",
+    "deepseek_v32",
+    "qwen3_5",
+    "qwen3_5_moe",
+    "qwen3_vl_moe",
+    "gemma3",
+    "gemma4",
+    "mixtral",
+    "minimax_m2",
+    "gpt_oss",
+    "phi3",
+]
+
+
+@pytest.mark.parametrize("model_type", VARIED)
+def test_a_transformers_model_goes_in_place(model_type):
+    assert str(zoo.judge(model_type)) == zoo.IN_PLACE
+
+
+def test_glm5_next_goes_in_place_from_a_checkpoint():
+    assert str(zoo.judge("glm5_next", source="checkpoint")) == zoo.IN_PLACE
+
+
+def _names_in_the_reference(folder):
+    zoo.allow_on_cpu()
+    architectures.write(folder, "gemma4")
+    return list(zoo.load_reference(folder))
+
+
+def test_the_reference_has_the_tower_and_persistent_buffers(tmp_path):
+    names = alone(_names_in_the_reference, tmp_path)
+    assert any("vision_tower" in name for name in names)
+    assert any(name.endswith("layer_scalar") for name in names)
+
+
+def test_the_comparison_sees_one_wrong_bit_in_data_scales_or_a_buffer():
+    reference = {"weight": oracle.blocky(256, 256, torch.Generator().manual_seed(0)), "scalar": torch.ones(1)}
+    model = torch.nn.Module()
+    data, scales = oracle.quantize(reference["weight"])
+    model.register_buffer("weight", data)
+    model.register_buffer("weight_scale_inv", scales)
+    model.register_buffer("scalar", torch.ones(1))
+    assert zoo.differences(model, reference) == []
+    for name, tensor in model.named_buffers():
+        oracle.raw(tensor)[0] ^= 1
+        assert zoo.differences(model, reference) == [name.removesuffix("_scale_inv")]
+        oracle.raw(tensor)[0] ^= 1
