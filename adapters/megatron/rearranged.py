@@ -30,7 +30,7 @@ class Rearranged:
             mapping.set_process_groups_from_pg_collection(groups)
 
     def megatron_to_hf(self, tensor: torch.Tensor, module: torch.nn.Module) -> dict[str, torch.Tensor]:
-        exported = {}
+        exported: dict[str, torch.Tensor] = {}
         for mapping, rows in self._parts:
             exported |= mapping.megatron_to_hf(tensor[rows.to(tensor.device)], module)
         return exported

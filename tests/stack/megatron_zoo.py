@@ -12,7 +12,7 @@ from collections import Counter
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from fp8sync.adapters.megatron import MegatronSource
 from fp8sync.bridge import SyncError
@@ -36,6 +36,13 @@ CONFIG_CHANGES = {
         "moe_intermediate_size": [384, 128],
     },
     "exaone4": {"tie_word_embeddings": True},
+    "falcon_h1": {
+        "mamba_d_ssm": 512,
+        "mamba_n_heads": 8,
+        "mamba_d_head": 64,
+        "mamba_rms_norm": True,
+        "mamba_norm_before_gate": False,
+    },
     "gemma3": {"vision_config": {"vision_use_head": False}},
     "gemma4": _GEMMA4,
     "gemma4_text": _GEMMA4,
@@ -49,6 +56,7 @@ CONFIG_CHANGES = {
 def model_types():
     """The model types that transformers can build and Megatron-Bridge has a bridge for."""
     import megatron.bridge
+    import transformers
     from transformers.models.auto import modeling_auto
 
     supported = set(megatron.bridge.AutoBridge.list_supported_models())
@@ -60,15 +68,32 @@ def model_types():
             name = architectures.class_name(model_type)
         except (KeyError, ImportError):
             continue
-        if name in supported:
+        # Some types only borrow another's class, and save their tensors under names that its bridge does not know.
+        if name in supported and getattr(transformers, name).config_class.model_type == model_type:
             found.append(model_type)
     return found
 
 
 def write(folder, model_type, seed=0, **changes):
     """Saves a tiny checkpoint that Megatron-Bridge can load, and returns its tensors."""
-    architectures.write(folder, model_type, seed, **CONFIG_CHANGES.get(model_type, {}) | changes)
+    changes = CONFIG_CHANGES.get(model_type, {}) | changes
+    if model_type == "minimax_m3_vl":
+        _write_minimax_m3(folder, seed, changes)
+    else:
+        architectures.write(folder, model_type, seed, **changes)
     return load_file(folder / "model.safetensors")
+
+
+def _write_minimax_m3(folder, seed, changes):
+    """Its projector's sizes are outside the text config, and transformers saves its tower's MLPs as if experts."""
+    sizes = {"merged_hidden_size": 1024, "projector_hidden_size": 256}
+    model = architectures.build(architectures.tiny_config("minimax_m3_vl", **changes) | sizes)
+    architectures.randomize(model, seed)
+    model.save_pretrained(folder)
+    path = folder / "model.safetensors"
+    tensors = {name.replace("block_sparse_moe.fc", "mlp.fc"): tensor for name, tensor in load_file(path).items()}
+    path.unlink()  # the tensors are mapped from it
+    save_file(tensors, path, {"format": "pt"})
 
 
 def load(folder, **settings):

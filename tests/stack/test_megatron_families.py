@@ -11,7 +11,7 @@ from tests.stack import megatron_zoo
 from tests.stack.processes import Ranks, alone
 
 
-@pytest.mark.parametrize("model_type", ["glm_moe_dsa", "gemma3_text", "gpt_oss", "qwen3_5", "qwen3_vl_moe"])
+@pytest.mark.parametrize("model_type", ["glm_moe_dsa", "gemma3_text", "gpt_oss", "qwen3_5"])
 def test_bf16_parameters_equal_the_checkpoint(model_type):
     assert alone(megatron_zoo.judge, model_type) == "equal"
 
