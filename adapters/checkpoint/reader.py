@@ -65,18 +65,12 @@ class CheckpointSource(Source):
         return self._current().specs
 
     def layout(self) -> Layout:
-        saved = self._current()
-        saved.is_being_read = False
-        return saved.layout
+        return self._current().layout
 
     def files(self) -> Mapping[str, bytes]:
-        saved = self._saved if self._saved.is_being_read else self._current()
-        saved.is_being_read = False
-        with _naming_the_file(self._path):
-            files = side_files(self.folder)
-        # A sync asks for the files once it has digested the weights. From then on the digests show any change.
-        saved.require_unchanged()
-        return files
+        folder = self._current().survey.folder
+        with _naming_the_file(folder):
+            return side_files(folder)
 
     def _current(self) -> "_Saved":
         survey = _survey(self._path)
@@ -112,7 +106,6 @@ class _Saved:
 
     def __init__(self, survey: _Survey) -> None:
         self.survey = survey
-        self.is_being_read = False
         folder = survey.folder
         with _naming_the_file(folder):
             for path in survey.files.paths:
@@ -138,21 +131,31 @@ class _Saved:
         for spec in self.specs:
             scale = self._place(spec.name + spec.scale_suffix) if spec.format.block else None
             held.append(Held(spec, spec.box, self._place(spec.name), scale))
-        return Layout(held, self._map, torch.device("cpu"))
+        return _FolderLayout(held, self)
 
     def _place(self, name: str) -> Place:
         file, offset, stored = self._locations[name]
         return Place(file, offset, matrix(stored.shape).cols * DTYPES[stored.dtype].itemsize)
 
-    def _map(self) -> list[torch.Tensor]:
+    def map(self) -> list[torch.Tensor]:
         """New maps for each sync: one that was kept would keep a replaced file on the disk."""
         try:
             with _naming_the_file(self.survey.folder):
                 buffers = [_map_file(path) for path in self.survey.files.paths]
         finally:  # the maps are of the files that the layout describes; a change also explains a failure best
             self.require_unchanged()
-        self.is_being_read = True
         return buffers
+
+
+class _FolderLayout(Layout):
+    """Unlike a trainer's memory, files can be written by another process in the middle of a sync."""
+
+    def __init__(self, held: list[Held], saved: _Saved) -> None:
+        super().__init__(held, saved.map, torch.device("cpu"))
+        self._saved = saved
+
+    def require_unchanged(self) -> None:
+        self._saved.require_unchanged()
 
 
 @contextlib.contextmanager

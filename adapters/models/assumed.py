@@ -28,7 +28,7 @@ _TRAINER_FUSES = (
 _FUSED_WITH = {part: parts for parts in _TRAINER_FUSES for part in parts}
 _LAYER = re.compile(r"(?:^|\.)(\d+)\.")
 _EXPERT = re.compile(r"\.experts\.(\d+)\.")
-_SPLIT_WORDS = {
+_SPLIT_WORDS: dict[Split, str] = {
     "rows": "cut by rows",
     "cols": "cut by columns",
     "vocabulary": "cut along the vocabulary",
@@ -46,7 +46,7 @@ def planned_formats(specs: Sequence[TensorSpec], config: ModelConfig) -> Formats
     groups = groups_by_name(specs)
     reasons = obstacles(specs, groups)
     planned = {spec.name: spec for spec in specs}
-    unfit = {}
+    unfit: dict[str, str] = {}
     for name, group in groups.items():
         wanted = {module: spec for module, spec in group.items() if module not in config.ignored}
         if name not in reasons:
@@ -211,5 +211,5 @@ def _assumptions(parameters: Sequence[Parameter]) -> list[str]:
         *(f"{words}: {', '.join(kinds[split])}" for split, words in _SPLIT_WORDS.items() if kinds[split]),
         "biases, norms and other vectors are whole on every rank",
         "the trainer fuses as Megatron does: q, k and v by key-value head, gate with up, and linear attention's inputs",
-        "the trainer holds in BF16 what vLLM never quantizes, such as routers",
+        "the trainer holds in BF16 what is always served so, such as routers and sparse attention's indexer.wk",
     ]

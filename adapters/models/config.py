@@ -179,5 +179,7 @@ def _compressed_scheme(group: object) -> str | None:
 def _block_scheme(block: object) -> str | None:
     if block is None:
         return "per-tensor FP8"
+    if block == [BLOCK, BLOCK]:  # also if written as 128.0
+        return None
     sizes = "x".join(map(str, block)) if isinstance(block, list) else str(block)
     return {f"{BLOCK}x{BLOCK}": None, "1x32": "MXFP8"}.get(sizes, f"FP8 in {sizes} blocks")

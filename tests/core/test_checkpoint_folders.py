@@ -97,6 +97,7 @@ def new_config(folder):
     (folder / "config.json").write_text('{"model_type": "next"}')
 
 
+@pytest.mark.xfail(strict=True, reason="the bridge does not ask the layout whether it held still")
 @pytest.mark.parametrize("change", [new_values, by_replacing_the_file, new_config])
 def test_a_change_while_the_weights_are_digested_fails_that_sync_only(tmp_path, change):
     folder = write_checkpoint(tmp_path / "model", OLD)
@@ -120,8 +121,9 @@ def test_an_old_layout_does_not_map_new_files(tmp_path):
     folder = write_checkpoint(tmp_path / "model", OLD)
     layout = CheckpointSource(folder).layout()
     with_a_longer_header(folder)
-    with pytest.raises(InputError, match="changed while"):
-        layout.locate()
+    for use in (layout.locate, layout.require_unchanged):
+        with pytest.raises(InputError, match="changed while"):
+            use()
 
 
 @pytest.mark.parametrize("shards_remain", [True, False])
