@@ -96,7 +96,7 @@ class Intake:
             [index for index, entry in enumerate(offer.catalog.entries) if entry.spec.name not in claimed],
             [*layout.notes, *notes],
             sink.claims(),
-            landing.converted_here if sink.reads_back else sorted(claimed),
+            list(dict.fromkeys([*landing.converted_here, *sink.unverified])),
         )
 
     @property

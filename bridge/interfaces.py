@@ -56,8 +56,8 @@ class Sink(abc.ABC):
     """Whether writes land on the version in service. If so, it is not whole from `begin` until a `commit`."""
     starts_on_dummy_weights = False
     """Whether it holds random values until its first commit."""
-    reads_back = True
-    """Whether its layout is the memory that the engine computes with, so that verification covers that."""
+    unverified: Sequence[str] = ()
+    """Read after `layout`: the tensors whose places are not the memory that the engine computes with."""
     may_rewrite = False
     """Whether `finish` may change bytes that were verified. They are then digested again, and changes reported."""
 

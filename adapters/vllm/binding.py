@@ -1,10 +1,11 @@
 """Turning traced copies into regions of live memory."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
 import torch
 
+from fp8sync.adapters.vllm.computed import Computed
 from fp8sync.adapters.vllm.kernels import Arrangement, arrangement, kernel_name
 from fp8sync.adapters.vllm.kv_scales import KvScales, is_kv_scale
 from fp8sync.adapters.vllm.padding import Padding
@@ -24,19 +25,26 @@ class Binding(NamedTuple):
     layout: Layout
     padding: Padding
     kv_scales: KvScales
+    computed: Computed
 
 
 def format_of(target: Target) -> Format:
     return FP8 if target.twin.dtype == torch.float8_e4m3fn else Format(dtype_name(target.twin.dtype))
 
 
-def bind(trace: Trace, device: torch.device, *, may_transpose: bool = True) -> Binding:
+def bind(
+    trace: Trace, device: torch.device, find_computed: Callable[[], Computed], *, may_transpose: bool = True
+) -> Binding:
     """Raises NotInPlace where the live memory is not what the loaders write, or a known permutation of it."""
     by_key = {(target.module, target.key): target for target in trace.targets}
     loaded = [target for target in trace.targets if target.writes or target.fills]
     kv_scales = KvScales([target for target in loaded if is_kv_scale(target)], device)
-    obstacles = [f"its loader computes on {name}" for name in trace.computed]
-    obstacles += [f"its loader sets {name}" for name in trace.rebound]
+    obstacles = [f"its loader sets {name}" for name in trace.rebound]
+    computed = None
+    try:
+        computed = find_computed()
+    except NotInPlace as error:
+        obstacles.append(str(error))
     buffers: list[Target] = []
     held: list[Held] = []
     constants: list[tuple[Held, float]] = []
@@ -51,17 +59,19 @@ def bind(trace: Trace, device: torch.device, *, may_transpose: bool = True) -> B
         parameter = _Parameter(target, scales, len(buffers), Arrangement.SWAPPED in kinds)
         buffers += parts
         try:  # go on after an obstacle, since a later parameter may be one that no path can fill
-            held += parameter.regions()
+            held += parameter.regions(computed.names if computed else set(trace.computed))
             constants += parameter.constants()
         except NotInPlace as error:
             obstacles.append(str(error))
     if not may_transpose:
         obstacles += [f"its loader transposes {part.spec.name}" for part in held if part.transposed]
-    if obstacles:
+    if obstacles or computed is None:
         raise NotInPlace(obstacles[0])
     held += kv_scales.regions(len(buffers))
-    layout = Layout(held, lambda: [*(target.live for target in buffers), kv_scales.arrived], device)
-    return Binding(layout, Padding(constants, device), kv_scales)
+    held += computed.allocate(len(buffers) + 1, device)
+    own_buffers = [kv_scales.arrived, computed.arrived]
+    layout = Layout(held, lambda: [target.live for target in buffers] + own_buffers, device)
+    return Binding(layout, Padding(constants, device), kv_scales, computed)
 
 
 class _Parameter:
@@ -76,11 +86,13 @@ class _Parameter:
         self._shape = tuple(target.twin.shape)
         self._whole = matrix(self._shape)
 
-    def regions(self) -> Iterator[Held]:
-        """The rectangles of the trainer's tensors that fill it."""
+    def regions(self, but: Collection[str]) -> Iterator[Held]:
+        """The rectangles of the trainer's tensors that fill it, without the tensors named in `but`."""
         if self._target.writes and not self._target.twin.is_contiguous():
             raise NotInPlace(f"{self._target.name} is not contiguous")
         for write in self._target.writes:
+            if write.source.name in but:
+                continue
             spec = TensorSpec(write.source.name, write.source.shape, self._format)
             for rectangle in _rectangles_of(write):
                 yield self._region(spec, rectangle)
@@ -135,7 +147,7 @@ class _Parameter:
         """What the loaders fill and no tensor then overwrites, each with its value. Such FP8 blocks have scale 1."""
         target = self._target
         values = {fill.value for fill in target.fills if fill.view.size}
-        if not values:
+        if not values or target.computed:
             return
         if len(values) > 1:
             raise NotInPlace(f"its loader fills {target.name} with several constants")

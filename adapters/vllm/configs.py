@@ -6,6 +6,8 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
+from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
+
 from fp8sync.bridge.errors import RefusedError, some
 
 # Keys that do not change what the served model computes. Any other key counts, so that a new one is not missed.
@@ -18,28 +20,61 @@ _IRRELEVANT = re.compile(
     r"|num_nextn_predict_layers|\w*mtp\w*|attn_implementation|name_or_path|transformers_weights|unsloth\w*)$"
 )
 # Engines often run with a longer or shorter context than the trainer.
-_CONTEXT = re.compile(r"(^|\.)(\w*max_position_embeddings|n_positions|(max_)?seq\w*_len(gth)?|model_max_length)$")
-_ROPE_SCALING = re.compile(r"(^|\.)rope_(scaling|parameters)\.(?!.*(theta|partial_rotary_factor|mrope))")
+_ONLY_NOTED = re.compile(
+    r"(^|\.)(\w*max_position_embeddings|n_positions|(max_)?seq\w*_len(gth)?|model_max_length)$"
+    r"|(^|\.)rope_(scaling|parameters)\.(?!.*(theta|partial_rotary_factor|mrope))"
+)
 _MISSING = object()
 
 
-def compare(trainer_json: bytes, engine: Any, accepted: Collection[str]) -> list[str]:
-    """Raises RefusedError if the configs differ in a key that matters and is not `accepted`. Returns notes."""
-    trainer, engine = _comparable(json.loads(trainer_json, object_hook=_special_float), engine)
-    refused, noted = [], []
-    for key, ours, theirs in _differences(trainer, engine.to_dict(), ""):
-        last = key.rpartition(".")[2]
-        line = f"{key} is {_show(ours)} in the trainer and {_show(theirs)} in the engine"
-        if key in accepted or last in accepted or _CONTEXT.search(key) or _ROPE_SCALING.search(key):
-            noted.append(line)
-        else:
-            refused.append(line)
-    if refused:
-        raise RefusedError(
-            "the two configs describe different models:\n  " + some(refused, separator="\n  ") + "\n"
-            "Start the engine from the trainer's config.json, or name those keys in the bridge's accept_config"
-        )
-    return [f"the configs differ: {some(noted, separator='; ')}"] if noted else []
+class EngineConfig:
+    """Make it when the engine starts, since it reads the engine's config.json."""
+
+    def __init__(self, model_config: Any) -> None:
+        self._live = model_config.hf_config
+        self._as_started = _as_started(model_config)
+
+    def compare(self, trainer_json: bytes, accepted: Collection[str]) -> list[str]:
+        """Raises RefusedError if the configs differ in a key that matters and is not `accepted`. Returns notes."""
+        raw = json.loads(trainer_json, object_hook=_special_float)
+        # Either side may be just the text half of a vision-language model.
+        live = self._live if "text_config" in raw else self._live.get_text_config()
+        trainer = _read_as(live, raw)
+        differences = list(_differences(trainer, live.to_dict(), ""))
+        if differences and self._as_started:  # vLLM edits some keys itself, as it would in the trainer's config
+            keys = {key for key, _, _ in _differences(trainer, _read_as(live, self._as_started), "", every_key=True)}
+            differences = [found for found in differences if any(found[0].startswith(key) for key in keys)]
+        refused, noted = [], []
+        for key, ours, theirs in differences:
+            line = f"{key} is {_show(ours)} in the trainer and {_show(theirs)} in the engine"
+            if key in accepted or key.rpartition(".")[2] in accepted or _ONLY_NOTED.search(key):
+                noted.append(line)
+            else:
+                refused.append(line)
+        if refused:
+            raise RefusedError(
+                "the two configs describe different models:\n  " + some(refused, separator="\n  ") + "\n"
+                "Start the engine from the trainer's config.json, or name those keys in the bridge's accept_config"
+            )
+        return [f"the configs differ: {some(noted, separator='; ')}"] if noted else []
+
+
+def _as_started(model_config: Any) -> dict[str, Any] | None:
+    """The engine's config.json with its overrides. None if those are a function, or there is no such file."""
+    location = model_config.hf_config_path or model_config.model
+    raw = get_hf_file_to_dict("config.json", location, model_config.revision)
+    if raw is None or callable(model_config.hf_overrides):
+        return None
+    return _merged(json.loads(json.dumps(raw), object_hook=_special_float), model_config.hf_overrides or {})
+
+
+def _merged(config: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """An override of a nested config replaces only the keys that it names."""
+    merged = config | dict(overrides)
+    for key, value in overrides.items():
+        if key.endswith("_config") and isinstance(value, dict) and isinstance(config.get(key), dict):
+            merged[key] = _merged(config[key], value)
+    return merged
 
 
 def _special_float(value: dict[str, Any]) -> Any:
@@ -47,31 +82,28 @@ def _special_float(value: dict[str, Any]) -> Any:
     return float(value["__float__"]) if value.keys() == {"__float__"} else value
 
 
-def _comparable(raw: dict[str, Any], engine: Any) -> tuple[Mapping[str, Any], Any]:
-    """The trainer's config with the defaults and spellings of the engine's class, and the part to compare it with.
-
-    Either side may be just the text half of a vision-language model.
-    """
-    if "text_config" not in raw:
-        engine = engine.get_text_config()
-    elif engine.get_text_config() is engine:
-        raw = raw["text_config"]
+def _read_as(engine: Any, raw: dict[str, Any]) -> Mapping[str, Any]:
+    """A config.json with the defaults and spellings of the class of `engine`, if it is of that kind."""
+    if engine.get_text_config() is engine:
+        raw = raw.get("text_config", raw)
     if raw.get("model_type", engine.model_type) != engine.model_type:
-        return raw, engine
+        return raw
     try:
-        return type(engine).from_dict(copy.deepcopy(raw)).to_dict(), engine
+        return dict(type(engine).from_dict(copy.deepcopy(raw)).to_dict())
     except Exception as error:
         raise RefusedError(f"the engine cannot read the trainer's config: {error}") from None
 
 
-def _differences(trainer: Mapping[str, Any], engine: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any, Any]]:
-    """A key that one side lacks is not its class's, and is passed over. Rope settings are compared in full."""
+def _differences(
+    trainer: Mapping[str, Any], engine: Mapping[str, Any], prefix: str, every_key: bool = False
+) -> Iterator[tuple[str, Any, Any]]:
+    """Unless `every_key` is set, one that a side lacks is passed over, since its class does not know it."""
     for key in dict.fromkeys([*trainer, *engine]):
         ours, theirs = trainer.get(key, _MISSING), engine.get(key, _MISSING)
-        if _IRRELEVANT.search(str(key)) or (_MISSING in (ours, theirs) and "rope" not in prefix):
+        if _IRRELEVANT.search(str(key)) or (_MISSING in (ours, theirs) and not every_key):
             continue
         if isinstance(ours, dict) and isinstance(theirs, dict):
-            yield from _differences(ours, theirs, f"{prefix}{key}.")
+            yield from _differences(ours, theirs, f"{prefix}{key}.", every_key or "rope" in key)
         elif _show(ours) != _show(theirs) and ours != theirs:
             yield f"{prefix}{key}", ours, theirs
 

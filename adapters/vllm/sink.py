@@ -1,6 +1,7 @@
 """One vLLM worker's model as a sink."""
 
 import contextlib
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from vllm.config import set_current_vllm_config
 
 from fp8sync.adapters.vllm import SCHEDULER, accounting, configs, kv_scales
 from fp8sync.adapters.vllm.binding import Binding, bind
+from fp8sync.adapters.vllm.computed import Computed
 from fp8sync.adapters.vllm.derived import Derived
 from fp8sync.adapters.vllm.kernels import SAFE_FLAGS
 from fp8sync.adapters.vllm.marker import Marker, path_for
@@ -40,6 +42,7 @@ class VllmSink(Sink):
         self._in_place: tuple[Binding, Derived] | None = None  # None on the reload path
         self._may_transpose = True
         self._claims = m.Claims()
+        self._own_config = configs.EngineConfig(vllm_config.model_config)
         self._planned_for: object = None
         if self.starts_on_dummy_weights:
             kv_scales.reset(self._both_models())
@@ -79,7 +82,7 @@ class VllmSink(Sink):
         self._may_transpose = m.TRANSPOSES in trainer.features
         notes = []
         if trainer.config is not None:
-            notes += configs.compare(trainer.config, self._config.model_config.hf_config, trainer.accept_config)
+            notes += self._own_config.compare(trainer.config, trainer.accept_config)
         if m.CHECKS_CLAIMS not in trainer.features:
             notes.append("the trainer's fp8sync is older, and does not check that the engine takes its tensors whole")
         return notes
@@ -119,7 +122,7 @@ class VllmSink(Sink):
         trace = Trace(self._model, offered, pulse)
         updates_draft = self._trace_draft(trace, offered, pulse)
         ties = accounting.take_ties(trace, offered)
-        binding, reason = self._try_to_bind(trace)
+        binding, reason = self._try_to_bind(trace, offered, pulse)
         kept = accounting.require_complete(trace, self.starts_on_dummy_weights)
         accounting.require_no_strays(trace, offered)
         self._claims = m.Claims(accounting.partial_reads(trace, offered), ties)
@@ -138,7 +141,10 @@ class VllmSink(Sink):
             written = self._both_models() if updates_draft else self._model
             self._in_place = binding, Derived(written, self._config.model_config.dtype)
             layout = binding.layout
-        self.reads_back = binding is not None
+            if binding.computed.names:
+                names = some(sorted(binding.computed.names), 3)
+                notes.append(f"vLLM's loader computes on {names}, and verification stops before it")
+        self.unverified = sorted(binding.computed.names if binding else {held.spec.name for held in layout.held})
         self.may_rewrite = self._in_place is not None and self._in_place[1].may_rewrite
 
         untrained = [target.live for target in kept]
@@ -154,10 +160,11 @@ class VllmSink(Sink):
         layout.notes += notes
         return layout
 
-    def _try_to_bind(self, trace: Trace) -> tuple[Binding | None, str]:
+    def _try_to_bind(self, trace: Trace, offered: Sequence[TensorSpec], pulse: Pulse) -> tuple[Binding | None, str]:
         """The model's live memory or, if it cannot be written in place, the reason."""
+        find_computed = functools.partial(Computed, self._model, trace, offered, self._config.model_config.dtype, pulse)
         try:
-            binding = bind(trace, self.device, may_transpose=self._may_transpose)
+            binding = bind(trace, self.device, find_computed, may_transpose=self._may_transpose)
         except NotInPlace as obstacle:
             return None, f"{obstacle} ({SAFE_FLAGS} are written in place)"
         return (None, "it was asked for") if self.always_reload else (binding, "")
@@ -218,6 +225,7 @@ class VllmSink(Sink):
 
     def _refresh(self, binding: Binding, derived: Derived) -> None:
         with torch.inference_mode():
+            binding.computed.load()
             binding.padding.write(binding.layout.addresses)
             binding.kv_scales.apply(uses_graphs=bool(self._config.compilation_config.cudagraph_mode.value))
             derived.refresh()

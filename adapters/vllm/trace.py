@@ -179,6 +179,8 @@ class Trace(TorchDispatchMode):
             self._note_computed(target)
         if func is _aten._local_scalar_dense.default:
             return 1.0
+        if func is _aten.copy_.default and not args[0].is_meta:  # into a tensor that the loader has just made
+            return args[0]
         result = func(*args, **kwargs)
         for tensor in tree_leaves(result) if specs else ():
             if isinstance(tensor, torch.Tensor) and _storage(tensor) not in self._by_storage:

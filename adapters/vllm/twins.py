@@ -62,11 +62,11 @@ def twins_installed(model: Any, rebound: list[str]) -> Iterator[list[Target]]:
     by_live: dict[int, torch.Tensor] = {}  # tied parameters stay tied
     with contextlib.ExitStack() as stack:
         for name, module in model.named_modules():
-            stack.callback(_restore_attributes, name, module, dict(vars(module)), rebound)
+            for store in _stores(module):
+                stack.callback(_restore, store, dict(store))
             # vLLM keeps meta copies from construction, with the classes and attributes that post-processing strips.
             records = layerwise.get_layerwise_info(module).restore_metadata
             for store, recorded in zip((module._parameters, module._buffers), records, strict=True):
-                stack.callback(_restore, store, dict(store))
                 for key, live in {**dict.fromkeys(recorded), **store}.items():
                     record = recorded.get(key, live)
                     if record is None or (key not in store and hasattr(module, key)):
@@ -78,7 +78,16 @@ def twins_installed(model: Any, rebound: list[str]) -> Iterator[list[Target]]:
                         loadable = persistent and (key in recorded or key in _UNRECORDED)
                         targets.append(Target(name, module, key, by_live[id(live)], loadable, is_buffer))
                     store[key] = by_live[id(live)]
+        stores = [(name, store) for name, module in model.named_modules() for store in _stores(module)]
+        before = [dict(store) for _, store in stores]
         yield targets
+        for (name, store), saved in zip(stores, before, strict=True):
+            changed = [key for key, value in store.items() if torch.is_tensor(value) and value is not saved.get(key)]
+            rebound += [f"{name}.{key}" for key in changed]
+
+
+def _stores(module: Any) -> list[dict[str, Any]]:
+    return [vars(module), module._parameters, module._buffers]
 
 
 def _twin_of(record: torch.Tensor, module: Any) -> torch.Tensor:
@@ -86,12 +95,6 @@ def _twin_of(record: torch.Tensor, module: Any) -> torch.Tensor:
     with torch._C.DisableTorchFunction():  # meta copies of one record share their storage
         twin.data = torch.empty_strided(twin.shape, twin.stride(), dtype=twin.dtype, device="meta")
     return twin
-
-
-def _restore_attributes(name: str, module: Any, saved: dict[str, Any], rebound: list[str]) -> None:
-    now = vars(module)
-    rebound += [f"{name}.{key}" for key, value in now.items() if torch.is_tensor(value) and value is not saved.get(key)]
-    _restore(now, saved)
 
 
 def _restore(store: dict[str, Any], saved: dict[str, Any]) -> None:

@@ -77,6 +77,8 @@ def _mamba(folder):
     mixer.D_bf16()
     report = sync(engine, CheckpointSource(folder))
     assert torch.equal(mixer.D_bf16(), tensors_of(folder)["backbone.layers.0.mixer.D"].bfloat16())
+    assert torch.equal(mixer.A, -tensors_of(folder)["backbone.layers.0.mixer.A_log"].float().exp())
+    assert report.engines[0].unverified == ("backbone.layers.0.mixer.A_log", "backbone.layers.1.mixer.A_log")
     assert not report.verified and "verification stops" in report.engines[0].notes[0]
 
 
