@@ -3,7 +3,6 @@
 Wrappers are known by the names of their classes, so that none of their libraries has to be imported.
 """
 
-import functools
 import sys
 from collections import Counter
 
@@ -24,7 +23,6 @@ _VALUE_HEAD = "v_head"
 _ACCELERATE_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-@functools.lru_cache(maxsize=1024)
 def lineage(kind: type) -> frozenset[str]:
     """The names of a class and of all its bases."""
     return frozenset(base.__name__ for base in kind.__mro__)
