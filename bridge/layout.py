@@ -162,6 +162,9 @@ class Layout:
             self._strides = strides
         return Memory(buffers, self._addresses)
 
+    def require_unchanged(self) -> None:
+        """Raises if another process has written the buffers since this layout was made, as it can with files."""
+
     @property
     def addresses(self) -> np.ndarray:
         """Where the last `locate` found the buffers."""

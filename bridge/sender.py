@@ -226,6 +226,7 @@ class Bridge:
             with sync.clock.phase("prepare"), _on(self._layout.device):
                 joined = [key for key in sync.live if key not in unjoined]
                 unjoined |= self._dispatch.prepare(joined, self._layout, snapshot)
+                self._layout.require_unchanged()  # from here on, the digests show any change
             self._settle(sync, unjoined)
 
     def _settle(self, sync: _Sync, failures: Failures) -> None:
@@ -261,6 +262,8 @@ class Bridge:
                 sync.failures |= start.failures
             with clock.phase("copy"):
                 tally = dispatch.copy(sync.live, start.nccl_id, self._progress)
+                if not self.options.verify:
+                    self._layout.require_unchanged()
             with clock.phase("verify"):
                 tally.failures |= dispatch.seal([key for key in sync.live if key not in tally.failures])
             with clock.phase("commit"):

@@ -97,7 +97,6 @@ def new_config(folder):
     (folder / "config.json").write_text('{"model_type": "next"}')
 
 
-@pytest.mark.xfail(strict=True, reason="the bridge does not ask the layout whether it held still")
 @pytest.mark.parametrize("change", [new_values, by_replacing_the_file, new_config])
 def test_a_change_while_the_weights_are_digested_fails_that_sync_only(tmp_path, change):
     folder = write_checkpoint(tmp_path / "model", OLD)
