@@ -5,6 +5,7 @@ import os
 
 os.environ.update(OMP_NUM_THREADS="1", TORCHDYNAMO_DISABLE="1", NVTE_TORCH_COMPILE="0")
 
+import deepspeed  # noqa: F401
 import megatron.bridge  # noqa: F401
 
 from tests.stack import cpu_vllm
