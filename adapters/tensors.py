@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from fp8sync.adapters.pairing import Stored, pair
+from fp8sync.adapters.schemes import Stored, pair
 from fp8sync.bridge.errors import InputError, RefusedError
 from fp8sync.bridge.formats import ALIGNED, BLOCK, DTYPES, Region, TensorSpec, dtype_name, matrix
 from fp8sync.bridge.interfaces import Pulse, Sink, Source

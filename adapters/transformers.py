@@ -14,7 +14,7 @@ import torch
 from torch.nn import Module
 
 from fp8sync.adapters.moves import Conversion, Move, learn
-from fp8sync.adapters.pairing import Stored, pair
+from fp8sync.adapters.schemes import Stored, pair
 from fp8sync.adapters.state import keys_by_name, read_state
 from fp8sync.adapters.wrappers import body_of, lineage, own_class, own_name, unwrap
 from fp8sync.bridge.errors import InputError

@@ -10,7 +10,7 @@ import torch
 
 from benchmarks.common import median_of, publish
 from fp8sync.bridge import kernels
-from fp8sync.bridge.tiles import Tiles
+from fp8sync.bridge.kernels.tiles import Tiles
 from fp8sync.cli.bench_model import BenchModel
 
 

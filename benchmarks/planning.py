@@ -19,8 +19,8 @@ from fp8sync.adapters.models import families, parallel
 from fp8sync.adapters.models.check import check
 from fp8sync.adapters.models.config import ModelConfig
 from fp8sync.adapters.models.shapes import SHAPES, named
-from fp8sync.bridge.catalog import build_catalog
-from fp8sync.bridge.planner import plan
+from fp8sync.bridge.plan.catalog import build_catalog
+from fp8sync.bridge.plan.planner import plan
 
 LINK_BYTES_PER_SECOND = 400e9 / 8
 PROJECTED = [

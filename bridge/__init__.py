@@ -11,9 +11,9 @@ from fp8sync.bridge.errors import (
 )
 from fp8sync.bridge.interfaces import Engine, Remote, Sink, Source
 from fp8sync.bridge.options import Options
-from fp8sync.bridge.receiver import Receiver
+from fp8sync.bridge.receiver.server import Receiver
 from fp8sync.bridge.report import EngineReport, SyncReport
-from fp8sync.bridge.sender import Bridge
+from fp8sync.bridge.sender.bridge import Bridge
 from fp8sync.bridge.status import status_of
 from fp8sync.transport.address import Network
 

@@ -1,19 +1,18 @@
 """What an adapter implements: a source of weights, a sink for them, or a handle on an engine."""
 
 import abc
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 import torch
 
 from fp8sync.bridge.errors import InputError
 from fp8sync.bridge.formats import FLOATS, Recipe, TensorSpec, dtype_name
+from fp8sync.bridge.heartbeat import Pulse
 from fp8sync.bridge.layout import Layout
-from fp8sync.bridge.messages import Claims, Link, TrainerInfo
+from fp8sync.bridge.protocol.messages import Claims, Link, TrainerInfo
 from fp8sync.transport.address import Network
 
-Pulse = Callable[[], None]
-"""Call it during long work, as often as you like: it keeps the other side from timing out."""
 InFlight = Literal["keep", "wait", "abort"]
 
 

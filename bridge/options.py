@@ -7,7 +7,7 @@ from typing import get_args
 from fp8sync.bridge.errors import InputError
 from fp8sync.bridge.interfaces import InFlight
 from fp8sync.bridge.links import LINKS
-from fp8sync.bridge.messages import MAX_STAGING_BYTES, MAX_TIMEOUT, MIN_STAGING_BYTES, Link
+from fp8sync.bridge.protocol.messages import MAX_STAGING_BYTES, MAX_TIMEOUT, MIN_STAGING_BYTES, Link
 from fp8sync.transport.address import Network
 
 

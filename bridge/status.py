@@ -2,10 +2,10 @@
 
 import contextlib
 
-from fp8sync.bridge import messages as m
 from fp8sync.bridge.errors import Failure
 from fp8sync.bridge.interfaces import Engine
 from fp8sync.bridge.options import Options
+from fp8sync.bridge.protocol import messages as m
 from fp8sync.transport.channel import Dialer
 from fp8sync.transport.errors import TransportError
 

@@ -10,8 +10,8 @@ from fp8sync.adapters.models import families, shapes
 from fp8sync.adapters.tensors import require_memory
 from fp8sync.bridge import Receiver, Sink, Source, kernels
 from fp8sync.bridge.formats import BF16, Region, TensorSpec
+from fp8sync.bridge.formats.fp8_block import dequantize
 from fp8sync.bridge.interfaces import Pulse
-from fp8sync.bridge.kernels.blockwise import dequantize
 from fp8sync.bridge.kernels.quantizer import Quantizer
 from fp8sync.bridge.layout import Arena, Held, Layout
 from fp8sync.cli.child import answer

@@ -11,7 +11,7 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeR
 
 from fp8sync.adapters.vllm import VllmServer
 from fp8sync.bridge import Engine, InputError, Network, Remote
-from fp8sync.bridge.messages import Link
+from fp8sync.bridge.protocol.messages import Link
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
 Model = Annotated[str, typer.Argument(help="A model's folder, its config.json, or a hub id.", metavar="MODEL")]

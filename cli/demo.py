@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from fp8sync.adapters.tensors import CallbackSink, TensorSource
 from fp8sync.bridge import Bridge, Receiver, Remote, VerificationError
-from fp8sync.bridge.kernels.blockwise import dequantize, quantize
+from fp8sync.bridge.formats.fp8_block import dequantize, quantize
 from fp8sync.cli.child import answer, child
 
 TEXT = b"the engine serves the very bytes that the trainer has."

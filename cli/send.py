@@ -9,7 +9,7 @@ import typer
 from fp8sync.adapters.checkpoint import CheckpointSource
 from fp8sync.bridge import Bridge, Source
 from fp8sync.bridge.layout import Layout
-from fp8sync.bridge.messages import Link
+from fp8sync.bridge.protocol.messages import Link
 from fp8sync.cli import common
 
 

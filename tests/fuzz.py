@@ -13,9 +13,10 @@ import psutil
 import torch
 
 from fp8sync.adapters.tensors import CallbackSink, ShardSink, TensorSource, shards_of
-from fp8sync.bridge import Bridge, PeerError, Receiver, messages
+from fp8sync.bridge import Bridge, PeerError, Receiver
 from fp8sync.bridge.errors import Failure
-from fp8sync.bridge.links.direct import granted_table
+from fp8sync.bridge.links.cuda_ipc import granted_table
+from fp8sync.bridge.protocol import messages
 from fp8sync.transport import channel
 from fp8sync.transport.cuda_ipc import Allocation
 from fp8sync.transport.errors import TransportError

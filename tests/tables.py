@@ -10,8 +10,8 @@ from fp8sync.adapters.tensors import Shard, TensorSource, layout_of
 from fp8sync.bridge import kernels
 from fp8sync.bridge.formats import FP8, Box, Format, Region, TensorSpec, dtype_name
 from fp8sync.bridge.kernels.quantizer import Quantizer
+from fp8sync.bridge.kernels.tiles import Tiles
 from fp8sync.bridge.layout import Held, Place
-from fp8sync.bridge.tiles import Tiles
 from tests import oracle
 
 SIZES = [(1, 1), (1, 7), (3, 24), (16, 16), (5, 48), (700, 256), (300, 1000), (2, 300_000), (1, 131_072), (9000, 16)]

@@ -14,18 +14,18 @@ from fp8sync.adapters.checkpoint.reader import CheckpointSource
 from fp8sync.adapters.checkpoint.writer import SHARD_BYTES, Blueprint, flush
 from fp8sync.adapters.models.quantization import fused_groups, quantization_config
 from fp8sync.bridge import kernels
-from fp8sync.bridge.catalog import Catalog, build_catalog
 from fp8sync.bridge.errors import InputError
 from fp8sync.bridge.formats import FP8, Recipe, Region, TensorSpec
 from fp8sync.bridge.interfaces import Pulse, Source, recipe_of
+from fp8sync.bridge.kernels.tiles import Tiles
 from fp8sync.bridge.layout import Held, Layout
-from fp8sync.bridge.manifests import assembled
-from fp8sync.bridge.messages import Piece
 from fp8sync.bridge.options import Options
-from fp8sync.bridge.planner import Problem, Way, plan
-from fp8sync.bridge.route import Route
-from fp8sync.bridge.talk import Heartbeat, patiently
-from fp8sync.bridge.tiles import Tiles
+from fp8sync.bridge.plan.catalog import Catalog, build_catalog
+from fp8sync.bridge.plan.planner import Problem, Way, plan
+from fp8sync.bridge.protocol.loop import Heartbeat, patiently
+from fp8sync.bridge.protocol.messages import Piece
+from fp8sync.bridge.sender.assembly import assembled
+from fp8sync.bridge.sender.route import Route
 
 _BUFFER_BYTES = 32 << 20
 _FILE_BITS = 48  # a tile's "address" is its file's number and its offset there

@@ -24,7 +24,7 @@ from fp8sync.adapters.checkpoint.folder import (
     weight_files,
 )
 from fp8sync.adapters.models.config import ModelConfig
-from fp8sync.adapters.pairing import Stored, pair
+from fp8sync.adapters.schemes import Stored, pair
 from fp8sync.bridge.errors import InputError, some
 from fp8sync.bridge.formats import DTYPES, TensorSpec, matrix
 from fp8sync.bridge.interfaces import Source

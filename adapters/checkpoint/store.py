@@ -16,7 +16,7 @@ from fp8sync.bridge.errors import InputError
 from fp8sync.bridge.formats import TensorSpec
 from fp8sync.bridge.interfaces import Pulse, Sink
 from fp8sync.bridge.layout import Layout
-from fp8sync.bridge.talk import patiently
+from fp8sync.bridge.protocol.loop import patiently
 
 _VERSION = re.compile(r"version-(\d{6,})")
 _PARTIAL, _NEXT_LINK, _LOCK = ".fp8sync-partial", ".fp8sync-next", ".fp8sync-lock"

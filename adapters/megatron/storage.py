@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from fp8sync.adapters.pairing import unsupported
+from fp8sync.adapters.schemes import unsupported
 from fp8sync.adapters.tensors import is_rowwise
 from fp8sync.bridge.errors import InputError
 from fp8sync.bridge.formats import BLOCK, DTYPES, E4M3, FP8, Format, blocks, dtype_name

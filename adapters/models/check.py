@@ -12,8 +12,8 @@ from fp8sync.adapters.models.families import Model
 from fp8sync.adapters.models.fusion import fused_groups, require_agreement
 from fp8sync.adapters.models.lookup import sharded_model
 from fp8sync.adapters.models.obstacles import obstacle
-from fp8sync.bridge.catalog import build_catalog
-from fp8sync.bridge.planner import Problem, plan
+from fp8sync.bridge.plan.catalog import build_catalog
+from fp8sync.bridge.plan.planner import Problem, plan
 
 
 @dataclass(frozen=True)

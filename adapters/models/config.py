@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from fp8sync.adapters.models.fusion import FUSED_INTO
-from fp8sync.adapters.pairing import unsupported
-from fp8sync.bridge.catalog import MAX_TENSORS
+from fp8sync.adapters.schemes import unsupported
 from fp8sync.bridge.errors import InputError
 from fp8sync.bridge.formats import BLOCK
+from fp8sync.bridge.plan.catalog import MAX_TENSORS
 
 _IGNORE_KEYS = ("ignored_layers", "modules_to_not_convert", "ignore")
 # Describing a model takes time and memory for each of these, so sizes far beyond any real model's are refused.

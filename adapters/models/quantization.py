@@ -9,7 +9,7 @@ from fp8sync.adapters.models.fusion import FUSED, Group, fused_groups, groups_by
 from fp8sync.adapters.models.obstacles import ROUTER, TOWER, obstacle, obstacles
 from fp8sync.bridge.formats import BLOCK, FLOATS, TensorSpec
 from fp8sync.bridge.interfaces import Source
-from fp8sync.bridge.manifests import gather_specs
+from fp8sync.bridge.sender.assembly import gather_specs
 
 __all__ = ["ROUTER", "fused_groups", "obstacle", "quantization_config", "require_agreement"]
 

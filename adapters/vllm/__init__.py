@@ -1,6 +1,6 @@
 """vLLM. The handles here run in the trainer and never import it; the plug-in runs in its workers."""
 
-from fp8sync.adapters.vllm.handles import VllmActor, VllmLLM, VllmServer
+from fp8sync.adapters.vllm.client.base import VllmActor, VllmLLM, VllmServer
 
 __all__ = ["BACKEND", "SCHEDULER", "VllmActor", "VllmLLM", "VllmServer", "register"]
 
@@ -13,4 +13,4 @@ def register() -> None:
     from vllm.distributed.weight_transfer import WeightTransferEngineFactory
 
     if BACKEND not in WeightTransferEngineFactory._registry:
-        WeightTransferEngineFactory.register_engine(BACKEND, "fp8sync.adapters.vllm.plugin", "Fp8SyncEngine")
+        WeightTransferEngineFactory.register_engine(BACKEND, "fp8sync.adapters.vllm.worker.plugin", "Fp8SyncEngine")

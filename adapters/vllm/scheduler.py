@@ -7,7 +7,7 @@ from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.sched.scheduler import Scheduler
 
-from fp8sync.adapters.vllm.marker import Marker, path_for
+from fp8sync.adapters.vllm.guard_flags import Marker, path_for
 
 log = logging.getLogger("fp8sync")
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from fp8sync.bridge.tiles import Table, Tiles
+from fp8sync.bridge.kernels.tiles import Table, Tiles
 
 
 class Digest(NamedTuple):

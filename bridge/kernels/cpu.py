@@ -12,7 +12,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from fp8sync.bridge.tiles import CHECK_MASKS, TILE_BYTES, Table, Tiles
+from fp8sync.bridge.kernels.tiles import CHECK_MASKS, TILE_BYTES, Table, Tiles
 
 GOLDEN = 0x9E3779B97F4A7C15
 TILE_KEYS_FROM = 1 << 20

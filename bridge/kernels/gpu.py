@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from fp8sync.bridge.kernels import cpu
-from fp8sync.bridge.tiles import CHECK_MASKS, Table, Tiles
+from fp8sync.bridge.kernels.tiles import CHECK_MASKS, Table, Tiles
 
 _GOLDEN = tl.constexpr(cpu.GOLDEN)
 _TILE_KEYS_FROM = tl.constexpr(cpu.TILE_KEYS_FROM)

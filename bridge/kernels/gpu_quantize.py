@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from fp8sync.bridge.formats import BLOCK, DTYPES
-from fp8sync.bridge.kernels.blockwise import E4M3_MAX, EXPONENT_BITS
+from fp8sync.bridge.formats.fp8_block import E4M3_MAX, EXPONENT_BITS
 
 _BLOCK, _E4M3_MAX, _EXPONENT_BITS = tl.constexpr(BLOCK), tl.constexpr(E4M3_MAX), tl.constexpr(EXPONENT_BITS)
 _INFINITY = tl.constexpr(float("inf"))

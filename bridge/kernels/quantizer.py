@@ -7,8 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from fp8sync.bridge.formats import BLOCK, DTYPES, blocks, forward_dtype
-from fp8sync.bridge.kernels import blockwise
+from fp8sync.bridge.formats import BLOCK, DTYPES, blocks, forward_dtype, fp8_block
 from fp8sync.bridge.layout import Held, Memory
 
 _CPU_ELEMENTS = 1 << 18  # quantized at a time, so that the passes over them stay in cache
@@ -85,10 +84,10 @@ class Quantizer:
         bands = zip(values.split(step * BLOCK), data.split(step * BLOCK), scales.split(step), strict=True)
         for band, band_data, band_scales in bands:
             if reverse:
-                band[:] = blockwise.dequantize(band_data, band_scales)
+                band[:] = fp8_block.dequantize(band_data, band_scales)
                 continue
             rounded = band.to(dtype)
-            band_data[:], band_scales[:] = blockwise.quantize(rounded, self._pow2)
+            band_data[:], band_scales[:] = fp8_block.quantize(rounded, self._pow2)
             if (band_scales == 1).any():  # the scale of a block that holds an infinity
                 self._infinite[number] |= rounded.isinf().any()
 

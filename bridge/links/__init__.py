@@ -3,7 +3,7 @@
 from typing import get_args
 
 from fp8sync.bridge.errors import InputError
-from fp8sync.bridge.messages import Link
+from fp8sync.bridge.protocol.messages import Link
 from fp8sync.transport.site import Site
 
 LINKS: tuple[Link, ...] = get_args(Link)

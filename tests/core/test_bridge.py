@@ -25,8 +25,8 @@ from fp8sync.bridge import (
     SyncTimeout,
     status_of,
 )
-from fp8sync.bridge.links.framed import Packer, Unpacker
-from fp8sync.bridge.team import Team
+from fp8sync.bridge.links.slots import Packer, Unpacker
+from fp8sync.bridge.sender.agreement import Team
 from fp8sync.transport import channel
 from tests import oracle
 from tests.commands import free_address

@@ -3,7 +3,8 @@ import pytest
 import torch
 
 from fp8sync.adapters.tensors import ShardSink, TensorSource, shards_of
-from fp8sync.bridge import Bridge, PeerError, Receiver, Remote, VerificationError, delta
+from fp8sync.bridge import Bridge, PeerError, Receiver, Remote, VerificationError
+from fp8sync.bridge.kernels import delta
 from tests import oracle, tables
 from tests.rigs import Collector
 

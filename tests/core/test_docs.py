@@ -8,7 +8,8 @@ import subprocess
 import typing
 
 from fp8sync.adapters.models.shapes import SHAPES
-from fp8sync.bridge import Options, messages
+from fp8sync.bridge import Options
+from fp8sync.bridge.protocol import messages
 from tests import oracle
 from tests.commands import COMMAND, free_address, read_checkpoint, write_checkpoint
 from tests.snippets import ROOT, snippets

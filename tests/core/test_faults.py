@@ -9,10 +9,10 @@ import pytest
 
 from fp8sync.adapters.tensors import TensorSource
 from fp8sync.bridge import PeerError, RefusedError
-from fp8sync.bridge.catalog import MAX_TENSORS, Catalog, Entry
 from fp8sync.bridge.formats import BF16, FP8, Box, TensorSpec
-from fp8sync.bridge.messages import Piece
-from fp8sync.bridge.route import Route
+from fp8sync.bridge.plan.catalog import MAX_TENSORS, Catalog, Entry
+from fp8sync.bridge.protocol.messages import Piece
+from fp8sync.bridge.sender.route import Route
 from tests import oracle
 
 

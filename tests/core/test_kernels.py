@@ -4,8 +4,8 @@ import torch
 
 from fp8sync.adapters.tensors import TensorSource
 from fp8sync.bridge import kernels
-from fp8sync.bridge.kernels import blockwise
-from fp8sync.bridge.tiles import Tiles
+from fp8sync.bridge.formats import fp8_block
+from fp8sync.bridge.kernels.tiles import Tiles
 from tests import oracle, tables
 
 
@@ -89,6 +89,6 @@ def test_dequantizing_equals_the_oracle(dtype, pow2):
 def test_a_weight_that_is_zero_but_for_one_element():
     """P8."""
     weight = tables.awkward_weights(torch.bfloat16)["one element"]
-    data, scales = blockwise.quantize(weight)
+    data, scales = fp8_block.quantize(weight)
     assert np.isfinite(scales.numpy()).all() and (scales > 0).all()
-    assert torch.equal(blockwise.dequantize(data, scales) != 0, weight != 0)
+    assert torch.equal(fp8_block.dequantize(data, scales) != 0, weight != 0)

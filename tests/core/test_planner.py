@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 from fp8sync.adapters.tensors import Shard, ShardSink, ShardSource
 from fp8sync.bridge import Bridge, Receiver, Remote
-from fp8sync.bridge.catalog import build_catalog
 from fp8sync.bridge.formats import BF16, FP8, Box, Region, TensorSpec, cover_once
-from fp8sync.bridge.planner import Way, plan
+from fp8sync.bridge.plan.catalog import build_catalog
+from fp8sync.bridge.plan.planner import Way, plan
 from tests import oracle
 from tests.rigs import on_ranks
 

@@ -15,7 +15,7 @@ from fp8sync.adapters.checkpoint import CheckpointSource
 from fp8sync.adapters.tensors import TensorSource
 from fp8sync.adapters.vllm import VllmLLM, VllmServer
 from fp8sync.bridge import Bridge, RefusedError, status_of
-from fp8sync.bridge.connection import Outlet
+from fp8sync.bridge.sender.connection import Outlet
 from tests.stack.engines import CUTLASS, InProcess, Server, assert_same_ranks, cold_loads
 from tests.stack.processes import GPU, Ranks, alone
 from tests.stack.test_vllm import _a_b_a, config_for, tensors_of, two_versions

@@ -14,8 +14,8 @@ from safetensors.torch import load_file, save_file
 from fp8sync.adapters.checkpoint import export_checkpoint
 from fp8sync.adapters.tensors import CallbackSink, TensorSource
 from fp8sync.bridge import Bridge, InputError, PeerError, Receiver, Remote, status_of
-from fp8sync.bridge.links.rounds import Rounds
-from fp8sync.bridge.talk import Peer
+from fp8sync.bridge.links.nccl import Rounds
+from fp8sync.bridge.protocol.loop import Peer
 from tests import oracle
 from tests.commands import free_address
 from tests.stack.processes import GPU, Ranks, alone

@@ -59,7 +59,7 @@ class Inspector:
 
     def inspect_mute_replica(self, index):
         """That replica's next call back to a trainer is lost."""
-        from fp8sync.adapters.vllm import plugin
+        from fp8sync.adapters.vllm.worker import plugin
 
         if self.parallel_config.data_parallel_index == int(index):
             announce = plugin.announce

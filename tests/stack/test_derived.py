@@ -108,7 +108,7 @@ def _caches(folder):
         assert prefix.call_args_list[0].args == (False, True), "the connector's blocks are not dropped"
         assert embeddings.called and scheduled_embeddings.called
     with mock.patch("ray.get", lambda value, timeout: value):
-        with mock.patch("fp8sync.adapters.vllm.sink.VllmSink.guarded", False):
+        with mock.patch("fp8sync.adapters.vllm.worker.sink.VllmSink.guarded", False):
             with pytest.raises(InputError, match="needs a method reset_encoder_cache"):
                 Bridge(CheckpointSource(folder), [actor]).sync()
 

@@ -1,0 +1,1 @@
+"""The handles on a vLLM engine. They run in the trainer, and never import vLLM."""

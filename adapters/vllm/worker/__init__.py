@@ -1,0 +1,1 @@
+"""What runs in vLLM's workers: the plug-in, and the model as a sink."""

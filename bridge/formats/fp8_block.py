@@ -1,0 +1,45 @@
+"""Transformer Engine's blockwise E4M3 arithmetic, in torch, on any device."""
+
+import torch
+
+from fp8sync.bridge.formats.geometry import ALIGNED, BLOCK, Grid, blocks
+
+E4M3_MAX = 448.0
+EXPONENT_BITS = -(1 << 23)
+
+
+def _in_blocks(values: torch.Tensor, inset: Grid) -> torch.Tensor:
+    """[block rows, BLOCK, block columns, BLOCK], padded with zeros. `inset` is the corner's place in its block."""
+    top, left = inset
+    bottom, right = -(top + values.shape[0]) % BLOCK, -(left + values.shape[1]) % BLOCK
+    if top or left or bottom or right:
+        values = torch.nn.functional.pad(values, (left, right, top, bottom))
+    return values.reshape(blocks(values.shape[0]), BLOCK, blocks(values.shape[1]), BLOCK)
+
+
+def _flat(blocked: torch.Tensor, shape: torch.Size, inset: Grid) -> torch.Tensor:
+    top, left = inset
+    return blocked.flatten(2).flatten(0, 1)[top : top + shape[0], left : left + shape[1]]
+
+
+def quantize(weight: torch.Tensor, pow2: bool = True, inset: Grid = ALIGNED) -> tuple[torch.Tensor, torch.Tensor]:
+    """A matrix's E4M3 data and FP32 `scale_inv`. With `pow2`, scales are powers of two."""
+    values = _in_blocks(weight.float(), inset)
+    amax = values.abs().nan_to_num_(0.0, torch.inf).amax(3).amax(1)
+    scale = torch.full_like(amax, E4M3_MAX) / amax
+    scale = torch.where(scale.isinf(), torch.finfo(weight.dtype).max, scale)
+    scale = torch.where((amax == 0) | amax.isinf(), 1.0, scale)
+    if pow2:
+        scale = (scale.view(torch.int32) & EXPONENT_BITS).view(torch.float32)
+    data = (values * scale[:, None, :, None]).clamp_(-E4M3_MAX, E4M3_MAX).to(torch.float8_e4m3fn)
+    return _flat(data, weight.shape, inset), 1.0 / scale
+
+
+def dequantize(data: torch.Tensor, scale_inv: torch.Tensor, inset: Grid = ALIGNED) -> torch.Tensor:
+    """The FP32 values of a matrix's E4M3 data."""
+    if data.is_cuda:
+        values = data.float()
+    else:  # torch converts FP8 one element at a time on the CPU; a table is several times faster
+        table = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
+        values = table.index_select(0, data.view(torch.uint8).int().flatten()).view(data.shape)
+    return _flat(_in_blocks(values, inset).mul_(scale_inv.float()[:, None, :, None]), data.shape, inset)

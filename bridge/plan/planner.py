@@ -1,0 +1,120 @@
+"""The planner: which pieces of the catalog fill a rank's regions, from whom, and how. Pure, and local to a rank."""
+
+import enum
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from fp8sync.bridge.errors import RefusedError, some
+from fp8sync.bridge.formats import ALIGNED, BLOCK, FLOATS, Box, Format, Region, TensorSpec, cover_once
+from fp8sync.bridge.plan.catalog import Catalog, Share
+
+
+class Way(enum.Enum):
+    """How a region is filled. The value is the word that reports use."""
+
+    EXACT = "exact"
+    WIDEN_SCALES = "scales widened"  # the bytes as they are; 16-bit scales become FP32
+    QUANTIZE_AT_SOURCE = "quantized"
+    QUANTIZE_ON_ARRIVAL = "quantized on arrival"  # no sender holds whole blocks
+    REGRID = "re-gridded"
+    DEQUANTIZE = "dequantized"
+    CAST = "cast"
+
+
+class Move(NamedTuple):
+    """One piece, as the sender holds it, on its way into `regions[target]`."""
+
+    sender: int
+    piece: Region
+    target: int
+    way: Way
+
+
+class Problem(NamedTuple):
+    tensor: str
+    reason: str
+
+
+@dataclass
+class Plan:
+    moves: list[Move] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
+
+    def require_sound(self) -> None:
+        if self.problems:
+            lines = [f"{tensor}: {reason}" for tensor, reason in dict(self.problems).items()]
+            raise RefusedError("refused before any byte moved:\n  " + some(lines, separator="\n  "))
+
+
+def plan(catalog: Catalog, regions: Sequence[Region], *, near: Collection[int] = (), regrid: bool = False) -> Plan:
+    """Fill each element of `regions` exactly once, or say why not. Senders in `near` are preferred among replicas."""
+    entries = {entry.spec.name: entry for entry in catalog.entries}
+    nearby = [[rank for rank in group if rank in near] for group in catalog.groups]
+    result = Plan()
+    for target, region in enumerate(regions):
+        name = region.spec.name
+        if (entry := entries.get(name)) is None:
+            result.problems.append(Problem(name, "the trainer has no such tensor"))
+            continue
+        if not region.box.rows * region.box.cols:
+            continue
+        parts = [(share, box) for share in entry.shares if (box := share.box.overlap(region.box))]
+        way = _way(entry.spec, parts, region, regrid)
+        if isinstance(way, str):
+            result.problems.append(Problem(name, way))
+            continue
+        for share, box in parts:
+            close = nearby[share.holders]
+            sender = close[share.sender % len(close)] if close and share.sender not in near else share.sender
+            result.moves.append(Move(sender, Region(entry.spec, box, share.grid), target, way))
+    return result
+
+
+def _way(source: TensorSpec, parts: list[tuple[Share, Box]], region: Region, regrid: bool) -> Way | str:
+    """The way to fill `region` from `parts`, or the reason that there is none."""
+    if source.shape != region.spec.shape:
+        return f"its shape is {list(source.shape)} in the trainer and {list(region.spec.shape)} in the receiver"
+    boxes = [box for _, box in parts]
+    if boxes != [region.box] and not cover_once(boxes, region.box):
+        return f"the trainer's ranks do not hold each element of {region.box} exactly once"
+    have, want = source.format, region.spec.format
+    if want.block is None:
+        return _plain_way(have, want)
+    cut = _first_cut(boxes, region)
+    if have.block is None:
+        if have.dtype not in FLOATS or want.scale != "float32":
+            return f"{have} cannot be quantized to {want}"
+        whole_blocks = (
+            cut is None and region.grid == ALIGNED and not (region.box.top % BLOCK or region.box.left % BLOCK)
+        )
+        return Way.QUANTIZE_AT_SOURCE if whole_blocks else Way.QUANTIZE_ON_ARRIVAL
+    if have != want and want.scale != "float32":
+        return f"{have} cannot be stored as {want}"
+    cut = cut or next((f"at {box}" for share, box in parts if share.grid != region.grid), None)
+    if cut is None:
+        return Way.EXACT if have == want else Way.WIDEN_SCALES
+    if regrid and want.scale == "float32":
+        return Way.REGRID
+    return (
+        f"the two sides' {BLOCK}x{BLOCK} blocks do not line up {cut}: a block straddles a head, gate/up or shard "
+        "boundary. `fp8sync check` lists parallel sizes that work; regrid=True requantizes such tensors"
+    )
+
+
+def _plain_way(have: Format, want: Format) -> Way | str:
+    if have == want:
+        return Way.EXACT
+    if want.dtype in FLOATS and (have.block or have.dtype in FLOATS):
+        return Way.DEQUANTIZE if have.block else Way.CAST
+    return f"it is {have} in the trainer and {want} in the receiver"
+
+
+def _first_cut(boxes: list[Box], region: Region) -> str | None:
+    """Where two pieces meet inside one of the region's blocks. They tile it, so their starts tell."""
+    for box in boxes:
+        if box.top != region.box.top and (box.top - region.grid[0]) % BLOCK:
+            return f"at row {box.top}"
+        if box.left != region.box.left and (box.left - region.grid[1]) % BLOCK:
+            return f"at column {box.left}"
+    return None

@@ -1,0 +1,237 @@
+"""The messages between senders and receivers. docs/protocol.md gives their order."""
+
+from typing import Annotated, Literal
+
+import msgspec
+
+from fp8sync.bridge.errors import Failure
+from fp8sync.bridge.formats import FLOATS, Box
+from fp8sync.bridge.plan.catalog import Catalog
+from fp8sync.transport.site import Site
+
+Link = Literal["local", "cuda_ipc", "shm", "nccl", "tcp"]
+Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 60)]
+Token = Annotated[str, msgspec.Meta(max_length=64)]
+MAX_TIMEOUT = 86400.0
+MIN_STAGING_BYTES, MAX_STAGING_BYTES = 1 << 20, 4 << 30
+
+
+# What a build can do beyond the first release of the protocol. Each side lists its own at the handshake.
+ROUNDS_FIRST = "rounds-first"  # the receiver rounds to `Terms.compute_dtype` before it quantizes
+TRANSPOSES = "transposes"  # the sender honours `Piece.transposed`
+CHECKS_CLAIMS = "checks-claims"  # the sender checks `Planned.claims`, and the receiver makes them
+FEATURES = (ROUNDS_FIRST, TRANSPOSES, CHECKS_CLAIMS)
+
+
+class Message(msgspec.Struct, tag=True):
+    pass
+
+
+class Alive(Message):
+    """Either way, unanswered: the other side is still at work, so deadlines start over."""
+
+
+class Done(Message):
+    request: str
+
+
+class Query(Message):
+    """From anyone, at any time."""
+
+
+class Status(Message):
+    version: Count
+    whole: bool
+    dummy: bool = False  # it holds random weights, and has had no sync
+
+
+class Hello(Message):
+    """Starts a session, and ends the one before it. `loan` names the loan under which the receiver will plan."""
+
+    session: Token
+    loan: Token
+    timeout: Annotated[float, msgspec.Meta(gt=0, le=MAX_TIMEOUT)]
+
+
+class Welcome(Message):
+    site: Site
+    keeps_files: bool
+    features: tuple[str, ...] = ()
+
+
+class Terms(msgspec.Struct, frozen=True):
+    regrid: bool
+    power_of_two: bool
+    staged: bool
+    delta: bool
+    staging_bytes: Annotated[int, msgspec.Meta(ge=MIN_STAGING_BYTES, le=MAX_STAGING_BYTES)]
+    compute_dtype: Annotated[str, msgspec.Meta(pattern=f"^({'|'.join(FLOATS)})$")] | None = None
+
+
+class TrainerInfo(msgspec.Struct, frozen=True):
+    """What a sink is told about the trainer before it plans."""
+
+    config: bytes | None = None  # the model's config.json, if the source has one
+    accept_config: tuple[str, ...] = ()  # the keys in which it may differ from the engine's
+    features: tuple[str, ...] = ()
+
+
+class Claims(msgspec.Struct, frozen=True):
+    """What one rank's plan takes for granted, and only the trainer can check."""
+
+    partial: dict[str, list[Box]] = {}  # tensors of which it reads just these parts; other ranks read the rest
+    ties: dict[str, str] = {}  # tensors that it leaves out as copies of others, with those others
+
+
+class Offer(Message):
+    catalog: Catalog
+    links: Annotated[list[Link], msgspec.Meta(max_length=1 << 16)]  # by trainer rank
+    near: list[Count]  # the trainer ranks on the receiver's own GPU
+    terms: Terms
+    trainer: TrainerInfo = TrainerInfo()
+
+
+class Planned(Message):
+    inflows: dict[Count, Count]  # packed bytes, by trainer rank
+    twins: str  # equal for receivers that take the same pieces from the same ranks over NCCL
+    converted: dict[str, str]
+    unclaimed: list[Count]  # indices into the catalog
+    notes: list[str]
+    claims: Claims = Claims()
+    unverified: list[str] = []  # tensors whose bytes in service are not the ones that are read back
+
+
+class Join(Message):
+    session: Token
+    rank: Count
+
+
+class Piece(msgspec.Struct, frozen=True, array_like=True):
+    name: str
+    box: Box
+    quantize: bool
+    transposed: bool = False  # send it column by column
+    finite: bool = False  # the receiver will quantize it, so an infinity is an error
+
+
+class Wanted(Message):
+    pieces: list[Piece]
+    window: Count  # the most bytes that this sender may have in flight
+
+
+class Begin(Message):
+    """`pausing` is stored first, so that a later sender knows that the pause is fp8sync's to lift."""
+
+    loan: Token
+    pausing: bool
+    files: dict[str, bytes]
+
+
+class Ready(Message):
+    version: Count
+    whole: bool
+    owes_resume: bool
+    idle: bool = False  # a moment ago
+
+
+class Open(Message):
+    """Take the weights out of service."""
+
+
+class OpenIdle(Message):
+    """`Open` with no pause before it, if the engine is still idle. If not, the loan ends and `Begin` comes again."""
+
+
+class Opened(Message):
+    opened: bool
+
+
+class Grant(Message):
+    """Read the route from the sender's memory. `table` has an allocation, offset and stride for each tile.
+
+    Without one, the last grant's holds. Within a process, `token` names the table instead.
+    """
+
+    handles: list[bytes] = []
+    table: bytes | None = None
+    token: Token | None = None
+
+
+class Frame(Message):
+    """The tiles from `start` to `stop`, packed: in the payload, or at `offset` in memory that `segment` named."""
+
+    start: Count
+    stop: Count
+    offset: Count = 0
+    segment: bytes | None = None
+
+
+class Basis(Message):
+    """Does the receiver still hold the version with these digests?"""
+
+    digests: bytes
+
+
+class Matches(Message):
+    matches: bool
+
+
+class Patch(Message):
+    """Stands for a `Frame` of the same tiles. The payload holds their changes."""
+
+    start: Count
+    stop: Count
+
+
+class Seat(msgspec.Struct, frozen=True):
+    """A receiver's part in a NCCL exchange. It takes its bytes from `upstream` if there is one, else from `senders`."""
+
+    unique: bytes
+    rank: Count
+    size: Annotated[int, msgspec.Meta(ge=2, le=1 << 20)]
+    rounds: Annotated[int, msgspec.Meta(ge=1, le=1 << 22)]
+    senders: dict[Count, Count]  # NCCL ranks, by trainer rank
+    upstream: Count | None
+    downstream: Count | None
+
+
+class Exchange(Message):
+    seat: Seat
+
+
+class Seal(Message):
+    """The route is complete. `digests` holds a little-endian uint64 per piece, unless verification is off."""
+
+    digests: bytes | None
+
+
+class Finish(Message):
+    pass
+
+
+class Finished(Message):
+    errors: dict[str, float]  # the largest change in each re-gridded tensor
+    rewritten: list[str] = []  # tensors that the sink changed after they were verified
+
+
+class Commit(Message):
+    version: Count
+
+
+class Resumed(Message):
+    """Unanswered."""
+
+
+class Unmap(Message):
+    """Let go of the sender's memory."""
+
+
+class Goodbye(Message):
+    """Ends the session, and any update in it."""
+
+
+Request = (
+    Alive | Query | Hello | Offer | Join | Begin | Open | Grant | Frame | Exchange | Seal | Finish | Commit | Resumed
+    | OpenIdle | Basis | Patch | Unmap | Goodbye
+)  # fmt: skip
+Reply = Alive | Done | Status | Welcome | Planned | Wanted | Ready | Opened | Matches | Finished | Failure

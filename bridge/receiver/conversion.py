@@ -1,0 +1,106 @@
+"""Where a receiver's pieces land, and the conversions that follow for those that cannot land in place."""
+
+from collections import defaultdict
+
+import numpy as np
+import torch
+
+from fp8sync.bridge.formats import BLOCK, DTYPES, Grid, Recipe, Region, forward_dtype, fp8_block
+from fp8sync.bridge.interfaces import Pulse
+from fp8sync.bridge.layout import Arena, Held, Layout, Memory
+from fp8sync.bridge.plan.planner import Move, Plan, Way
+from fp8sync.bridge.protocol.messages import Piece
+
+_SCRATCH = -1  # appended to the layout's buffers
+
+
+class Landing:
+    """Exact pieces land in live memory. The rest land in scratch memory as they were sent, until `convert`."""
+
+    def __init__(self, layout: Layout, plan: Plan, recipe: Recipe) -> None:
+        self.layout = layout
+        self._recipe = recipe
+        self.wanted: dict[int, list[Piece]] = defaultdict(list)  # by sender
+        self.places: dict[int, list[Held]] = defaultdict(list)
+        self.converted: dict[str, str] = {}
+        self._pending: dict[tuple[int, Way], list[Held]] = defaultdict(list)
+        arena = Arena(_SCRATCH)
+        for move in plan.moves:
+            name = move.piece.spec.name
+            place = self._place(move, arena)
+            at_source = move.way is Way.QUANTIZE_AT_SOURCE
+            on_arrival = move.way is Way.QUANTIZE_ON_ARRIVAL
+            self.wanted[move.sender].append(Piece(name, move.piece.box, at_source, place.transposed, on_arrival))
+            self.places[move.sender].append(place)
+            if move.way is not Way.EXACT:
+                self.converted[name] = move.way.value
+        self._scratch = arena.allocate(layout.device)
+
+    @property
+    def converted_here(self) -> list[str]:
+        """The tensors that are converted after they have been verified."""
+        return list(dict.fromkeys(self.layout.held[target].spec.name for target, _ in self._pending))
+
+    @property
+    def requantized(self) -> list[str]:
+        """Those of them that go into FP8 or come out of it."""
+        targets = [target for target, way in self._pending if way not in (Way.CAST, Way.WIDEN_SCALES)]
+        return list(dict.fromkeys(self.layout.held[target].spec.name for target in targets))
+
+    def _place(self, move: Move, arena: Arena) -> Held:
+        live = self.layout.held[move.target].part(move.piece.box)
+        if move.way in (Way.EXACT, Way.QUANTIZE_AT_SOURCE):
+            return live
+        if move.way is Way.WIDEN_SCALES:
+            place = live._replace(spec=move.piece.spec, scale=arena.scales(move.piece, live.transposed))
+        else:
+            place = arena.hold(move.piece, live.transposed)
+        self._pending[move.target, move.way].append(place)
+        return place
+
+    def locate(self) -> Memory:
+        buffers, addresses = self.layout.locate()
+        return Memory([*buffers, self._scratch], np.append(addresses, self._scratch.data_ptr()))
+
+    def convert(self, memory: Memory, pulse: Pulse) -> dict[str, float]:
+        """Fill the regions whose pieces are in scratch memory. Returns the largest change in each re-gridded tensor."""
+        errors: dict[str, float] = {}
+        for (index, way), pieces in self._pending.items():
+            target = self.layout.held[index]
+            if way is Way.WIDEN_SCALES:
+                for piece in pieces:
+                    target.part(piece.box).views(memory.buffers)[1].copy_(piece.views(memory.buffers)[1])
+                continue
+            values = _assemble(target.region, pieces, memory)
+            if way is Way.QUANTIZE_ON_ARRIVAL:
+                values = values.to(DTYPES[forward_dtype(pieces[0].spec.format.dtype, self._recipe.compute_dtype)])
+            data, *scales = target.views(memory.buffers)
+            if not scales:
+                data.copy_(values)
+            else:
+                data[:], scales[0][:] = fp8_block.quantize(values, self._recipe.power_of_two, _inset(target))
+            if way is Way.REGRID:
+                error = float((_decode(target, memory) - values).abs().max())
+                errors[target.spec.name] = max(error, errors.get(target.spec.name, 0.0))
+            pulse()
+        return errors
+
+
+def _inset(held: Held) -> Grid:
+    return (held.box.top - held.grid[0]) % BLOCK, (held.box.left - held.grid[1]) % BLOCK
+
+
+def _decode(held: Held, memory: Memory) -> torch.Tensor:
+    data, *scales = held.views(memory.buffers)
+    return fp8_block.dequantize(data, scales[0], _inset(held)) if scales else data
+
+
+def _assemble(region: Region, pieces: list[Held], memory: Memory) -> torch.Tensor:
+    if len(pieces) == 1:
+        return _decode(pieces[0], memory)
+    format = pieces[0].spec.format
+    dtype = torch.float32 if format.block else DTYPES[format.dtype]
+    values = torch.empty(region.box.rows, region.box.cols, dtype=dtype, device=memory.buffers[_SCRATCH].device)
+    for piece in pieces:
+        values[piece.box.within(region.box)] = _decode(piece, memory)
+    return values
