@@ -24,7 +24,7 @@ from fp8sync.bridge import Bridge, Receiver, Remote, Sink
 from fp8sync.bridge.formats import FP8, TensorSpec
 from fp8sync.bridge.interfaces import Pulse
 from fp8sync.bridge.layout import Layout
-from fp8sync.bridge.protocol.loop import background
+from fp8sync.bridge.threads import background
 from fp8sync.cli.child import answer, child
 
 BYTES_PER_SECOND = 1e9 / 8

@@ -16,7 +16,7 @@ import zmq
 
 from benchmarks.common import publish
 from fp8sync.bridge import Bridge, Receiver, Remote
-from fp8sync.bridge.protocol.loop import background
+from fp8sync.bridge.threads import background
 from fp8sync.cli.bench_model import BenchModel, Rollout, Trainer
 from fp8sync.cli.child import answer, child
 

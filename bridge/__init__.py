@@ -1,5 +1,6 @@
 """Plans and runs syncs between any source and any sink. Knows no framework."""
 
+from fp8sync.bridge import moved
 from fp8sync.bridge.errors import (
     DivergedError,
     InputError,
@@ -9,31 +10,51 @@ from fp8sync.bridge.errors import (
     SyncTimeout,
     VerificationError,
 )
+from fp8sync.bridge.formats import BF16, FP8, FP32, Box, Format, Region, TensorSpec
+from fp8sync.bridge.heartbeat import Pulse
 from fp8sync.bridge.interfaces import Engine, Remote, Sink, Source
+from fp8sync.bridge.layout import Held, Layout, Place
 from fp8sync.bridge.options import Options
-from fp8sync.bridge.receiver.server import Receiver
+from fp8sync.bridge.protocol.messages import Claims, Status, TrainerInfo
+from fp8sync.bridge.receiver import Receiver
 from fp8sync.bridge.report import EngineReport, SyncReport
-from fp8sync.bridge.sender.bridge import Bridge
+from fp8sync.bridge.sender import Bridge
 from fp8sync.bridge.status import status_of
 from fp8sync.transport.address import Network
 
 __all__ = [
+    "BF16",
+    "FP8",
+    "FP32",
+    "Box",
     "Bridge",
+    "Claims",
     "DivergedError",
     "Engine",
     "EngineReport",
+    "Format",
+    "Held",
     "InputError",
+    "Layout",
     "Network",
     "Options",
     "PeerError",
+    "Place",
+    "Pulse",
     "Receiver",
     "RefusedError",
+    "Region",
     "Remote",
     "Sink",
     "Source",
+    "Status",
     "SyncError",
     "SyncReport",
     "SyncTimeout",
+    "TensorSpec",
+    "TrainerInfo",
     "VerificationError",
     "status_of",
 ]
+
+moved.install()

@@ -22,7 +22,7 @@ class RefusedError(SyncError):
 
 
 class DivergedError(SyncError):
-    """The trainer holds a NaN or an invalid scale. No weight was changed."""
+    """The trainer holds a NaN, an invalid scale, or an infinity that would be quantized. No weight was changed."""
 
 
 class VerificationError(SyncError):
@@ -37,30 +37,44 @@ class SyncTimeout(PeerError, TimeoutError):
     """A wait ran out with no sign of progress."""
 
 
-_KINDS: dict[str, type[SyncError]] = {kind.__name__: kind for kind in SyncError.__subclasses__()}
-_KINDS[SyncTimeout.__name__] = SyncTimeout
-_TRANSPORT = ((AddressError, InputError), (PeerTimeout, SyncTimeout), (TransportError, PeerError))
+class SessionOver(PeerError):
+    """A message came after its session had ended. It echoes another failure, which tells the cause."""
+
+
+# These names are on the wire. Each comes before its base class.
+_KINDS: dict[str, type[SyncError]] = {
+    kind.__name__: kind
+    for kind in (InputError, RefusedError, DivergedError, VerificationError, SyncTimeout, PeerError, SyncError)
+}
+_FROM_TRANSPORT = ((AddressError, InputError), (PeerTimeout, SyncTimeout), (TransportError, PeerError))
 
 
 class Failure(msgspec.Struct, frozen=True, tag=True):
+    """An error as a message."""
+
     kind: str
     message: str
+    echo: bool = False  # it is a SessionOver
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
-        if isinstance(error, SyncError):
-            return cls(type(error).__name__, str(error))
-        for theirs, ours in _TRANSPORT:
+        for name, kind in _KINDS.items():
+            if isinstance(error, kind):
+                return cls(name, str(error), isinstance(error, SessionOver))
+        for theirs, ours in _FROM_TRANSPORT:
             if isinstance(error, theirs):
                 return cls(ours.__name__, str(error))
-        log.log(logging.DEBUG if isinstance(error, OSError) else logging.ERROR, "unexpected error", exc_info=error)
-        return cls("SyncError", f"{type(error).__name__}: {error}")
+        level = logging.DEBUG if isinstance(error, OSError) else logging.ERROR
+        log.log(level, "unexpected error", exc_info=error)
+        return cls(SyncError.__name__, f"{type(error).__name__}: {error}")
 
     def at(self, where: str) -> "Failure":
-        return self if where in self.message else Failure(self.kind, f"{where}: {self.message}")
+        """The same failure, with its place named once in its message."""
+        return self if where in self.message else Failure(self.kind, f"{where}: {self.message}", self.echo)
 
     def error(self) -> SyncError:
-        return _KINDS.get(self.kind, SyncError)(self.message)
+        kind = SessionOver if self.echo else _KINDS.get(self.kind, SyncError)
+        return kind(self.message)
 
 
 def some(items: list[str], most: int = 6, separator: str = ", ") -> str:

@@ -11,6 +11,7 @@ from fp8sync.bridge.formats import FLOATS, Recipe, TensorSpec, dtype_name
 from fp8sync.bridge.heartbeat import Pulse
 from fp8sync.bridge.layout import Layout
 from fp8sync.bridge.protocol.messages import Claims, Link, TrainerInfo
+from fp8sync.bridge.protocol.peer import query
 from fp8sync.transport.address import Network
 
 InFlight = Literal["keep", "wait", "abort"]
@@ -57,6 +58,8 @@ class Sink(abc.ABC):
     """Whether it holds random values until its first commit."""
     unverified: Sequence[str] = ()
     """Read after `layout`: the tensors whose places are not the memory that the engine computes with."""
+    checks_config = False
+    """Whether `meet` must see the trainer's config again whenever that changes."""
     may_rewrite = False
     """Whether `finish` may change bytes that were verified. They are then digested again, and changes reported."""
 
@@ -66,6 +69,10 @@ class Sink(abc.ABC):
         While the engine's thread is lent, it must be certain, and the same on all ranks.
         """
         return False
+
+    def steps(self) -> int | None:
+        """A number that changes whenever the engine runs a batch, if the sink can tell."""
+        return None
 
     def hold_idle(self) -> None:  # noqa: B027
         """The engine is idle, and `begin` follows with no pause."""
@@ -99,7 +106,10 @@ class Sink(abc.ABC):
 
 
 class Engine(abc.ABC):
-    """A handle on one rollout engine, used by the first trainer rank. Each call gets a thread of its own."""
+    """A handle on one rollout engine, called by one trainer rank. Each call gets a thread of its own.
+
+    Handles of one name on several ranks stand for one engine, and the lowest rank's is used.
+    """
 
     name: str
     link: Link | None = None
@@ -108,17 +118,32 @@ class Engine(abc.ABC):
     """Whether to use TCP instead of shared memory even on one machine."""
     skips_idle_pause = False
     """Whether to leave out `is_running`, `pause` and `resume` when all its sinks are idle. Read after `locate`."""
+    in_process = False
+    """Whether the engine lives in this rank's process. Then it is this rank's own, whatever its name."""
+    part_of: str | None = None
+    """For an in-process engine that spans several trainer ranks: a name that all its parts give."""
+    parts = 1
+    """The number of those parts."""
 
     @abc.abstractmethod
     def locate(self, network: Network, timeout: float) -> list[str]:
         """The addresses of the engine's receivers, one per rank."""
 
+    def probe(self, network: Network, timeout: float) -> None:
+        """Return if the engine answers at all. It is called over and over, beside the syncs, while one is silent."""
+        for address in self.locate(network, timeout):
+            query(address, network, timeout)
+
     def is_running(self, timeout: float) -> bool:
         """Whether the engine must be resumed after the update."""
         return False
 
-    def pause(self, running: bool, in_flight: InFlight, timeout: float) -> None:  # noqa: B027
-        """Stop serving, if `running`, and drop all that was computed from the old weights."""
+    def pause(self, running: bool, in_flight: InFlight, timeout: float) -> None:
+        """Stop serving, if `running`, and then `clear_caches`."""
+        self.clear_caches(timeout)
+
+    def clear_caches(self, timeout: float) -> None:  # noqa: B027
+        """Drop all that was computed from the old weights. Where the caller pauses, only this is called."""
 
     def lend(self, loan: str) -> None:  # noqa: B027
         """Have each rank call `Receiver.lend(loan)` on the thread that runs its model; return when all have."""
@@ -134,7 +159,9 @@ class Remote(Engine):
     """Standalone receivers, such as `fp8sync receive`. Several addresses are the ranks of one engine."""
 
     def __init__(self, address: str, *more: str, link: Link | None = None) -> None:
-        self.addresses, self.name, self.link = [address, *more], address, link
+        self.addresses = [address, *more]
+        self.name = address
+        self.link = link
         self.networked = address.startswith("tcp://")
 
     def locate(self, network: Network, timeout: float) -> list[str]:

@@ -20,6 +20,7 @@ class EngineReport:
     notes: tuple[str, ...] = ()
     unverified: tuple[str, ...] = ()  # tensors that were converted or reloaded after their read-back
     verified: bool = False  # whether all that the engine now serves of the trainer's was read back
+    still_paused: bool = False  # it was updated, but could not be resumed; the next sync tries again
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,8 @@ class SyncReport:
     engines: tuple[EngineReport, ...]
     bytes_by_rank: tuple[int, ...]  # what left each trainer rank; bytes that engines relay count once
     seconds: float
-    phases: dict[str, float]
+    phases: dict[str, float]  # engines go side by side, so each phase has the slowest one's time
+    step: int | None = None  # as given to `sync`
 
     @property
     def version(self) -> int:
@@ -75,6 +77,8 @@ class SyncReport:
             "max_error": max((error for engine in self.engines for error in engine.max_errors.values()), default=0.0),
             **{f"{phase}_seconds": seconds for phase, seconds in self.phases.items()},
         }
+        if self.step is not None:
+            numbers["step"] = self.step
         return {prefix + key: value for key, value in numbers.items()}
 
     def __str__(self) -> str:
@@ -84,10 +88,13 @@ class SyncReport:
             parts.append(f"{len(self.left_out):,} left out")
         if unverified := {name for engine in self.engines for name in engine.unverified}:
             parts.append(f"{len(unverified):,} verified only as sent")
+        parts += [f"{engine.name} STILL PAUSED" for engine in self.engines if engine.still_paused]
         return ", ".join(parts + [f"{name} FAILED" for name in self.failed])
 
 
 class Stopwatch:
+    """The time since it was made, and in each phase."""
+
     def __init__(self) -> None:
         self._began = time.perf_counter()
         self.phases = dict.fromkeys(("connect", "prepare", "pause", "copy", "verify", "commit"), 0.0)
@@ -97,6 +104,11 @@ class Stopwatch:
         began = time.perf_counter()
         yield
         self.phases[name] += time.perf_counter() - began
+
+    def include(self, other: "Stopwatch") -> None:
+        """Take in the times of work that ran beside this one's."""
+        for name, seconds in other.phases.items():
+            self.phases[name] = max(self.phases[name], seconds)
 
     @property
     def seconds(self) -> float:

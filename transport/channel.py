@@ -4,7 +4,6 @@ No call here blocks beyond its timeout. Each endpoint belongs to one thread at a
 """
 
 import contextlib
-import fcntl
 import functools
 import logging
 import math
@@ -22,6 +21,7 @@ from zmq.utils.monitor import recv_monitor_message
 
 from fp8sync.transport.address import Network, host_of
 from fp8sync.transport.errors import AddressError, PeerTimeout, TransportError
+from fp8sync.transport.files import lock
 
 log = logging.getLogger("fp8sync")
 
@@ -66,6 +66,7 @@ def decode(decoder: msgspec.msgpack.Decoder, frames: list[memoryview]) -> tuple[
 def _open(context: zmq.Context, kind: int, address: str, network: Network) -> zmq.Socket:
     channel = context.socket(kind)
     channel.linger, channel.maxmsgsize = 0, MAX_MESSAGE_BYTES
+    channel.reconnect_ivl = 10  # milliseconds; a sync gives an engine that has come back little time to answer
     channel.ipv6 = "[" in address
     channel.tcp_keepalive, channel.tcp_keepalive_idle = 1, 30
     network.protect(channel, server=kind == zmq.ROUTER)
@@ -155,9 +156,9 @@ class Dialer:
             self._socket.close()
 
 
-def wait(dialers: Iterable[Dialer], seconds: float, descriptors: Iterable[int] = ()) -> set[Dialer]:
-    """Those of `dialers` on which `take()` has news. Waits up to `seconds` for one, or for a readable descriptor."""
-    owners: dict[Any, Dialer] = {end: dialer for dialer in dialers for end in (dialer._socket, dialer._events)}
+def wait(ends: Iterable["End"], seconds: float, descriptors: Iterable[int] = ()) -> set["End"]:
+    """Those of `ends` that have news. Waits up to `seconds` for one, or for a readable descriptor."""
+    owners: dict[Any, End] = {each: end for end in ends for each in (end._socket, end._events) if not each.closed}
     ready = zmq.zmq_poll([(end, zmq.POLLIN) for end in (*owners, *descriptors)], math.ceil(seconds * 1000))
     return {owners[end] for end, _ in ready if end in owners}
 
@@ -224,6 +225,9 @@ class Listener:
             self._lock.close()
 
 
+End = Dialer | Listener
+
+
 def _numeric(address: str) -> str:
     """ZeroMQ binds to IP addresses, not to host names."""
     host = host_of(address)
@@ -239,13 +243,9 @@ def _claim(address: str) -> IO[str] | None:
         return None
     if os.path.exists(path) and not stat.S_ISSOCK(os.stat(path).st_mode):
         raise AddressError(f"cannot listen on {address}: {path} exists and is not a socket")
-    with contextlib.ExitStack() as stack:
-        try:
-            lock = stack.enter_context(open(f"{path}.lock", "a"))
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise AddressError(f"cannot listen on {address}: another process does") from None
-        except OSError as error:
-            raise AddressError(f"cannot listen on {address}: {error.strerror}") from None
-        stack.pop_all()
-    return lock
+    try:
+        return lock(f"{path}.lock")
+    except BlockingIOError:
+        raise AddressError(f"cannot listen on {address}: another process does") from None
+    except OSError as error:
+        raise AddressError(f"cannot listen on {address}: {error.strerror}") from None

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import os
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -55,6 +56,22 @@ def available() -> bool:
         return _library() is not None
     except OSError:
         return False
+
+
+def version() -> str | None:
+    """Such as 2.28.9. Ranks of one communicator need the same."""
+    if not available():
+        return None
+    code = c_int()
+    _check(_library().ncclGetVersion(byref(code)))
+    return f"{code.value // 10000}.{code.value // 100 % 100}.{code.value % 100}"
+
+
+def fault() -> str | None:
+    """Why this process cannot have a communicator that never blocks."""
+    if os.environ.get("NCCL_COMM_BLOCKING", "0") != "0":
+        return "NCCL_COMM_BLOCKING is set, so no timeout could end a wait for a dead peer"
+    return None if available() else "there is no NCCL library"
 
 
 def _check(code: int) -> None:

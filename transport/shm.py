@@ -4,6 +4,7 @@ import mmap
 import os
 import re
 import secrets
+import shutil
 from pathlib import Path
 
 import torch
@@ -12,6 +13,10 @@ from fp8sync.transport.errors import TransportError
 
 FOLDER = Path("/dev/shm")
 _NAME = re.compile(r"fp8sync-[0-9a-f]{32}")
+
+
+def free_bytes() -> int:
+    return shutil.disk_usage(FOLDER).free
 
 
 def create(size: int) -> tuple[str, torch.Tensor]:
@@ -26,9 +31,7 @@ def create(size: int) -> tuple[str, torch.Tensor]:
             os.close(descriptor)
     except OSError as error:
         discard(name)
-        raise TransportError(
-            f"cannot make {size:,} bytes of shared memory: {error.strerror}. Lower staging_bytes, or use link='tcp'"
-        ) from None
+        raise TransportError(f"cannot make {size:,} bytes of shared memory in {FOLDER}: {error.strerror}") from None
 
 
 def attach(name: str) -> torch.Tensor:
@@ -43,7 +46,7 @@ def attach(name: str) -> torch.Tensor:
         finally:
             os.close(descriptor)
     except (OSError, ValueError) as error:
-        raise TransportError(f"cannot open the sender's shared memory ({error}): use link='tcp'") from None
+        raise TransportError(f"cannot open the sender's shared memory: {error}") from None
 
 
 def discard(name: str) -> None:

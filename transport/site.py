@@ -7,6 +7,7 @@ from pathlib import Path
 import msgspec
 import torch
 
+from fp8sync.transport import nccl
 from fp8sync.transport.shm import FOLDER
 
 _IMPORT = secrets.token_hex(8)
@@ -17,6 +18,8 @@ class Site(msgspec.Struct, frozen=True):
     process: str
     gpu: str | None = None  # the UUID of the GPU that holds the weights
     reach: tuple[str, ...] = ()  # the GPUs whose memory that one can read, itself included
+    nccl: str | None = None  # the version that it has loaded
+    nccl_fault: str | None = None  # why it cannot use NCCL
 
 
 def here(device: torch.device) -> Site:
@@ -29,7 +32,7 @@ def here(device: torch.device) -> Site:
         return Site(host, process)
     own = torch.cuda.current_device() if device.index is None else device.index
     peers = [i for i in range(torch.cuda.device_count()) if i == own or torch.cuda.can_device_access_peer(own, i)]
-    return Site(host, process, _uuid(own), tuple(map(_uuid, peers)))
+    return Site(host, process, _uuid(own), tuple(map(_uuid, peers)), nccl.version(), nccl.fault())
 
 
 def _uuid(index: int) -> str:

@@ -22,9 +22,8 @@ from fp8sync.bridge.layout import Held, Layout
 from fp8sync.bridge.options import Options
 from fp8sync.bridge.plan.catalog import Catalog, build_catalog
 from fp8sync.bridge.plan.planner import Problem, Way, plan
-from fp8sync.bridge.protocol.loop import Heartbeat, patiently
 from fp8sync.bridge.protocol.messages import Piece
-from fp8sync.bridge.sender.assembly import assembled
+from fp8sync.bridge.sender.assembly import Assembly, assembled
 from fp8sync.bridge.sender.route import Route
 
 _BUFFER_BYTES = 32 << 20
@@ -47,8 +46,10 @@ def export_checkpoint(
     """
     folder = Path(folder).absolute()
     partial = folder.with_name(f".{folder.name}.fp8sync-partial")
-    with assembled(source, Options(timeout=timeout)) as (team, layout, catalog):
-        pulse, original = Heartbeat(team.beat, timeout), CheckpointSource(base) if base else None
+
+    async def export(assembly: Assembly) -> None:
+        team, layout, catalog, pulse = assembly
+        original = CheckpointSource(base) if base else None
         files = {**source.files(), **(original.files() if original else {})}
         config = json.loads(files.get("config.json", b"{}"))
         own = _as_exported([entry.spec for entry in catalog.entries], ignore)
@@ -57,7 +58,7 @@ def export_checkpoint(
         config["quantization_config"] = quantization_config([*own, *extra], as_stored=True)
         files["config.json"] = json.dumps(config, indent=2).encode()
 
-        def create(_: object) -> None:
+        def create() -> None:
             if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
                 raise InputError(f"{folder} exists and is not an empty folder")
             shutil.rmtree(partial, ignore_errors=True)
@@ -65,22 +66,24 @@ def export_checkpoint(
             blueprint.require_room(partial)
             blueprint.create(partial, files, pulse)
 
-        def publish(_: object) -> None:
-            flush(*partial.iterdir(), partial)
+        def publish() -> None:
+            flush(*partial.iterdir(), partial, pulse=pulse)
             partial.rename(folder)
 
         try:
-            team.agree(0, int, create, type(None), pulse)
+            await assembly.on_first_rank(create)
             paths = [partial / name for name in blueprint.names]
             _write(layout, catalog, team.rank, blueprint.held[: len(own)], paths, recipe_of(source), pulse)
             if original and extra and team.rank == 0:
                 theirs = build_catalog([[Region(spec, spec.box) for spec in original.specs]])
                 _write(original.layout(), theirs, 0, blueprint.held[len(own) :], paths, Recipe(), pulse)
-            team.agree(0, int, publish, type(None), pulse)
+            await assembly.on_first_rank(publish)
         except BaseException:
             if team.rank == 0:
                 shutil.rmtree(partial, ignore_errors=True)
             raise
+
+    assembled(source, Options(timeout=timeout), export)
 
 
 def _as_exported(specs: list[TensorSpec], ignore: Iterable[str]) -> list[TensorSpec]:
@@ -125,7 +128,7 @@ def _write(
             for tile in span:
                 _write_tile(files, *places[tile].tolist(), packed=packed[tiles.positions[tile] - position :])
             pulse()
-        patiently(lambda: flush(*paths), pulse)
+        flush(*paths, pulse=pulse)
 
 
 def _write_tile(files: list[int], address: int, stride: int, rows: int, width: int, *, packed: np.ndarray) -> None:

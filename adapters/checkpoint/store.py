@@ -1,7 +1,6 @@
 """A folder of numbered versions, whose `current` link always names a whole checkpoint."""
 
 import contextlib
-import fcntl
 import functools
 import os
 import re
@@ -14,9 +13,10 @@ import torch
 from fp8sync.adapters.checkpoint.writer import SHARD_BYTES, Blueprint, flush
 from fp8sync.bridge.errors import InputError
 from fp8sync.bridge.formats import TensorSpec
+from fp8sync.bridge.heartbeat import patiently
 from fp8sync.bridge.interfaces import Pulse, Sink
 from fp8sync.bridge.layout import Layout
-from fp8sync.bridge.protocol.loop import patiently
+from fp8sync.transport.files import lock
 
 _VERSION = re.compile(r"version-(\d{6,})")
 _PARTIAL, _NEXT_LINK, _LOCK = ".fp8sync-partial", ".fp8sync-next", ".fp8sync-lock"
@@ -36,15 +36,16 @@ class CheckpointSink(Sink):
         self._buffers: list[torch.Tensor] = []
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
-            self._lock = (self.folder / _LOCK).open("a")
+            self._lock = lock(self.folder / _LOCK)
+        except BlockingIOError:
+            raise InputError(f"another receiver uses {folder}") from None
         except OSError as error:
             raise InputError(f"cannot store versions in {folder}: {error.strerror}") from None
         try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             self.version = self._read_version()
-        except (OSError, InputError) as error:
+        except BaseException:
             self.close()
-            raise error if isinstance(error, InputError) else InputError(f"another receiver uses {folder}") from None
+            raise
         self.abort()
 
     def _read_version(self) -> int:
@@ -84,7 +85,7 @@ class CheckpointSink(Sink):
 
     def finish(self, pulse: Pulse) -> None:
         self._buffers = []
-        patiently(lambda: flush(*self._partial.iterdir(), self._partial), pulse)
+        flush(*self._partial.iterdir(), self._partial, pulse=pulse)
 
     def commit(self, version: int) -> None:
         target, link = self.folder / f"version-{version:06}", self.folder / _NEXT_LINK

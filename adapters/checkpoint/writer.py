@@ -16,6 +16,7 @@ from fp8sync.bridge.interfaces import Pulse
 from fp8sync.bridge.layout import Held, Place
 
 SHARD_BYTES = 5 * 10**9
+_FLUSH_BYTES = 64 << 20
 
 
 class Blueprint:
@@ -98,11 +99,18 @@ class Blueprint:
         return buffers
 
 
-def flush(*paths: Path) -> None:
-    """Make files or folders outlast a power cut."""
+def flush(*paths: Path, pulse: Pulse = lambda: None) -> None:
+    """Make files or folders outlast a power cut. A large file goes in parts, so that a slow disk shows progress."""
     for path in paths:
+        size = path.stat().st_size
+        if path.is_file() and size > _FLUSH_BYTES:
+            with path.open("r+b") as file, mmap.mmap(file.fileno(), 0) as mapped:
+                for start in range(0, size, _FLUSH_BYTES):
+                    mapped.flush(start, min(_FLUSH_BYTES, size - start))
+                    pulse()
         descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+        pulse()

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import msgspec
 
 from fp8sync.bridge.errors import Failure, PeerError
-from fp8sync.bridge.protocol.loop import background
+from fp8sync.bridge.threads import background
 from fp8sync.transport.address import Network, any_port
 from fp8sync.transport.channel import Dialer, Listener
 

@@ -3,8 +3,9 @@
 GPU work is queued on the current stream; results that come back to the host wait for it.
 """
 
+import contextlib
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -56,6 +57,21 @@ def digest(tiles: Tiles, table: Table, *, check: bool = False, pulse: Callable[[
 def scatter(addresses: torch.Tensor, values: torch.Tensor) -> None:
     """Write each byte of `values` to its address."""
     backend(values.device).scatter(addresses, values)
+
+
+def current_stream(device: torch.device) -> torch.cuda.Stream | None:
+    return torch.cuda.current_stream(device) if device.type == "cuda" else None
+
+
+@contextlib.contextmanager
+def working_on(device: torch.device, stream: torch.cuda.Stream | None) -> Iterator[None]:
+    """Have this thread queue its work on `stream`. Device and stream are settings of each thread."""
+    if device.type != "cuda":
+        yield
+        return
+    torch.cuda.set_device(device)  # it stays: going back would make a context on the first GPU
+    with torch.cuda.stream(stream):
+        yield
 
 
 def synchronize(device: torch.device) -> None:

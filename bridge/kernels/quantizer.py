@@ -71,7 +71,7 @@ class Quantizer:
 
     def infinite(self) -> list[str]:
         """The tensors in which the last run met an infinity. FP8 has none, so it became 448."""
-        return [self._jobs[number][0].spec.name for number in np.flatnonzero(self._infinite.cpu().numpy())]
+        return [self._jobs[number][0].spec.name for number in np.flatnonzero(self._infinite.cpu()).tolist()]
 
     def _run_in_torch(self, number: int, memory: Memory, reverse: bool) -> None:
         source, target = self._jobs[number]

@@ -1,30 +1,45 @@
-"""How a route's tiles travel. Each module holds both ends of its links."""
+"""How a route's tiles travel. Each link is one file, and one entry in `KINDS`."""
 
-from typing import get_args
+from collections.abc import Mapping
+from typing import NamedTuple
 
 from fp8sync.bridge.errors import InputError
-from fp8sync.bridge.protocol.messages import Link
-from fp8sync.transport.site import Site
+from fp8sync.bridge.links import cuda_ipc, local, nccl, shm, tcp
+from fp8sync.bridge.links.base import LinkKind, Pair
 
-LINKS: tuple[Link, ...] = get_args(Link)
+KINDS: dict[str, LinkKind] = {
+    kind.name: kind for kind in (local.Local(), cuda_ipc.CudaIpc(), shm.SharedMemory(), nccl.Nccl(), tcp.Tcp())
+}
+LINKS = tuple(KINDS)
 
 
-def choose(sender: Site, receiver: Site, *, forced: Link | None, networked: bool, nccl: bool) -> Link:
-    """The fastest link that can join the two, or `forced`. `nccl` says if the receiver may join a communicator."""
-    same_host = sender.host == receiver.host
-    possible: dict[Link, bool] = {
-        "local": sender.process == receiver.process and sender.gpu == receiver.gpu,
-        "cuda_ipc": same_host and sender.process != receiver.process and sender.gpu in receiver.reach,
-        "nccl": bool(sender.gpu and receiver.gpu),
-        "shm": same_host,
-        "tcp": True,
-    }
+class Choice(NamedTuple):
+    link: LinkKind
+    notes: list[str]  # why a faster link was passed over
+
+
+def named(name: object) -> LinkKind:
+    if not isinstance(name, str) or name not in KINDS:
+        raise InputError(f"link must be one of {', '.join(KINDS)}, not {name!r}")
+    return KINDS[name]
+
+
+def choose(pair: Pair, forced: str | None, failed: Mapping[str, str]) -> Choice:
+    """The fastest link that works between the two, or `forced`. `failed` has those that were tried, with the error."""
+    usable = [kind for kind in KINDS.values() if kind.usable(pair)]
     if forced is not None:
-        if not possible[forced]:
-            usable = ", ".join(link for link in possible if possible[link])
-            raise InputError(f"the {forced} link cannot join these two processes; these can: {usable}")
-        return forced
-    possible["cuda_ipc"] &= sender.gpu == receiver.gpu or not nccl
-    possible["nccl"] &= nccl
-    possible["shm"] &= not networked
-    return next(link for link in possible if possible[link])
+        link = named(forced)
+        if link not in usable:
+            names = ", ".join(kind.name for kind in usable)
+            raise InputError(f"the {forced} link cannot join these two processes; these can: {names}")
+        if fault := link.fault(pair):
+            raise InputError(f"the {forced} link cannot work: {fault}")
+        return Choice(link, [])
+    preferences = {kind: rank for kind in usable if (rank := kind.preference(pair)) is not None}
+    notes: list[str] = []
+    for kind in sorted(preferences, key=preferences.__getitem__):
+        fault = failed.get(kind.name) or kind.fault(pair)
+        if fault is None:
+            return Choice(kind, notes)
+        notes.append(f"the {kind.name} link cannot work, so a slower one is used: {fault}")
+    raise InputError("; ".join(notes))

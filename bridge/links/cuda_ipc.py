@@ -1,81 +1,56 @@
-"""The receiver reads the trainer's own memory with one kernel: by pointer in one process, else by CUDA IPC."""
+"""The CUDA IPC link: the receiver maps the trainer's own GPU memory, and reads it with one kernel.
 
-import secrets
+Memory that cannot be shared, such as `expandable_segments`, goes through two slots that can.
+"""
+
+from collections.abc import Sequence
 
 import numpy as np
-import torch
 
 from fp8sync.bridge import kernels
 from fp8sync.bridge.errors import PeerError
+from fp8sync.bridge.kernels.delta import Change
 from fp8sync.bridge.kernels.tiles import Table, Tiles
+from fp8sync.bridge.links.base import Cargo, LinkKind, Pair, ReceiveEnd, Sent, Target
+from fp8sync.bridge.links.slots import Packer, Slots, pack_at, require_room, unpack_from
 from fp8sync.bridge.protocol import messages as m
-from fp8sync.bridge.protocol.loop import Peer, Talk
-from fp8sync.bridge.sender.route import Route
+from fp8sync.bridge.protocol.peer import Peer
 from fp8sync.transport import cuda_ipc
+from fp8sync.transport.cuda_ipc import Allocation
 from fp8sync.transport.errors import TransportError
 
-_GRANTED: dict[str, tuple[Table, object]] = {}  # no address from a message is ever trusted
+_GRANT_ROW_BYTES = 3 * 8  # a tile's allocation, its offset there, and its stride
+_LARGEST_OFFSET = 1 << 44  # so that no sum of a peer's numbers can overflow
 
 
-def grant_locally(peer: Peer, route: Route) -> Talk[None]:
-    token = secrets.token_hex(16)
-    _GRANTED[token] = route.table, route.keepalive
-    try:
-        yield from peer.do(m.Grant(token=token))
-    finally:
-        del _GRANTED[token]
+class _Export:
+    """The allocations that hold one table, as handles. Raises TransportError if they cannot be shared."""
 
+    def __init__(self, table: Table) -> None:
+        self.table = table
+        self._frees = cuda_ipc.frees(table.device)
+        addresses, strides = table.array[:, 0], table.array[:, 1]
+        bases = _allocations(np.sort(addresses))
+        handles = [cuda_ipc.export(base) for base in bases]
+        self._identities = {base: cuda_ipc.identity(base) for base in bases}
+        allocation = np.searchsorted(bases, addresses, "right") - 1
+        rows = np.stack([allocation, addresses - np.array(bases)[allocation], strides], 1)
+        self.untold: m.Attach | None = m.Attach(handles=handles, table=rows.tobytes())
 
-class Exporter:
-    """The sender's end of CUDA IPC. Handles travel again only when memory has moved or been replaced."""
-
-    def __init__(self) -> None:
-        self.forget()
-
-    def forget(self) -> None:
-        self._table: Table | None = None
-        self._identities: dict[int, int | None] = {}
-        self._frees = -1
-        self._grant: m.Grant | None = None
-
-    @property
-    def mapped(self) -> bool:
-        return bool(self._identities)
-
-    def stale(self, device: torch.device) -> bool:
-        """Whether the trainer has freed memory that the receiver still maps."""
-        if (frees := cuda_ipc.frees(device)) == self._frees:
+    def is_stale(self) -> bool:
+        """Whether the trainer has freed any of them."""
+        if (frees := cuda_ipc.frees(self.table.device)) == self._frees:
             return False
         if any(cuda_ipc.identity(base) != identity for base, identity in self._identities.items()):
             return True
         self._frees = frees
         return False
 
-    def grant(self, table: Table) -> m.Grant | None:
-        """None if the memory is of a kind that cannot be shared."""
-        if table is self._table and not self.stale(table.device):
-            return self._grant
-        self.forget()
-        self._table, self._frees = table, cuda_ipc.frees(table.device)
-        addresses = table.array[:, 0]
-        try:
-            bases = _allocations(np.sort(addresses))
-            handles = [cuda_ipc.export(base) for base in bases]
-        except TransportError:
-            return None
-        self._identities = {base: cuda_ipc.identity(base) for base in bases}
-        index = np.searchsorted(bases, addresses, "right") - 1
-        rows = np.stack([index, addresses - np.array(bases)[index], table.array[:, 1]], 1)
-        self._grant = m.Grant(handles, rows.tobytes())
-        return self._grant
-
-    def granted(self) -> None:
-        """The receiver has the handles now."""
-        self._grant = m.Grant()
-
 
 def _allocations(addresses: np.ndarray) -> list[int]:
-    bases, at = [], 0
+    """The base of each allocation in which one of the sorted `addresses` lies."""
+    bases: list[int] = []
+    at = 0
     while at < len(addresses):
         base, size = cuda_ipc.allocation_of(int(addresses[at]))
         bases.append(base)
@@ -83,48 +58,139 @@ def _allocations(addresses: np.ndarray) -> list[int]:
     return bases
 
 
-class Puller:
-    """The receiver's end of both links."""
+class _Sender(Packer):
+    most = Slots(2, 1 << 30)
 
-    def __init__(self, tiles: Tiles) -> None:
-        self._tiles = tiles
-        self._mapped: list[cuda_ipc.Allocation] = []
-        self._source: Table | None = None
+    def __init__(self, peer: Peer, tiles: Tiles, budget: int) -> None:
+        super().__init__(peer, tiles, budget)
+        self._export: _Export | None = None
+        self._unshareable: Table | None = None
+        self._slot_memory: Allocation | None = None
 
-    def pull(self, grant: m.Grant, link: m.Link, target: Table) -> None:
-        if link == "local":
-            source, _keepalive = _GRANTED.get(grant.token or "", (None, None))
-            if source is None or not np.array_equal(source.array[:, 2:], target.array[:, 2:]):
-                raise PeerError("the grant does not match the plan")
-        else:
-            if grant.table is not None:
-                self._map(grant.handles, grant.table)
-            if (source := self._source) is None:
-                raise PeerError("the sender's memory is not mapped")
-        kernels.copy(source, target)
-        kernels.synchronize(target.device)
+    async def attach(self, cargo: Cargo | None) -> None:
+        if cargo is None:
+            return
+        # Handles travel again only when memory has moved or been replaced.
+        is_current = self._export and self._export.table is cargo.table and not self._export.is_stale()
+        if not is_current and cargo.table is not self._unshareable:
+            try:
+                self._export, self._unshareable = _Export(cargo.table), None
+            except TransportError:
+                self.unmap(only_if_freed=False)
+                self._unshareable = cargo.table
+        if self._export is None:
+            await super().attach(cargo)
+        elif self._export.untold and m.ATTACHES in self.peer.features:  # else the grant has the handles
+            await self.peer.do(self._export.untold)
+            self._export.untold = None
 
-    def _map(self, handles: list[bytes], raw: bytes) -> None:
-        self.close()
-        if len(raw) != len(self._tiles) * 24:
-            raise PeerError("the grant does not match the plan")
-        for handle in handles:
-            self._mapped.append(cuda_ipc.attach(handle))
-        self._source = granted_table(np.frombuffer(raw, np.int64).reshape(-1, 3), self._mapped, self._tiles)
+    async def send(self, cargo: Cargo, changes: Sequence[Change], sent: Sent) -> int:
+        if cargo.hurry:
+            self.peer.hurry()
+        if self._export is None:
+            return await super().send(cargo, changes, sent)
+        untold, self._export.untold = self._export.untold, None
+        self.peer.post(m.Grant(untold.handles, untold.table) if untold else m.Grant())
+        sent(cargo.tiles.stream_bytes)
+        return cargo.tiles.nbytes
+
+    def allocate(self) -> tuple[Slots, bytes]:
+        slots = self.most.within(self.budget, self.tiles.stream_bytes)
+        self._slot_memory = cuda_ipc.allocate(slots.nbytes)
+        return slots, cuda_ipc.export(self._slot_memory.base)
+
+    def pack(self, cargo: Cargo, span: range, offset: int) -> None:
+        assert self._slot_memory is not None
+        pack_at(cargo, span, self._slot_memory.base + offset)
+        kernels.synchronize(cargo.table.device)
+
+    def unmap(self, only_if_freed: bool) -> None:
+        if self._export and (not only_if_freed or self._export.is_stale()):
+            self._export = None
+            self.peer.post(m.Unmap())
 
     def close(self) -> None:
+        if self._slot_memory:
+            cuda_ipc.free(self._slot_memory)
+            self._slot_memory = None
+
+
+class _Receiver(ReceiveEnd):
+    def __init__(self, tiles: Tiles) -> None:
+        super().__init__(tiles)
+        self._mapped: list[Allocation] = []
+        self._source: Table | None = None  # the tiles in those allocations
+        self._slot_memory: Allocation | None = None
+
+    def attach(self, message: m.Attach) -> None:
+        if message.segment is not None:
+            self._detach_slots()
+            self._slot_memory = cuda_ipc.attach(message.segment)
+        if message.table is not None:
+            self.unmap()
+            if len(message.table) != len(self.tiles) * _GRANT_ROW_BYTES:
+                raise PeerError("the grant does not match the plan")
+            for handle in message.handles:
+                self._mapped.append(cuda_ipc.attach(handle))
+            rows = np.frombuffer(message.table, np.int64).reshape(-1, 3)
+            self._source = granted_table(rows, self._mapped, self.tiles)
+
+    def take(self, message: m.Grant | m.Frame, payload: memoryview | None, target: Target) -> None:
+        if isinstance(message, m.Grant):
+            self._read_trainer(message, target(range(len(self.tiles))))
+        else:
+            self._read_slot(message, target(range(message.start, message.stop)))
+        kernels.synchronize(self.tiles.device)
+
+    def _read_trainer(self, grant: m.Grant, table: Table) -> None:
+        self.attach(m.Attach(handles=grant.handles, table=grant.table))
+        if self._source is None:
+            raise PeerError("the sender's memory is not mapped")
+        kernels.copy(self._source, table)
+
+    def _read_slot(self, frame: m.Frame, table: Table) -> None:
+        self.attach(m.Attach(segment=frame.segment))
+        span = range(frame.start, frame.stop)
+        base, size = self._slot_memory or Allocation(0, 0)
+        require_room(self.tiles, span, size - frame.offset)
+        unpack_from(self.tiles, span, base + frame.offset, table)
+
+    def unmap(self) -> None:
         self._source = None
         while self._mapped:
             cuda_ipc.detach(self._mapped.pop())
 
+    def _detach_slots(self) -> None:
+        if self._slot_memory:
+            cuda_ipc.detach(self._slot_memory)
+            self._slot_memory = None
 
-def granted_table(rows: np.ndarray, allocations: list[cuda_ipc.Allocation], tiles: Tiles) -> Table:
+    def close(self) -> None:
+        self.unmap()
+        self._detach_slots()
+
+
+def granted_table(rows: np.ndarray, allocations: list[Allocation], tiles: Tiles) -> Table:
     """The table that a grant describes, if every tile of it lies inside the allocations that it named."""
-    (index, offset, stride), table = rows.T, tiles.packed.array.copy()
-    if (rows < 0).any() or (rows >= 1 << 44).any() or (index >= len(allocations)).any():
+    allocation, offset, stride = rows.T
+    _, _, height, width = tiles.packed.array.T
+    if (rows < 0).any() or (rows >= _LARGEST_OFFSET).any() or (allocation >= len(allocations)).any():
         raise PeerError("the grant points outside the memory that it shares")
-    base, size = np.array(allocations, np.int64)[index].T
-    if (offset + (table[:, 2] - 1) * stride + table[:, 3] > size).any():
+    base, size = np.array(allocations, np.int64)[allocation].T
+    if (offset + (height - 1) * stride + width > size).any():
         raise PeerError("the grant points outside the memory that it shares")
-    table[:, 0], table[:, 1] = base + offset, stride
-    return Table(table, tiles.device)
+    return Table(np.stack([base + offset, stride, height, width], 1), tiles.device)
+
+
+class CudaIpc(LinkKind):
+    name = "cuda_ipc"
+    messages = (m.Grant, m.Frame)
+    reads_in_place = True
+    ends = _Sender, _Receiver
+
+    def usable(self, pair: Pair) -> bool:
+        sender, receiver = pair.sender, pair.receiver
+        return sender.host == receiver.host and sender.process != receiver.process and sender.gpu in receiver.reach
+
+    def preference(self, pair: Pair) -> int:
+        return 10 if pair.sender.gpu == pair.receiver.gpu else 30  # between two GPUs, NCCL comes first

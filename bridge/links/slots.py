@@ -1,118 +1,177 @@
-"""Tiles packed into a few reused slots: sent over TCP, or read from shared host or GPU memory.
+"""What the links with buffers share: tiles are packed into a few reused slots, one frame to a slot.
 
 A slot is filled again only after the receiver has confirmed its frame.
 """
 
+import abc
 import ctypes
-from collections import deque
-from collections.abc import Callable, Iterator
-from functools import cached_property
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import ClassVar, NamedTuple
 
-import numpy as np
 import torch
 
 from fp8sync.bridge import kernels
 from fp8sync.bridge.errors import PeerError
+from fp8sync.bridge.kernels import delta
 from fp8sync.bridge.kernels.delta import Change
 from fp8sync.bridge.kernels.tiles import TILE_BYTES, Table, Tiles
+from fp8sync.bridge.links.base import Cargo, ReceiveEnd, SendEnd, Sent, Target
 from fp8sync.bridge.protocol import messages as m
-from fp8sync.bridge.protocol.loop import Peer, Talk
-from fp8sync.bridge.sender.route import Route
-from fp8sync.transport import cuda_ipc, shm
+from fp8sync.bridge.protocol.peer import Peer
 
-# By link: the number of slots, and their largest size. Host frames are small enough to stay in cache.
-SLOTS: dict[str, tuple[int, int]] = {"tcp": (6, 2 << 20), "shm": (3, 4 << 20), "cuda_ipc": (2, 1 << 30)}
-_ANY_SIZE = 1 << 40  # ctypes keeps a type for each length
+LARGEST_HOST_SLOT = 4 << 20  # host frames are small enough to stay in cache
 
 
-def frame_limit(link: m.Link, window: int) -> int:
-    count, largest = SLOTS[link]
-    return max(TILE_BYTES, min(largest, window // count // 256 * 256))
+class Slots(NamedTuple):
+    number: int
+    size: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.number * self.size
+
+    def within(self, budget: int, stream_bytes: int) -> "Slots":
+        """As many of these as fit `budget` and are of use. Two slots of one tile are allowed whatever the budget."""
+        size = max(TILE_BYTES, min(self.size, budget // self.number // 256 * 256))
+        size = min(size, stream_bytes)
+        frames = -(-stream_bytes // size)
+        return Slots(min(self.number, frames, max(2, budget // size)), size)
 
 
-class Packer:
-    """The sender's end. `window` bounds its memory."""
+class Packer(SendEnd):
+    """The sender's end of a link with slots."""
 
-    def __init__(self, link: m.Link, tiles: Tiles, window: int) -> None:
-        self._link, self._device = link, tiles.device
-        self._size = min(frame_limit(link, window), tiles.stream_bytes)
-        self._count = min(SLOTS[link][0], -(-tiles.stream_bytes // self._size), max(2, window // self._size))
-        self._segment: bytes | None = None  # until the receiver has been told of it
-        self._allocation: cuda_ipc.Allocation | None = None
-        size, on_gpu = self._count * self._size, tiles.device.type == "cuda"
-        if link == "cuda_ipc":
-            self._allocation = cuda_ipc.allocate(size)
-            self._segment = cuda_ipc.export(self._allocation.base)
-        elif link == "shm":
-            self._name, self._host = shm.create(size)
-            self._segment = self._name.encode()
-        else:
-            self._host = torch.empty(size, dtype=torch.uint8, pin_memory=on_gpu)
+    most: ClassVar[Slots]
 
-    @cached_property
-    def _bounce(self) -> torch.Tensor:
-        return torch.empty(self._size, dtype=torch.uint8, device=self._device)
+    def __init__(self, peer: Peer, tiles: Tiles, budget: int) -> None:
+        super().__init__(peer, tiles, budget)
+        self.slots: Slots | None = None
+        self._untold: bytes | None = None  # the name of the slots' memory, until the receiver has it
 
-    def send(self, peer: Peer, route: Route, changes: list[Change], sent: Callable[[int], None]) -> Talk[int]:
-        """Returns the size of the payload."""
-        unconfirmed: deque[type] = deque()
+    @abc.abstractmethod
+    def allocate(self) -> tuple[Slots, bytes | None]:
+        """Make the slots. Also returns the name by which the receiver maps them, if it does."""
+
+    @abc.abstractmethod
+    def pack(self, cargo: Cargo, span: range, offset: int) -> object:
+        """Fill the slot at `offset` with the tiles in `span`. Returns the message's payload, if it has one."""
+
+    async def attach(self, cargo: Cargo | None) -> None:
+        if self.slots is None:
+            self.slots, self._untold = self.allocate()
+        if self._untold is not None and m.ATTACHES in self.peer.features:  # else the first frame names them
+            await self.peer.do(m.Attach(segment=self._untold))
+            self._untold = None
+
+    async def send(self, cargo: Cargo, changes: Sequence[Change], sent: Sent) -> int:
+        assert self.slots is not None
         payload_bytes = 0
-        for index, (span, patch) in enumerate(self._steps(route.tiles, changes)):
-            if len(unconfirmed) == self._count:
-                yield from peer.confirmation(unconfirmed.popleft())
+        for index, (span, patch) in enumerate(_frames(cargo.tiles, changes, self.slots.size)):
+            await self.peer.confirm(but_last=self.slots.number - 1)
             if patch is None:
-                offset = index % self._count * self._size
-                payload = self._pack(route, span, offset)
-                peer.channel.send(m.Frame(span.start, span.stop, offset, self._segment), payload)
-                self._segment = None
+                offset = index % self.slots.number * self.slots.size
+                payload = self.pack(cargo, span, offset)
+                self.peer.post(m.Frame(span.start, span.stop, offset, self._untold), payload)
+                self._untold = None
+                payload_bytes += cargo.tiles.payload(span)
             else:
-                peer.channel.send(m.Patch(span.start, span.stop), patch)
-            unconfirmed.append(m.Frame if patch is None else m.Patch)
-            payload_bytes += route.tiles.payload(span) if patch is None else len(patch)
-            sent(route.tiles.extent(span)[1])
-        while unconfirmed:
-            yield from peer.confirmation(unconfirmed.popleft())
+                self.peer.post(m.Patch(span.start, span.stop), patch)
+                payload_bytes += len(patch)
+            sent(cargo.tiles.extent(span)[1])
         return payload_bytes
 
-    def _steps(self, tiles: Tiles, changes: list[Change]) -> Iterator[Change]:
-        for change in changes:
-            if change.patch is None:
-                yield from (Change(span, None) for span in tiles.frames(self._size, change.span))
-            else:
-                yield change
 
-    def _pack(self, route: Route, span: range, offset: int) -> object:
-        """Fill the slot at `offset`. Returns the message's payload, if it has one."""
-        position, size = route.tiles.extent(span)
-        if self._allocation:
-            kernels.copy(route.table, route.tiles.packed, span, target_base=self._allocation.base + offset - position)
-            kernels.synchronize(self._device)
-        elif self._device.type == "cuda":
-            kernels.copy(route.table, route.tiles.packed, span, target_base=self._bounce.data_ptr() - position)
-            self._host[offset : offset + size].copy_(self._bounce[:size])
-        elif self._link == "tcp" and (address := route.table.start_of_run(span, size)):
-            view = (ctypes.c_ubyte * _ANY_SIZE).from_address(address)
-            view.keepalive = route.keepalive  # type: ignore[attr-defined]  # ZeroMQ may outlast a failed sync
-            return memoryview(view)[:size]
+def _frames(tiles: Tiles, changes: Sequence[Change], slot_size: int) -> Iterator[Change]:
+    """`changes`, with the tiles that go whole cut to fit a slot."""
+    for change in changes:
+        if change.patch is None:
+            yield from (Change(span, None) for span in tiles.frames(slot_size, change.span))
         else:
-            kernels.copy(route.table, route.tiles.packed, span, target_base=self._host.data_ptr() + offset - position)
-        return self._host[offset : offset + size].numpy() if self._link == "tcp" else None
+            yield change
 
-    def close(self) -> None:
-        if self._allocation:
-            cuda_ipc.free(self._allocation)
-            self._allocation = None
-        if self._link == "shm":
-            shm.discard(self._name)
+
+def pack_at(cargo: Cargo, span: range, address: int) -> None:
+    """Pack the tiles in `span` into memory on the cargo's device."""
+    position, _ = cargo.tiles.extent(span)
+    kernels.copy(cargo.table, cargo.tiles.packed, span, target_base=address - position)
+
+
+class HostSlots:
+    """Slots in host memory. Tiles on a GPU are packed there first, and then come over in one piece."""
+
+    def __init__(self, memory: torch.Tensor, slots: Slots, device: torch.device) -> None:
+        self.memory = memory
+        self._on_gpu = torch.empty(slots.size, dtype=torch.uint8, device=device) if device.type == "cuda" else None
+
+    def pack(self, cargo: Cargo, span: range, offset: int) -> torch.Tensor:
+        """Returns the part of the slot that it filled."""
+        _, size = cargo.tiles.extent(span)
+        frame = self.memory[offset : offset + size]
+        if self._on_gpu is None:
+            pack_at(cargo, span, frame.data_ptr())
+        else:
+            pack_at(cargo, span, self._on_gpu.data_ptr())
+            frame.copy_(self._on_gpu[:size])
+        return frame
+
+
+class Unpacker(ReceiveEnd):
+    """The receiver's end of a link whose frames lie in host memory."""
+
+    def __init__(self, tiles: Tiles) -> None:
+        super().__init__(tiles)
+        self._uploader = Uploader.for_this_thread(tiles.device) if tiles.device.type == "cuda" else None
+
+    @abc.abstractmethod
+    def find(self, frame: m.Frame, payload: memoryview | None) -> tuple[int, int]:
+        """The frame's address, and the number of bytes that may be read there."""
+
+    def take(self, message: m.Frame | m.Patch, payload: memoryview | None, target: Target) -> None:
+        span = range(message.start, message.stop)
+        table = target(span)
+        if isinstance(message, m.Patch):
+            delta.apply(payload or memoryview(b""), span, self.tiles, table)
+            return
+        address, available = self.find(message, payload)
+        size = require_room(self.tiles, span, min(available, LARGEST_HOST_SLOT))
+        if self._uploader:
+            address = self._uploader.upload(address, size)
+        unpack_from(self.tiles, span, address, table)
+
+
+def require_room(tiles: Tiles, span: range, available: int) -> int:
+    """The packed size of `span`, if a peer's frame of `available` bytes can hold it."""
+    _, size = tiles.extent(span)
+    if size > available:
+        raise PeerError(f"a frame of {max(available, 0):,} bytes cannot hold its {size:,} bytes of tiles")
+    return size
+
+
+def unpack_from(tiles: Tiles, span: range, address: int, table: Table) -> None:
+    position, _ = tiles.extent(span)
+    kernels.copy(tiles.packed, table, span, source_base=address - position)
 
 
 class Uploader:
     """Brings host frames to the GPU through two pinned buffers, so that one fills while the other is read."""
 
+    _by_thread: ClassVar["weakref.WeakValueDictionary[int, Uploader]"] = weakref.WeakValueDictionary()
+
+    @classmethod
+    def for_this_thread(cls, device: torch.device) -> "Uploader":
+        """A receiver has one thread, and all its senders' frames take turns."""
+        uploader = cls._by_thread.get(threading.get_ident())
+        if uploader is None or uploader._on_gpu.device != device:
+            uploader = cls._by_thread[threading.get_ident()] = cls(device)
+        return uploader
+
     def __init__(self, device: torch.device) -> None:
-        size = max(SLOTS["tcp"][1], SLOTS["shm"][1])
-        self._pinned = [(torch.empty(size, dtype=torch.uint8, pin_memory=True), torch.cuda.Event()) for _ in range(2)]
-        self._bounce = torch.empty(size, dtype=torch.uint8, device=device)
+        self._pinned = [
+            (torch.empty(LARGEST_HOST_SLOT, dtype=torch.uint8, pin_memory=True), torch.cuda.Event()) for _ in range(2)
+        ]
+        self._on_gpu = torch.empty(LARGEST_HOST_SLOT, dtype=torch.uint8, device=device)
 
     def upload(self, address: int, size: int) -> int:
         """The GPU address at which the current stream will find these bytes."""
@@ -120,46 +179,6 @@ class Uploader:
         pinned, read = self._pinned[0]
         read.synchronize()
         ctypes.memmove(pinned.data_ptr(), address, size)
-        self._bounce[:size].copy_(pinned[:size], non_blocking=True)
+        self._on_gpu[:size].copy_(pinned[:size], non_blocking=True)
         read.record()
-        return self._bounce.data_ptr()
-
-
-class Unpacker:
-    """The receiver's end."""
-
-    def __init__(self, link: m.Link, tiles: Tiles, uploader: Callable[[], Uploader]) -> None:
-        self._link, self._tiles, self._uploader = link, tiles, uploader
-        self._shared = cuda_ipc.Allocation(0, 0)
-        self._host: torch.Tensor | None = None
-
-    def unpack(self, frame: m.Frame, payload: memoryview | None, target: Table) -> None:
-        """When this returns, the frame's memory is free for the sender to fill again."""
-        span = range(frame.start, frame.stop)
-        position, size = self._tiles.extent(span)
-        if self._link == "tcp":
-            address, available = np.frombuffer(payload or b"", np.uint8).ctypes.data, len(payload or b"")
-        else:
-            if frame.segment is not None:
-                self._attach(frame.segment)
-            address, available = self._shared.base + frame.offset, self._shared.size - frame.offset
-        if not size <= min(available, SLOTS[self._link][1]):
-            raise PeerError(f"a frame of {max(available, 0):,} bytes cannot hold its {size:,} bytes of tiles")
-        if target.device.type == "cuda" and self._link != "cuda_ipc":
-            address = self._uploader().upload(address, size)
-        kernels.copy(self._tiles.packed, target, span, source_base=address - position)
-        if self._link == "cuda_ipc":
-            kernels.synchronize(target.device)
-
-    def _attach(self, segment: bytes) -> None:
-        self.close()
-        if self._link == "cuda_ipc":
-            self._shared = cuda_ipc.attach(segment)
-        else:
-            self._host = shm.attach(segment.decode(errors="replace"))
-            self._shared = cuda_ipc.Allocation(self._host.data_ptr(), self._host.numel())
-
-    def close(self) -> None:
-        if self._link == "cuda_ipc" and self._shared.size:
-            cuda_ipc.detach(self._shared)
-        self._shared, self._host = cuda_ipc.Allocation(0, 0), None
+        return self._on_gpu.data_ptr()

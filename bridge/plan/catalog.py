@@ -118,6 +118,7 @@ def _portions(regions: list[Region], replicas: int) -> Iterator[tuple[int, Regio
             yield size, region, box
             continue
         step = max(1, box.rows * largest // size // BLOCK) * BLOCK
-        for top in range(box.top - box.top % BLOCK, box.bottom, step):
+        first_block = box.top - (box.top - region.grid[0]) % BLOCK
+        for top in range(first_block, box.bottom, step):
             part = Box(max(top, box.top), box.left, min(top + step, box.bottom), box.right)
             yield part.nbytes(region.spec.format), region, part

@@ -1,6 +1,6 @@
 """The messages between senders and receivers. docs/protocol.md gives their order."""
 
-from typing import Annotated, Literal
+from typing import Annotated
 
 import msgspec
 
@@ -9,7 +9,7 @@ from fp8sync.bridge.formats import FLOATS, Box
 from fp8sync.bridge.plan.catalog import Catalog
 from fp8sync.transport.site import Site
 
-Link = Literal["local", "cuda_ipc", "shm", "nccl", "tcp"]
+Link = str  # a key of `links.KINDS`
 Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 60)]
 Token = Annotated[str, msgspec.Meta(max_length=64)]
 MAX_TIMEOUT = 86400.0
@@ -20,7 +20,10 @@ MIN_STAGING_BYTES, MAX_STAGING_BYTES = 1 << 20, 4 << 30
 ROUNDS_FIRST = "rounds-first"  # the receiver rounds to `Terms.compute_dtype` before it quantizes
 TRANSPOSES = "transposes"  # the sender honours `Piece.transposed`
 CHECKS_CLAIMS = "checks-claims"  # the sender checks `Planned.claims`, and the receiver makes them
-FEATURES = (ROUNDS_FIRST, TRANSPOSES, CHECKS_CLAIMS)
+ATTACHES = "attaches"  # the receiver takes `Attach` and `TakeSeat`
+TRACKS_PAUSES = "tracks-pauses"  # the receiver takes `Pausing`
+KEEPS_FILES = "keeps-files"  # the receiver takes `File`, and keeps those from one update to the next
+FEATURES = (ROUNDS_FIRST, TRANSPOSES, CHECKS_CLAIMS, ATTACHES, TRACKS_PAUSES, KEEPS_FILES)
 
 
 class Message(msgspec.Struct, tag=True):
@@ -43,6 +46,7 @@ class Status(Message):
     version: Count
     whole: bool
     dummy: bool = False  # it holds random weights, and has had no sync
+    step: int | None = None  # the trainer's own label for this version
 
 
 class Hello(Message):
@@ -57,6 +61,7 @@ class Welcome(Message):
     site: Site
     keeps_files: bool
     features: tuple[str, ...] = ()
+    checks_config: bool = False  # its plan holds only for the config that it was shown
 
 
 class Terms(msgspec.Struct, frozen=True):
@@ -120,11 +125,42 @@ class Wanted(Message):
 
 
 class Begin(Message):
-    """`pausing` is stored first, so that a later sender knows that the pause is fp8sync's to lift."""
+    """Starts an update. With `pausing`, it is also a `Pausing`."""
 
     loan: Token
     pausing: bool
     files: dict[str, bytes]
+    sent_files: list[str] = []  # more of this version's files, which came as `File` messages in this session
+
+
+class File(Message):
+    """A part of one of the files beside the weights. The parts come in order."""
+
+    name: str
+    offset: Count
+    content: bytes
+
+
+class Pausing(Message):
+    """Whether the engine's pause is fp8sync's to lift. The receiver remembers that for a later sender."""
+
+    owed: bool
+
+
+class Draining(Message):
+    """Is the engine still at work on its requests?"""
+
+
+class Drained(Message):
+    steps: int | None  # changes with each of the engine's steps, if the sink can tell
+
+
+class Attach(Message):
+    """Map the sender's slots, which `segment` names, or its own memory, as in a `Grant`."""
+
+    segment: bytes | None = None
+    handles: list[bytes] = []
+    table: bytes | None = None
 
 
 class Ready(Message):
@@ -195,6 +231,12 @@ class Seat(msgspec.Struct, frozen=True):
     downstream: Count | None
 
 
+class TakeSeat(Message):
+    """Join the communicator, and try its connections."""
+
+    seat: Seat
+
+
 class Exchange(Message):
     seat: Seat
 
@@ -216,10 +258,11 @@ class Finished(Message):
 
 class Commit(Message):
     version: Count
+    step: int | None = None
 
 
 class Resumed(Message):
-    """Unanswered."""
+    """`Pausing(owed=False)` with no answer."""
 
 
 class Unmap(Message):
@@ -232,6 +275,6 @@ class Goodbye(Message):
 
 Request = (
     Alive | Query | Hello | Offer | Join | Begin | Open | Grant | Frame | Exchange | Seal | Finish | Commit | Resumed
-    | OpenIdle | Basis | Patch | Unmap | Goodbye
+    | OpenIdle | Basis | Patch | Unmap | Goodbye | File | Pausing | Draining | Attach | TakeSeat
 )  # fmt: skip
-Reply = Alive | Done | Status | Welcome | Planned | Wanted | Ready | Opened | Matches | Finished | Failure
+Reply = Alive | Done | Status | Welcome | Planned | Wanted | Ready | Opened | Matches | Drained | Finished | Failure

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from fp8sync.bridge.formats import BLOCK, DTYPES, Grid, Recipe, Region, forward_dtype, fp8_block
-from fp8sync.bridge.interfaces import Pulse
+from fp8sync.bridge.heartbeat import Pulse
 from fp8sync.bridge.layout import Arena, Held, Layout, Memory
 from fp8sync.bridge.plan.planner import Move, Plan, Way
 from fp8sync.bridge.protocol.messages import Piece
@@ -14,7 +14,7 @@ from fp8sync.bridge.protocol.messages import Piece
 _SCRATCH = -1  # appended to the layout's buffers
 
 
-class Landing:
+class Conversions:
     """Exact pieces land in live memory. The rest land in scratch memory as they were sent, until `convert`."""
 
     def __init__(self, layout: Layout, plan: Plan, recipe: Recipe) -> None:

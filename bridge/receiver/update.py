@@ -2,181 +2,214 @@
 
 import functools
 import hashlib
-from collections.abc import Callable
 
 import msgspec
 import numpy as np
 import torch
 
-from fp8sync.bridge import kernels
+from fp8sync.bridge import kernels, links
 from fp8sync.bridge.errors import PeerError, VerificationError, some
 from fp8sync.bridge.formats import Recipe
-from fp8sync.bridge.interfaces import Pulse, Sink
-from fp8sync.bridge.kernels import delta
+from fp8sync.bridge.heartbeat import Pulse
+from fp8sync.bridge.interfaces import Sink
 from fp8sync.bridge.kernels.tiles import Table, Tiles
 from fp8sync.bridge.layout import Layout, Memory
-from fp8sync.bridge.links.cuda_ipc import Puller
-from fp8sync.bridge.links.nccl import Rounds
-from fp8sync.bridge.links.slots import Unpacker, Uploader
+from fp8sync.bridge.links.base import CohortEnd, LinkKind
 from fp8sync.bridge.plan.planner import plan
 from fp8sync.bridge.protocol import messages as m
-from fp8sync.bridge.receiver.conversion import Landing
-from fp8sync.transport import nccl
+from fp8sync.bridge.receiver.conversion import Conversions
+
+_DIGEST_BYTES = 8
 
 
 class Inflow:
     """The route from one sender, and how far the current update has come along it."""
 
-    def __init__(self, pieces: list[m.Piece], tiles: Tiles, link: m.Link, uploader: Callable[[], Uploader]) -> None:
-        self.pieces, self.tiles, self.link = pieces, tiles, link
-        self.puller, self.unpacker = Puller(tiles), Unpacker(link, tiles, uploader)
-        self.target: Table | None = None
-        self.arrived = 0
-        self.seal: m.Seal | None = None
+    def __init__(self, pieces: list[m.Piece], tiles: Tiles, link: LinkKind, pulse: Pulse) -> None:
+        self.pieces = pieces
+        self.tiles = tiles
+        self.link = link
+        self.target: Table | None = None  # where tiles are written; None while none may come
+        self.arrived = 0  # tiles
+        self.sealed: m.Seal | None = None
+        self._pulse = pulse
+        self._end = link.ends[1](tiles) if link.ends else None
 
     @functools.cached_property
     def stage(self) -> tuple[torch.Tensor, Table]:
+        """A second copy of the route, for staged updates."""
         buffer = torch.empty(self.tiles.stream_bytes, dtype=torch.uint8, device=self.tiles.device)
         return buffer, self.tiles.packed_in(buffer)
 
-    def accept(self, start: int, stop: int, *links: m.Link) -> Table:
-        """The table to write the next tiles to. They come once, in order, and over the link agreed."""
-        if self.target is None or self.link not in links:
+    def attach(self, message: m.Attach) -> None:
+        if self._end:
+            self._end.attach(message)
+
+    def unmap(self) -> None:
+        if self._end:
+            self._end.unmap()
+
+    def take(self, message: m.Message, payload: memoryview | None) -> None:
+        if self._end is None or not isinstance(message, self.link.messages):
+            raise PeerError(f"the {self.link.name} link has no {type(message).__name__}")
+        self._end.take(message, payload, self.accept)
+
+    def accept(self, span: range) -> Table:
+        """The table to write the next tiles to. They come once, and in order."""
+        if self.target is None:
             raise PeerError("data came out of turn")
-        if not start == self.arrived < stop <= len(self.tiles):
-            raise PeerError(f"a frame was lost or repeated: tiles {start} to {stop} came after tile {self.arrived}")
-        self.arrived = stop
+        if not span.start == self.arrived < span.stop <= len(self.tiles):
+            raise PeerError(
+                f"a frame was lost or repeated: tiles {span.start} to {span.stop} came after tile {self.arrived}"
+            )
+        self.arrived = span.stop
         return self.target
 
-    def verify(self, table: Table, pulse: Pulse) -> None:
-        if names := self.mismatches(table, pulse):
+    def holds(self, digests: bytes) -> bool:
+        """Whether the target still has the version with these digests, on which a delta can build."""
+        if self.target is None or self.arrived:
+            raise PeerError("data came out of turn")
+        return kernels.digest(self.tiles, self.target, pulse=self._pulse).sums.tobytes() == digests
+
+    def seal(self, seal: m.Seal) -> None:
+        if self.target is None or self.sealed is not None or self.arrived != len(self.tiles):
+            raise PeerError(f"a frame was lost or repeated: sealed after {self.arrived} of {len(self.tiles)} tiles")
+        self.sealed = seal
+        self.verify(self.target)
+
+    def verify(self, table: Table) -> None:
+        if names := self.mismatches(table):
             raise VerificationError(f"what was read back differs from the trainer's {some(names)}")
 
-    def mismatches(self, table: Table, pulse: Pulse) -> list[str]:
+    def mismatches(self, table: Table) -> list[str]:
         """The tensors in `table` whose digests are not the sealed ones."""
-        assert self.seal is not None
-        if self.seal.digests is None:
+        assert self.sealed is not None
+        if self.sealed.digests is None:
             kernels.synchronize(table.device)
             return []
-        if len(self.seal.digests) != 8 * len(self.pieces):
+        if len(self.sealed.digests) != _DIGEST_BYTES * len(self.pieces):
             raise PeerError("the digests do not match the plan")
-        differ = kernels.digest(self.tiles, table, pulse=pulse).sums != np.frombuffer(self.seal.digests, np.uint64)
-        return list(dict.fromkeys(self.pieces[index].name for index in np.flatnonzero(differ)))
+        found = kernels.digest(self.tiles, table, pulse=self._pulse).sums
+        differ = np.flatnonzero(found != np.frombuffer(self.sealed.digests, np.uint64))
+        return list(dict.fromkeys(self.pieces[index].name for index in differ))
+
+    def close(self) -> None:
+        if self._end:
+            self._end.close()
 
 
-class Intake:
-    """Made once per session. An update is `reset`, then `open` and each sender's data and `seal`, then `finish`."""
+class Update:
+    """Made once per session. Each update is `reset`, `open`, each sender's data and seal, `convert` and `let_go`.
 
-    def __init__(self, offer: m.Offer, layout: Layout, sink: Sink, notes: list[str], pulse: Pulse) -> None:
-        moves = plan(offer.catalog, [held.region for held in layout.held], near=offer.near, regrid=offer.terms.regrid)
+    In a staged update, the data and seals come before `open`.
+    """
+
+    def __init__(self, offer: m.Offer, layout: Layout, sink: Sink, pulse: Pulse) -> None:
+        terms = offer.terms
+        moves = plan(offer.catalog, [held.region for held in layout.held], near=offer.near, regrid=terms.regrid)
         moves.require_sound()
-        pulse()
-        self.staged, self._pulse = offer.terms.staged, pulse
-        self.builds_on_last = offer.terms.delta and not self.staged  # a stage keeps the last version by itself
-        recipe = Recipe(offer.terms.power_of_two, offer.terms.compute_dtype)
-        self._landing = landing = Landing(layout, moves, recipe)
-        uploader = functools.cache(lambda: Uploader(layout.device))
+        self._layout = layout
+        self._sink = sink
+        self._pulse = pulse
+        self._staged = terms.staged
+        self.builds_on_last = terms.delta and not terms.staged  # a stage keeps the last version by itself
+        self._conversions = Conversions(layout, moves, Recipe(terms.power_of_two, terms.compute_dtype))
         self.inflows = {
-            sender: Inflow(landing.wanted[sender], Tiles(places, layout.device), offer.links[sender], uploader)
-            for sender, places in sorted(landing.places.items())
+            sender: Inflow(
+                self._conversions.wanted[sender], Tiles(places, layout.device), links.named(offer.links[sender]), pulse
+            )
+            for sender, places in sorted(self._conversions.places.items())
         }
-        self.window = offer.terms.staging_bytes // max(1, len(self.inflows))
-        self._over_nccl = {sender: inflow for sender, inflow in self.inflows.items() if inflow.link == "nccl"}
-        self._rounds: tuple[m.Seat, Rounds] | None = None
-        self._memory: Memory | None = None
+        self.window = terms.staging_bytes // max(1, len(self.inflows))  # each sender's part of the staging memory
         claimed = {held.spec.name for held in layout.held}
-        wants = msgspec.msgpack.encode({sender: inflow.pieces for sender, inflow in self._over_nccl.items()})
-        self._checks_again = sink.in_place  # until one update has shown that the sink leaves verified bytes alone
-        self._may_rewrite = sink.may_rewrite
-        if landing.requantized:
-            notes = [*notes, f"verification stops before the conversion on arrival of {some(landing.requantized, 3)}"]
-        self.summary = m.Planned(
-            {sender: inflow.tiles.stream_bytes for sender, inflow in self.inflows.items()},
-            hashlib.sha256(wants).hexdigest(),
-            landing.converted,
-            [index for index, entry in enumerate(offer.catalog.entries) if entry.spec.name not in claimed],
-            [*layout.notes, *notes],
-            sink.claims(),
-            list(dict.fromkeys([*landing.converted_here, *sink.unverified])),
+        self._unclaimed = [index for index, entry in enumerate(offer.catalog.entries) if entry.spec.name not in claimed]
+        self._in_cohort = {sender: inflow for sender, inflow in self.inflows.items() if inflow.link.cohort}
+        self._cohort: CohortEnd | None = None
+        self._memory: Memory | None = None
+        self._digests_again = sink.in_place  # until one update has shown that the sink leaves verified bytes alone
+
+    def add_cohort(self, timeout: float, watch: Pulse) -> None:
+        """Make the one end that serves all senders whose link is a joint exchange."""
+        legs = {sender: inflow.tiles for sender, inflow in self._in_cohort.items()}
+        for inflow in self._in_cohort.values():
+            assert inflow.link.cohort is not None
+            self._cohort = self._cohort or inflow.link.cohort[1](legs, timeout, watch)
+
+    def summary(self, notes: list[str]) -> m.Planned:
+        """What the trainer needs to know of the plan."""
+        conversions = self._conversions
+        wants = msgspec.msgpack.encode({sender: inflow.pieces for sender, inflow in self._in_cohort.items()})
+        notes = [*self._layout.notes, *notes]
+        if conversions.requantized:
+            notes.append(f"verification stops before the conversion on arrival of {some(conversions.requantized, 3)}")
+        return m.Planned(
+            inflows={sender: inflow.tiles.stream_bytes for sender, inflow in self.inflows.items()},
+            twins=hashlib.sha256(wants).hexdigest(),
+            converted=conversions.converted,
+            unclaimed=self._unclaimed,
+            notes=notes,
+            claims=self._sink.claims(),
+            unverified=list(dict.fromkeys([*conversions.converted_here, *self._sink.unverified])),
         )
 
     @property
     def progress(self) -> tuple[int, int]:
         """The packed bytes that have arrived, and that are to."""
         arrived = sum(int(inflow.tiles.positions[inflow.arrived]) for inflow in self.inflows.values())
-        return arrived, sum(self.summary.inflows.values())
+        return arrived, sum(inflow.tiles.stream_bytes for inflow in self.inflows.values())
 
     def reset(self) -> None:
         for inflow in self.inflows.values():
-            inflow.arrived, inflow.seal, inflow.target = 0, None, inflow.stage[1] if self.staged else None
+            inflow.arrived = 0
+            inflow.sealed = None
+            inflow.target = inflow.stage[1] if self._staged else None
 
-    def locate(self) -> None:
-        """Find the live memory, and write nothing yet."""
-        if self.staged:
+    def require_stage_complete(self) -> None:
+        if self._staged:
             self._require_sealed()
-        self._memory = self._landing.locate()
 
     def open(self) -> None:
         """Aim the routes at live memory or, if they were staged, copy them in."""
-        assert self._memory is not None
+        self._memory = self._conversions.locate()
         for inflow in self.inflows.values():
             live = inflow.tiles.bind(self._memory.addresses)
-            if self.staged:
+            if self._staged:
                 kernels.copy(inflow.stage[1], live)
-                inflow.verify(live, self._pulse)
+                inflow.verify(live)
             else:
                 inflow.target = live
 
-    def take_frame(self, inflow: Inflow, frame: m.Frame, payload: memoryview | None) -> None:
-        inflow.unpacker.unpack(frame, payload, inflow.accept(frame.start, frame.stop, "tcp", "shm", "cuda_ipc"))
+    def take_seat(self, seat: m.Seat) -> None:
+        self._require_cohort().attach(seat)
 
-    def holds(self, inflow: Inflow, basis: m.Basis) -> bool:
-        if inflow.target is None or inflow.arrived:
-            raise PeerError("data came out of turn")
-        return kernels.digest(inflow.tiles, inflow.target, pulse=self._pulse).sums.tobytes() == basis.digests
+    def exchange(self, seat: m.Seat) -> None:
+        targets = [inflow.accept(range(len(inflow.tiles))) for inflow in self._in_cohort.values()]
+        self._require_cohort().take(seat, targets)
 
-    def take_patch(self, inflow: Inflow, patch: m.Patch, payload: memoryview | None) -> None:
-        target = inflow.accept(patch.start, patch.stop, "tcp", "shm")
-        delta.apply(payload or memoryview(b""), range(patch.start, patch.stop), inflow.tiles, target)
+    def _require_cohort(self) -> CohortEnd:
+        if self._cohort is None:
+            raise PeerError("the plan has no joint exchange")
+        return self._cohort
 
-    def take_grant(self, inflow: Inflow, grant: m.Grant) -> None:
-        inflow.puller.pull(grant, inflow.link, inflow.accept(0, len(inflow.tiles), "local", "cuda_ipc"))
-
-    def take_exchange(self, seat: m.Seat, timeout: float, watch: Pulse) -> None:
-        if not seat.senders or seat.senders.keys() != self._over_nccl.keys():
-            raise PeerError("the NCCL exchange does not match the plan")
-        tables = [inflow.accept(0, len(inflow.tiles), "nccl") for inflow in self._over_nccl.values()]
-        if self._rounds is None or self._rounds[0] != seat:
-            self._close_rounds()
-            legs = [(seat.senders[sender], inflow.tiles) for sender, inflow in self._over_nccl.items()]
-            communicator = nccl.Communicator(seat.unique, seat.rank, seat.size, timeout, watch)
-            self._rounds = seat, Rounds(communicator, legs, seat.rounds)
-        self._rounds[1].receive(tables, seat, self._pulse)
-
-    def take_seal(self, inflow: Inflow, seal: m.Seal) -> None:
-        if inflow.target is None or inflow.seal is not None or inflow.arrived != len(inflow.tiles):
-            raise PeerError(f"a frame was lost or repeated: sealed after {inflow.arrived} of {len(inflow.tiles)} tiles")
-        inflow.seal = seal
-        inflow.verify(inflow.target, self._pulse)
-
-    def finish(self) -> dict[str, float]:
+    def convert(self) -> dict[str, float]:
+        """All has arrived: fill what could not land in place. Returns the largest change in each re-gridded tensor."""
         self._require_sealed()
         assert self._memory is not None
-        return self._landing.convert(self._memory, self._pulse)
+        return self._conversions.convert(self._memory, self._pulse)
 
     def find_rewritten(self) -> list[str]:
         """After the sink's `finish`: the tensors that no longer hold the bytes that were verified."""
-        if not (self._checks_again or self._may_rewrite):
+        if not (self._digests_again or self._sink.may_rewrite):
             return []
         assert self._memory is not None
         names = []
         for inflow in self.inflows.values():
-            names += inflow.mismatches(inflow.tiles.bind(self._memory.addresses), self._pulse)
-        self._checks_again = bool(names)
+            names += inflow.mismatches(inflow.tiles.bind(self._memory.addresses))
+        self._digests_again = bool(names)
         return list(dict.fromkeys(names))
 
     def _require_sealed(self) -> None:
-        if missing := [str(sender) for sender, inflow in self.inflows.items() if inflow.seal is None]:
+        if missing := [str(sender) for sender, inflow in self.inflows.items() if inflow.sealed is None]:
             raise PeerError(f"the data of trainer rank {some(missing)} is incomplete")
 
     def let_go(self) -> None:
@@ -185,15 +218,10 @@ class Intake:
         for inflow in self.inflows.values():
             inflow.target = None
 
-    def _close_rounds(self) -> None:
-        if self._rounds:
-            self._rounds[1].close()
-        self._rounds = None
-
     def close(self) -> None:
-        self._close_rounds()
-        kernels.synchronize(self._landing.layout.device)
+        if self._cohort:
+            self._cohort.close()
+        kernels.synchronize(self._layout.device)
         self.let_go()
         for inflow in self.inflows.values():
-            inflow.puller.close()
-            inflow.unpacker.close()
+            inflow.close()

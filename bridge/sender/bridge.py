@@ -1,57 +1,38 @@
 """The bridge: what users call on every trainer rank."""
 
 import contextlib
+import functools
 import logging
+import os
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+import weakref
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, wait
-from dataclasses import dataclass, field
 from types import TracebackType
 from typing import Any, Self
 
 import torch
 
-from fp8sync.bridge.errors import Failure, InputError, RefusedError, SyncError, some
-from fp8sync.bridge.formats import Region
+from fp8sync.bridge import kernels, threads
+from fp8sync.bridge.errors import InputError
 from fp8sync.bridge.interfaces import Engine, Source, recipe_of
-from fp8sync.bridge.layout import Layout
-from fp8sync.bridge.options import Options
-from fp8sync.bridge.protocol.loop import Heartbeat, Switchboard, background
-from fp8sync.bridge.report import EngineReport, Stopwatch, SyncReport
-from fp8sync.bridge.sender.agreement import Team
-from fp8sync.bridge.sender.coordinator import Arrival, Failures, Leader, Outcome, Roster, Start, Tally
-from fp8sync.bridge.sender.rank import Dispatch, Progress
-from fp8sync.transport import site
+from fp8sync.bridge.options import Options, whole_number
+from fp8sync.bridge.report import SyncReport
+from fp8sync.bridge.sender.call import Call, Method, Progress
+from fp8sync.bridge.sender.handles import require_engine
+from fp8sync.bridge.sender.rank import Rank
+from fp8sync.bridge.sender.sync import Sync
+from fp8sync.bridge.sender.worker import Job, Worker
 
 log = logging.getLogger("fp8sync")
-_WATCH_SECONDS = 0.1
-
-
-@dataclass
-class _Sync:
-    """One call's progress. Engines go by key; one with a failure takes no further part."""
-
-    clock: Stopwatch = field(default_factory=Stopwatch)
-    names: dict[int, str] = field(default_factory=dict)
-    files: Mapping[str, bytes] = field(default_factory=dict)
-    failures: Failures = field(default_factory=dict)
-    reports: dict[int, EngineReport] = field(default_factory=dict)
-    bytes_by_rank: list[int] = field(default_factory=list)
-
-    @property
-    def live(self) -> list[int]:
-        return [key for key in self.names if key not in self.failures and key not in self.reports]
-
-    def error(self, keys: Iterable[int]) -> SyncError:
-        failures = [self.failures[key].at(self.names[key]) for key in keys]
-        return Failure(failures[0].kind, "\n".join(failure.message for failure in failures)).error()
+_THREADS_PER_ENGINE = 3  # for a loan, another call on its handle, and a probe
 
 
 class Bridge:
     """Keeps `engines` in step with `source`. Make it, and call it, on every trainer rank.
 
-    Only the first rank's `engines` count. `options` are the fields of `Options`. `progress` is called with the
-    bytes that this rank has sent and will send.
+    An engine that any rank passes is synced; an in-process one belongs to the rank that passed it. `options` are the
+    fields of `Options`. `progress` is called, on another thread, with the bytes that this rank has sent and will send.
     """
 
     def __init__(
@@ -59,91 +40,74 @@ class Bridge:
     ) -> None:
         if not isinstance(source, Source):
             raise InputError(f"{type(source).__name__} is not a source: wrap it in MegatronSource or TensorSource")
-        self.source, self.options, self._progress = source, Options(**options), progress
-        recipe = recipe_of(source)
-        self._pulse = Heartbeat(self._beat, self.options.timeout)
-        self._board = Switchboard(self.options.timeout, self._pulse)
-        self._leader = Leader(self.options, self._board, recipe)
+        self.source = source
+        self.options = Options.of(options)
+        given: list[Any] = [engines] if isinstance(engines, Engine | str) else list(engines)
+        for engine in given:
+            require_engine(engine)
+        self._progress = progress
+        self._pid = os.getpid()
+        self._closed = False
+        self._rank = Rank(source.group, self.options, recipe_of(source))
+        self._worker = Worker(functools.partial(_between_calls, self._rank))
+        self._closing = Job(self._rank.close)
+        self._shut_down = weakref.finalize(self, _shut_down, self._worker, self._closing)  # also if it is dropped
+        self._shut_down.atexit = False
         try:
-            for engine in [engines] if isinstance(engines, Engine | str) else engines:
-                self._leader.add(engine)  # type: ignore[arg-type]
-            self._team = Team(source.group, self.options.network, self.options.timeout)
+            for engine in given:
+                self.add(engine)
         except BaseException:
-            self._board.close()
+            self.close()
             raise
-        self._dispatch = Dispatch(self._team.rank, self.options, self._board, self._pulse, recipe)
-        self._layout: Layout | None = None
-        self._manifest: tuple[list[Region], site.Site] | None = None
-        self._busy, self._closed = threading.Lock(), threading.Event()
-        self._pending: Future[SyncReport] | None = None
-        self._watcher: threading.Thread | None = None
 
     def connect(self) -> None:
         """Plan now, not in the first sync. Changes no weight. Raises if an engine does not fit, or none answers."""
-        sync = _Sync()
-        with self._turn(collective=True), self._step():
-            unjoined = self._connect(sync)
-            assert self._layout is not None
-            joined = [key for key in sync.live if key not in unjoined]
-            self._settle(sync, unjoined | self._dispatch.check_ties(joined, self._layout))
-        misfits = [key for key, why in sync.failures.items() if isinstance(why.error(), InputError | RefusedError)]
-        if misfits or not sync.live:
-            raise sync.error(misfits or sync.failures)
+        self._start(Method.CONNECT).result()
 
-    def sync(self) -> SyncReport:
+    def sync(self, *, step: int | None = None) -> SyncReport:
         """Bring every engine to the trainer's weights, which must not change meanwhile.
 
-        Raises a SyncError on every rank if no engine was updated. If only some failed, `report.failed` names them,
-        and the next sync tries them again.
+        Raises a SyncError on every rank if no engine was updated or, with `require_all`, if any was not. Otherwise
+        `report.failed` names those, and the next sync tries them again. `step` is the trainer's own label.
         """
-        sync = _Sync()
-        with self._turn(collective=True):
-            self._prepare(sync, snapshot=False)
-            return self._deliver(sync)
+        report: SyncReport = self._start(Method.SYNC, step).result()
+        return report
 
-    def start_sync(self) -> Future[SyncReport]:
-        """Take a snapshot and return while it travels, so that training can go on. The next call waits for it."""
-        sync = _Sync()
-        with self._turn(collective=True):
-            self._prepare(sync, snapshot=True)
+    def start_sync(self, *, step: int | None = None) -> Future[SyncReport]:
+        """Take a snapshot and return while it travels, so that training can go on.
 
-            def deliver() -> SyncReport:
-                with self._busy:
-                    if self._layout and self._layout.device.type == "cuda":
-                        torch.cuda.set_device(self._layout.device)
-                        torch.cuda.set_stream(torch.cuda.Stream())
-                    return self._deliver(sync)
-
-            self._pending = background(deliver)
-            self._pending.add_done_callback(_log_failure)
-        return self._pending
+        The next call waits for it, and so does the end of the process.
+        """
+        threads.keep_ready(_THREADS_PER_ENGINE * (len(self._rank.handles.listings) + 1))
+        job = self._start(Method.START_SYNC, step)
+        job.future.add_done_callback(_log_failure)
+        threading.Thread(target=wait, args=([job.future],), daemon=False, name="fp8sync-exit").start()
+        return job.future
 
     def add(self, engine: Engine) -> None:
         """The next sync connects to `engine` and sends it everything."""
-        with self._turn():
-            self._leader.add(engine)
+        self._run(lambda: self._rank.handles.add(engine))
 
     def remove(self, engine: Engine | str) -> None:
         """Stop syncing `engine`, which keeps the version that it has."""
-        with self._turn():
-            if self._team.rank == 0:
-                self._leader.remove(engine if isinstance(engine, str) else engine.name)
+        name = engine if isinstance(engine, str) else engine.name
+        was_here = self._run(lambda: self._rank.remove(name))
+        if not was_here and self._rank.collective.team.size == 1:  # else it may be another rank's
+            raise InputError(f"{name} is not one of this bridge's engines")
 
     def release(self) -> None:
         """Have colocated engines let go of this rank's memory, so that it can be freed at once. Not collective."""
-        with self._turn():
-            self._dispatch.unmap()
+        self._run(functools.partial(_release, self._rank))
 
     def close(self) -> None:
-        if self._closed.is_set():
+        """End the sessions, after a sync that is under way. A signal handler may call it."""
+        if os.getpid() != self._pid:
             return
-        with self._turn():
-            self._closed.set()
-            self._leader.drop(list(self._leader.controls))
-            self._dispatch.drop(list(self._dispatch.connections))
-            self._team.close()
-            self._board.close()
-            self._layout = None
+        self._closed = True
+        self._shut_down.detach()
+        _shut_down(self._worker, self._closing)
+        if not self._worker.is_this_thread:
+            self._worker.wait(self._closing)
 
     def __enter__(self) -> Self:
         try:
@@ -156,160 +120,72 @@ class Bridge:
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
         self.close()
 
-    @contextlib.contextmanager
-    def _turn(self, *, collective: bool = False) -> Iterator[None]:
-        """Rounds count calls, not steps, so ranks stay in step however far each got in a call that failed."""
-        if self._pending:
-            wait([self._pending])
-        with self._busy:
-            if self._closed.is_set():
-                raise InputError("the bridge is closed")
-            if collective:
-                self._team.next_round()
-            yield
+    def _run(self, work: Callable[[], Any]) -> Any:
+        """Have the worker do `work`, after all that it was given before."""
+        if os.getpid() != self._pid:
+            raise InputError("the bridge belongs to the process that made it: make another in a forked child")
+        if self._closed:
+            raise InputError("the bridge is closed")
+        if self._worker.is_this_thread:
+            raise InputError("a bridge cannot be called from one of its own callbacks")
+        job = Job(work)
+        self._worker.submit(job)
+        self._worker.wait(job)
+        return job.result()
 
-    @contextlib.contextmanager
-    def _step(self) -> Iterator[None]:
-        """A part of a call that succeeds or fails on all ranks alike."""
+    def _start(self, method: Method, step: int | None = None) -> Job:
+        """Run a collective call until the trainer may go on. After Ctrl-C, it is over before that is raised."""
+        step = None if step is None else whole_number("step", step)
+        self._run(lambda: None)  # an earlier sync may still be under way
+        call = Call(method, step, self._progress)
+        job = Job(Sync(self._rank, call).run)
+        call.release_trainer = job.release
         try:
-            with self._team.together(), torch.no_grad():
-                yield
-        except BaseException:
-            self._leader.abandon()
-            self._dispatch.release()
+            self._read_source(call)
+            self._worker.submit(job)
+            self._worker.wait(job, until_released=True)
+        except BaseException as interrupt:
+            call.cancelled = True
+            if call.layout is None:  # the other ranks are told, and need not wait for this one
+                call.source_error = interrupt
+                self._worker.submit(job)
+            with contextlib.suppress(InputError):
+                self._run(lambda: None)
             raise
+        if job.is_done and not call.is_snapshot_taken:
+            job.result()
+        return job
 
-    def _connect(self, sync: _Sync, only: list[int] | None = None) -> Failures:
-        """Bring the connections up to date. Returns the failures that only this rank knows of."""
-        with sync.clock.phase("connect"):
-            manifest = None if only else self._read_source()
-            if self._team.rank == 0 and not only:
-                sync.files = self.source.files()
-                self._leader.describe_model(sync.files.get("config.json"))
-            assert self._layout is not None
-            sound = [key for key, connection in self._dispatch.connections.items() if connection.is_sound()]
-            roster = self._team.agree(
-                Arrival(manifest, sound), Arrival, lambda votes: self._leader.connect(votes, only), Roster, self._pulse
-            )
-            self._manifest, sync.names = manifest or self._manifest, roster.names
-            sync.failures |= roster.failures
-            self._announce(roster)
-            controls = self._leader.controls if self._team.rank == 0 else {}
-            with _on(self._layout.device):
-                return self._dispatch.follow(roster, self._layout, lambda key: controls[key].peers if controls else ())
-
-    def _read_source(self) -> tuple[list[Region], site.Site] | None:
-        """This rank's manifest, if the first rank does not have it yet."""
-        layout, known = self.source.layout(), self._layout
-        self._layout = layout
-        if layout is known and self._manifest:
-            return None
-        if layout.device.type == "cuda" and self._watcher is None:
-            self._watcher = threading.Thread(target=self._watch_memory, daemon=True, name="fp8sync-memory")
-            self._watcher.start()
-        manifest = [held.region for held in layout.held], site.here(layout.device)
-        if manifest == self._manifest:
-            return None
-        self._manifest = None
-        return manifest
-
-    def _announce(self, roster: Roster) -> None:
-        for key, wiring in roster.wirings.items() if self._team.rank == 0 else ():
-            left_out = [f"it has no place for {some(list(wiring.left_out))}"] * bool(wiring.left_out)
-            for note in (*wiring.notes, *left_out):
-                log.warning("%s: %s", roster.names[key], note)
-
-    def _prepare(self, sync: _Sync, snapshot: bool) -> None:
-        with self._step():
-            unjoined = self._connect(sync)
-            assert self._layout is not None
-            with sync.clock.phase("prepare"), _on(self._layout.device):
-                joined = [key for key in sync.live if key not in unjoined]
-                unjoined |= self._dispatch.prepare(joined, self._layout, snapshot)
-                self._layout.require_unchanged()  # from here on, the digests show any change
-            self._settle(sync, unjoined)
-
-    def _settle(self, sync: _Sync, failures: Failures) -> None:
-        sync.failures |= self._team.agree(Tally(failures), Tally, self._leader.settle, Failures, self._pulse)
-
-    def _deliver(self, sync: _Sync) -> SyncReport:
-        together = self._dispatch.shares_nccl(sync.live)
-        self._attempt(sync)
-        again = [key for key in together if key in sync.failures]
-        if len(again) > 1:  # one engine's death ends the exchange for all: go on without it, on the same routes
-            sync.failures = {key: failure for key, failure in sync.failures.items() if key not in again}
-            with self._step():
-                self._settle(sync, self._connect(sync, again) | self._dispatch.rejoin(sync.live))
-            self._attempt(sync)
-        self._dispatch.release()
-        if not sync.reports:
-            raise sync.error(sync.failures)
-        reports = sync.reports | {k: EngineReport(sync.names[k], error=why.message) for k, why in sync.failures.items()}
-        engines = tuple(reports[key] for key in sync.names)
-        report = SyncReport(engines, tuple(sync.bytes_by_rank), sync.clock.seconds, sync.clock.phases)
-        if self._team.rank == 0:
-            log.info("%s", report)
-            for name, error in report.failed.items():
-                log.warning("%s was not updated: %s", name, error)
-        return report
-
-    def _attempt(self, sync: _Sync) -> None:
-        team, leader, dispatch, clock = self._team, self._leader, self._dispatch, sync.clock
-        assert self._layout is not None
-        with self._step(), _on(self._layout.device):
-            with clock.phase("pause"):
-                start = team.agree(0, int, lambda _: leader.begin(sync.live, sync.files), Start, self._pulse)
-                sync.failures |= start.failures
-            with clock.phase("copy"):
-                tally = dispatch.copy(sync.live, start.nccl_id, self._progress)
-                if not self.options.verify:
-                    self._layout.require_unchanged()
-            with clock.phase("verify"):
-                tally.failures |= dispatch.seal([key for key in sync.live if key not in tally.failures])
-            with clock.phase("commit"):
-                outcome = team.agree(tally, Tally, lambda votes: leader.commit(votes, sync.live), Outcome, self._pulse)
-            sync.failures |= outcome.failures
-            dispatch.drop(list(sync.failures))
-        self._record(sync, outcome)
-
-    def _record(self, sync: _Sync, outcome: Outcome) -> None:
-        before = sync.bytes_by_rank or [0] * self._team.size
-        sync.bytes_by_rank = [a + b for a, b in zip(before, outcome.bytes_by_rank, strict=True)]
-        assert self._layout is not None
-        for key, committed in outcome.committed.items():
-            wiring = self._dispatch.connections[key].wiring
-            sync.reports[key] = EngineReport(
-                name=sync.names[key],
-                version=committed.version,
-                links=tuple(sorted({link for endpoint in wiring.endpoints for link in endpoint.links.values()})),
-                bytes_received=outcome.received[key],
-                paused_seconds=committed.paused_seconds,
-                converted=wiring.converted | dict.fromkeys(committed.rewritten, "post-processed"),
-                max_errors=committed.max_errors,
-                left_out=wiring.left_out,
-                notes=(*self._layout.notes, *wiring.notes),
-                unverified=(*wiring.unverified, *committed.rewritten),
-                verified=self.options.verify and not (wiring.unverified or committed.rewritten),
-            )
-
-    def _beat(self) -> None:
-        self._team.beat()
-        self._dispatch.beat()
-
-    def _watch_memory(self) -> None:
-        """An engine's mapping pins memory that the trainer has freed. Between syncs, have such mappings dropped."""
-        while not self._closed.wait(_WATCH_SECONDS):
-            if self._busy.acquire(blocking=False):
-                try:
-                    if self._layout and self._layout.device.type == "cuda":
-                        torch.cuda.set_device(self._layout.device)
-                        self._dispatch.unmap(self._layout.device)
-                finally:
-                    self._busy.release()
+    def _read_source(self, call: Call) -> None:
+        """An error is raised later, on all ranks."""
+        try:
+            with call.clock.phase("connect"), torch.no_grad():
+                layout = self.source.layout()
+                call.files = dict(self.source.files()) if self._rank.number == 0 else {}
+            call.stream = kernels.current_stream(layout.device)
+            call.layout = layout
+        except Exception as error:
+            call.source_error = error
 
 
-def _on(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+def _shut_down(worker: Worker, closing: Job) -> None:
+    """Does not wait. A second call does nothing, since the worker has stopped by then."""
+    worker.submit(closing)
+    worker.stop()
+
+
+def _between_calls(rank: Rank) -> None:
+    try:
+        with kernels.working_on(rank.routes.layout.device, None):
+            rank.unmap(only_if_freed=True)
+        rank.collective.team.listen()
+    except Exception:
+        log.exception("could not look after the connections")
+
+
+def _release(rank: Rank) -> None:
+    with kernels.working_on(rank.routes.layout.device, None):
+        rank.release()
 
 
 def _log_failure(future: Future[SyncReport]) -> None:

@@ -2,118 +2,114 @@
 
 from collections.abc import Callable, Sequence
 
-import msgspec
-
+from fp8sync.bridge import links
 from fp8sync.bridge.errors import SyncError
 from fp8sync.bridge.kernels.delta import Change
 from fp8sync.bridge.layout import Layout, Memory
-from fp8sync.bridge.links.cuda_ipc import Exporter, grant_locally
-from fp8sync.bridge.links.slots import Packer
+from fp8sync.bridge.links.base import Cargo, LinkKind, Member, Sent
 from fp8sync.bridge.options import Options
 from fp8sync.bridge.protocol import messages as m
-from fp8sync.bridge.protocol.loop import Peer, Talk
+from fp8sync.bridge.protocol.loop import gather
+from fp8sync.bridge.protocol.peer import Peer
 from fp8sync.bridge.sender.claims import Ties
+from fp8sync.bridge.sender.records import Wiring
 from fp8sync.bridge.sender.route import Route
+from fp8sync.transport import files
 from fp8sync.transport.errors import TransportError
 
 
-class Endpoint(msgspec.Struct, frozen=True):
-    """One receiver. The mappings are by trainer rank, and hold only the ranks that send to it."""
-
-    address: str
-    links: dict[int, m.Link]
-    inflows: dict[int, int]
-    twins: str
-
-
-class Wiring(msgspec.Struct, frozen=True):
-    """What the first rank has agreed with an engine, as told to all ranks."""
-
-    session: str
-    endpoints: list[Endpoint]
-    converted: dict[str, str]
-    left_out: tuple[str, ...]
-    notes: tuple[str, ...]
-    ties: dict[str, str]  # tensors left out as copies of others, with those others
-    unverified: tuple[str, ...]
+def dial(addresses: Sequence[str], options: Options, peers: list[Peer]) -> None:
+    """Open a channel to each address, and append it to `peers`, whose owner closes it also after an error."""
+    files.require_room_for(len(addresses))
+    for address in addresses:
+        peers.append(Peer(address, options.network, options.timeout))
 
 
 class Outlet:
     """This rank's route to one receiver."""
 
-    def __init__(self, peer: Peer, link: m.Link, route: Route, window: int) -> None:
-        self.peer, self.link, self.route, self._window = peer, link, route, window
-        self.exporter = Exporter()
-        self._grant: m.Grant | None = None
-        self._packer: Packer | None = None
+    def __init__(self, peer: Peer, link: LinkKind, route: Route, budget: int) -> None:
+        self.peer = peer
+        self.link = link
+        self.route = route
+        self.end = link.ends[0](peer, route.tiles, budget) if link.ends else None  # None in a cohort
 
-    def prepare(self) -> None:
-        """After the route's own, and before the engine pauses."""
-        self._grant = self.exporter.grant(self.route.table) if self.link == "cuda_ipc" else None
+    def cargo(self, hurry: bool = False) -> Cargo:
+        """The route as it was last prepared."""
+        return Cargo(self.route.tiles, self.route.table, self.route.keepalive, hurry)
 
-    def send(self, share: int, sent: Callable[[int], None]) -> Talk[int]:
-        """Returns the payload's size. `share` is this outlet's part of the rank's staging memory."""
-        tiles = self.route.tiles
-        if self.link == "local":
-            yield from grant_locally(self.peer, self.route)
-        elif self._grant:
-            self.peer.channel.send(self._grant)
-            self.peer.channel.send(m.Seal(self.route.digests))  # so that the read-back follows the copy at once
-            yield from self.peer.confirmation(m.Grant)
-            self.exporter.granted()
-        else:
-            self._packer = self._packer or Packer(self.link, tiles, min(share, self._window))
-            route, changes = self.route, [Change(range(len(tiles)), None)]
-            if (
-                route.basis
-                and self.link != "cuda_ipc"
-                and (yield from self.peer.ask(m.Basis(route.basis), m.Matches)).matches
-            ):
-                changes = route.changes
-            return (yield from self._packer.send(self.peer, route, changes, sent))
-        sent(tiles.stream_bytes)
-        return tiles.nbytes
+    async def send(self, hurry: bool, sent: Sent) -> int:
+        """Send the data, or in a cohort nothing, and the seal right behind. Returns the payload's size.
 
-    def seal(self) -> Talk[None]:
-        if not self._grant:
-            self.peer.channel.send(m.Seal(self.route.digests))
-        yield from self.peer.confirmation(m.Seal)
+        The read-back is still under way; `peer.confirm` waits for it.
+        """
+        payload_bytes = self.route.tiles.nbytes
+        if self.end:
+            payload_bytes = await self.end.send(self.cargo(hurry), await self._changes(), sent)
+        self.peer.post(m.Seal(self.route.digests))
+        await self.peer.confirm(but_last=1)
+        return payload_bytes
 
-    def unmap(self) -> Talk[None]:
-        self.exporter.forget()
-        yield from self.peer.do(m.Unmap())
-
-    def close(self) -> None:
-        if self._packer:
-            self._packer.close()
+    async def _changes(self) -> list[Change]:
+        """The patches from the last version, if the receiver still holds that; else all tiles."""
+        basis = self.route.basis if self.link.takes_patches else None
+        if basis and (await self.peer.ask(m.Basis(basis), m.Matches)).matches:
+            return self.route.changes
+        return [Change(range(len(self.route.tiles)), None)]
 
 
 class Connection:
-    """`peers` are the first rank's open channels; other ranks open their own, to the receivers that they serve."""
+    """The first rank uses its session's `peers`. The others open their own, to the receivers that they serve."""
 
     def __init__(self, wiring: Wiring, rank: int, peers: Sequence[Peer]) -> None:
-        self.wiring, self._rank = wiring, rank
-        self.peers = dict(enumerate(peers))
+        self.wiring = wiring
+        self.peers = dict(enumerate(peers))  # by the receiver's index, as are the outlets
         self.outlets: dict[int, Outlet] = {}
+        self.is_joined = False
+        self._rank = rank
+        self._own_peers: list[Peer] = []
         self._ties: Ties | None = None
 
-    def check_ties(self, layout: Layout, memory: Memory) -> None:
+    @property
+    def cohort_link(self) -> LinkKind | None:
+        """The link, if any trainer rank has one to this engine, on which engines succeed or fail together."""
+        return next((link for link in map(links.named, self.wiring.links) if link.cohort), None)
+
+    async def join(self, options: Options, budget: int, route_for: Callable[[list[m.Piece]], Route]) -> None:
+        """Ask each receiver what it wants from this rank. `budget` bounds the buffers of all outlets together."""
+        served = {index: end for index, end in enumerate(self.wiring.endpoints) if self._rank in end.links}
+        if self._rank:
+            dial([endpoint.address for endpoint in served.values()], options, self._own_peers)
+            self.peers = dict(zip(served, self._own_peers, strict=True))
+        request = m.Join(self.wiring.session, self._rank)
+        answers = await gather(self.peers[index].ask(request, m.Wanted) for index in served)
+        for (index, endpoint), wanted in zip(served.items(), answers, strict=True):
+            peer = self.peers[index]
+            peer.features = endpoint.features
+            link = links.named(endpoint.links[self._rank])
+            share = min(budget // len(served), wanted.window)
+            self.outlets[index] = Outlet(peer, link, route_for(wanted.pieces), share)
+        self.is_joined = True
+
+    def members(self) -> dict[int, Member]:
+        """Its receivers that take part in a cohort, by index."""
+        members = {}
+        for index, endpoint in enumerate(self.wiring.endpoints):
+            inflows = {r: size for r, size in endpoint.inflows.items() if links.named(endpoint.links[r]).cohort}
+            if inflows:
+                tiles = self.outlets[index].route.tiles if self._rank in inflows else None
+                members[index] = Member(inflows, endpoint.twins, self.peers.get(index), tiles)
+        return members
+
+    def check_ties(self, layout: Layout, locate: Callable[[], Memory]) -> None:
+        if not self.wiring.ties:
+            return
         if self._ties is None or self._ties.layout is not layout:
             self._ties = Ties(self.wiring.ties, layout)
-        self._ties.check(memory)
-
-    def join(self, options: Options, route_for: Callable[[list[m.Piece]], Route]) -> Talk[None]:
-        def join_one(index: int, endpoint: Endpoint) -> Talk[None]:
-            if index not in self.peers:
-                self.peers[index] = Peer(endpoint.address, options.network, options.timeout)
-            peer = self.peers[index]
-            wanted = yield from peer.ask(m.Join(self.wiring.session, self._rank), m.Wanted)
-            self.outlets[index] = Outlet(peer, endpoint.links[self._rank], route_for(wanted.pieces), wanted.window)
-
-        yield [join_one(*item) for item in enumerate(self.wiring.endpoints) if self._rank in item[1].links]
+        self._ties.check(locate())
 
     def is_sound(self) -> bool:
-        """Whether the session has outlasted the time since the last sync."""
+        """Whether the session has outlasted the time since the last call."""
         try:
             for peer in self.peers.values():
                 peer.require_quiet()
@@ -122,7 +118,8 @@ class Connection:
         return True
 
     def close(self) -> None:
-        for peer in self.peers.values():
+        for peer in self._own_peers:
             peer.channel.close()
         for outlet in self.outlets.values():
-            outlet.close()
+            if outlet.end:
+                outlet.end.close()

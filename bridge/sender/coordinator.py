@@ -1,168 +1,223 @@
-"""The decisions that the first trainer rank takes for all: one per step of a sync."""
+"""The decisions that the first trainer rank takes for all: one for each step of each engine's update."""
 
-from collections.abc import Callable, Iterable, Mapping
-from typing import TypeVar
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any
 
-import msgspec
-
-from fp8sync.bridge.errors import Failure, InputError
-from fp8sync.bridge.formats import Recipe, Region
-from fp8sync.bridge.interfaces import Engine
+from fp8sync.bridge.errors import Failure, InputError, PeerError
+from fp8sync.bridge.formats import Recipe
+from fp8sync.bridge.heartbeat import Pulse, patiently
 from fp8sync.bridge.options import Options
-from fp8sync.bridge.plan.catalog import build_catalog, without
-from fp8sync.bridge.protocol.loop import Switchboard, Talk
-from fp8sync.bridge.protocol.messages import FEATURES, TrainerInfo
-from fp8sync.bridge.sender.connection import Wiring
-from fp8sync.bridge.sender.session import Committed, Control, Trainer
-from fp8sync.transport import nccl
-from fp8sync.transport.site import Site
+from fp8sync.bridge.protocol.loop import each, gather
+from fp8sync.bridge.sender.agreement import Halted
+from fp8sync.bridge.sender.handles import EngineCalls, Located
+from fp8sync.bridge.sender.offer import Circumstances, Trainer
+from fp8sync.bridge.sender.pausing import Debt
+from fp8sync.bridge.sender.records import Arrival, Listing, Manifest, Roster, Tally, Trouble, Verdict, Wiring
+from fp8sync.bridge.sender.session import Phase, Session
 
-T = TypeVar("T")
-Failures = dict[int, Failure]  # by the engine's key
-_RETRY_SECONDS = 1.0  # the most that an engine known to be dead may hold up the others
-_REGROUP_SECONDS = 5.0  # for the survivors of a NCCL exchange, which have their communicators to abort first
-
-
-class Arrival(msgspec.Struct):
-    """A rank's vote at the start. `manifest` is None if the last one holds."""
-
-    manifest: tuple[list[Region], Site] | None
-    sound: list[int]
+# How long a sync waits for a silent engine to show a sign of life, while others are there to be updated.
+_GRACE_SECONDS = 0.1
+_RESTART_SECONDS = 1.0  # for one whose connection was lost since the last sync
+_REGROUP_SECONDS = 5.0  # for the survivors of a joint exchange, which have their communicators to abort first
+Owners = dict[int, Listing]  # the ranks that call an engine's handles
 
 
-class Roster(msgspec.Struct):
-    """`wirings` are the new ones; connections to engines not in `kept` are closed."""
+@dataclass
+class _Engine:
+    """What the first rank knows of an engine, from one session to the next."""
 
-    names: dict[int, str]
-    kept: list[int]
-    wirings: dict[int, Wiring]
-    failures: Failures
-
-
-class Tally(msgspec.Struct):
-    failures: Failures
-    sent: dict[int, int] = {}  # payload by engine
-    left: int = 0  # the bytes that left this rank
+    owners: Owners
+    session: Session | None = None
+    patience: float | None = None  # set while it is silent
+    debt: Debt = Debt.NONE
+    failed_links: dict[str, str] = field(default_factory=dict)
 
 
-class Start(msgspec.Struct):
-    failures: Failures
-    nccl_id: bytes | None
+class Coordinator:
+    """`request` has a rank start a call on one of its handles."""
 
-
-class Outcome(msgspec.Struct):
-    failures: Failures
-    committed: dict[int, Committed]
-    received: dict[int, int]
-    bytes_by_rank: list[int]
-
-
-class Leader:
-    def __init__(self, options: Options, board: Switchboard, recipe: Recipe) -> None:
-        self.controls: dict[int, Control] = {}
-        self._options, self._board, self._recipe = options, board, recipe
-        self._next_key = 0
-        self._config: bytes | None = None
-        self._manifests: dict[int, tuple[list[Region], Site]] = {}
+    def __init__(
+        self, options: Options, recipe: Recipe, request: Callable[[int, Sequence[Any]], Future], pulse: Pulse
+    ) -> None:
+        self._options = options
+        self._recipe = recipe
+        self._request = request
+        self._pulse = pulse
+        self._engines: dict[str, _Engine] = {}
+        self._first_ranks_names: set[str] = set()
+        self._manifests: dict[int, Manifest] = {}
         self._trainer: Trainer | None = None
-        self._wirings: dict[int, Wiring] = {}
-        self._nccl: tuple[list[str], bytes] | None = None
+        self._files: Mapping[str, bytes] = {}
+        self._connected_now: set[str] = set()  # in this call
+        self._regrouped: set[str] = set()  # in this call
 
-    def add(self, engine: Engine) -> None:
-        if not isinstance(engine, Engine):
-            raise InputError(f"{engine!r} is not an engine: pass VllmServer(url), Remote(address) or the like")
-        if any(control.engine.name == engine.name for control in self.controls.values()):
-            raise InputError(f"{engine.name} is given twice")
-        self.controls[self._next_key] = Control(engine, self._options)
-        self._next_key += 1
+    @property
+    def sessions(self) -> list[Session]:
+        return [engine.session for engine in self._engines.values() if engine.session]
 
-    def remove(self, name: str) -> None:
-        keys = [key for key, control in self.controls.items() if control.engine.name == name]
-        if not keys:
-            raise InputError(f"{name} is not one of this bridge's engines")
-        self.drop(keys)
-        del self.controls[keys[0]]
+    def session_of(self, name: str) -> Session:
+        session = self._engines[name].session
+        assert session is not None
+        return session
 
-    def describe_model(self, config: bytes | None) -> None:
-        """Engines check the model's config when they plan, so they plan again if it has changed."""
-        if config != self._config:
-            self._config = config
-            self._trainer = None
+    def admit(self, arrivals: list[Arrival], files: Mapping[str, bytes]) -> Roster:
+        """Start a call. A session goes on if all ranks find it sound, and nothing that it planned for has changed."""
+        self._files = files
+        self._connected_now.clear()
+        self._regrouped.clear()
+        _require_one_call(arrivals)
+        self._list_engines(arrivals)
+        for rank, arrival in enumerate(arrivals):
+            if arrival.manifest and arrival.manifest != self._manifests.get(rank):
+                self._manifests[rank] = arrival.manifest
+                self._trainer = None
+        if self._trainer is None:
+            manifests = [self._manifests[rank] for rank in range(len(arrivals))]
+            self._trainer = patiently(lambda: Trainer(manifests, self._recipe, self._options), self._pulse)
+        connected = [name for name, engine in self._engines.items() if self._goes_on(engine.session, arrivals)]
+        return Roster(list(self._engines), connected)
 
-    def connect(self, arrivals: list[Arrival], only: Iterable[int] | None = None) -> Roster:
-        """Keep the sessions that all ranks find sound, and start new ones with the other engines."""
-        if not self.controls:
+    def _goes_on(self, session: Session | None, arrivals: list[Arrival]) -> bool:
+        if session is None or any(session.token not in arrival.sessions for arrival in arrivals):
+            return False
+        return not session.checks_config or session.config == self._files.get("config.json")
+
+    def _list_engines(self, arrivals: list[Arrival]) -> None:
+        # Ranks often all pass the same engines, and only the first then adds and removes them.
+        self._first_ranks_names.update(listing.name for listing in arrivals[0].engines if not listing.in_process)
+        listed: dict[str, Owners] = defaultdict(dict)
+        for rank, arrival in enumerate(arrivals):
+            for listing in arrival.engines:
+                is_taken = listing.name in listed or (rank > 0 and listing.name in self._first_ranks_names)
+                if listing.in_process or not is_taken:
+                    listed[listing.name][rank] = listing
+        if not listed:
             raise InputError("the bridge has no engine to sync to")
-        if fresh := {rank: arrival.manifest for rank, arrival in enumerate(arrivals) if arrival.manifest}:
-            self._manifests, self._trainer = self._manifests | fresh, None
-        kept = [key for key in self._wirings if self._trainer and all(key in arrival.sound for arrival in arrivals)]
-        self.drop([key for key in self._wirings if key not in kept])
-        trainer = self._trainer = self._trainer or self._describe_trainer()
-        controls, timeout = list(self.controls.values()), self._options.timeout
+        for name, owners in listed.items():
+            if (parts := max(listing.parts for listing in owners.values())) != len(owners):
+                raise InputError(f"{name} has {parts} ranks, but {len(owners)} were given: pass it on each of them")
+        kept = {name: engine for name, engine in self._engines.items() if engine.owners == listed.get(name)}
+        for name, engine in self._engines.items():
+            if engine.session and name not in kept:
+                engine.session.close()
+        self._engines = {name: kept.get(name) or _Engine(owners) for name, owners in listed.items()}
 
-        def connect(control: Control) -> Talk[Wiring]:
-            patience = _REGROUP_SECONDS if only else _RETRY_SECONDS if control.has_failed and kept else timeout
-            return control.connect(trainer, controls, min(timeout, patience))
+    async def connect(self, name: str) -> Wiring | Failure:
+        """Start a new session with an engine."""
+        engine = self._engines[name]
+        await self._drop(engine, _RESTART_SECONDS)
+        self._connected_now.add(name)
+        calls = EngineCalls(name, list(engine.owners), self._request, self._options.timeout)
+        session = engine.session = Session(calls, self._options, engine.debt)
 
-        failures: Failures = {}
-        wirings = self._each([key for key in only or self.controls if key not in kept], connect, failures)
-        self._wirings |= wirings
-        return Roster({key: control.engine.name for key, control in self.controls.items()}, kept, wirings, failures)
+        def circumstances(located: Located) -> Circumstances:
+            used_gpus = {gpu for other in self.sessions if other is not session for gpu in other.gpus}
+            return Circumstances(located, self._files.get("config.json"), used_gpus, engine.failed_links)
 
-    def _describe_trainer(self) -> Trainer:
-        manifests, sites = zip(*(self._manifests[rank] for rank in sorted(self._manifests)), strict=True)
-        catalog, left_out = without(build_catalog(manifests), self._options.leave_out)
-        if not catalog.entries:
-            raise InputError("the source has no tensors")
-        info = TrainerInfo(self._config, tuple(self._options.accept_config), FEATURES)
-        return Trainer(catalog, msgspec.Raw(msgspec.msgpack.encode(catalog)), sites, self._recipe, info, left_out)
+        assert self._trainer is not None
+        try:
+            wiring = await session.connect(self._trainer, self._patience(engine), circumstances, self._pulse)
+        except Exception as error:
+            failure = Failure.of(error)
+            await self._drop(engine)
+            if not isinstance(failure.error(), PeerError):  # a refusal is an answer too
+                engine.patience = None
+            return failure
+        engine.patience = None
+        return wiring
 
-    def begin(self, keys: list[int], files: Mapping[str, bytes]) -> Start:
-        failures: Failures = {}
-        begun = self._each(keys, lambda control: control.begin(dict(files)), failures)
-        sessions = [self._wirings[key].session for key in begun if _uses_nccl(self._wirings[key])]
-        if sessions and (self._nccl is None or self._nccl[0] != sessions):
-            self._nccl = sessions, nccl.new_id()
-        return Start(failures, self._nccl[1] if sessions and self._nccl else None)
+    def _patience(self, engine: _Engine) -> float | None:
+        """A silent engine gets the whole timeout only where the sync cannot succeed without it."""
+        if engine.patience is None:
+            return None
+        others_answer = any(other.patience is None for other in self._engines.values())
+        if self._options.require_all or not others_answer:
+            return self._options.timeout
+        return min(engine.patience, self._options.timeout)
 
-    def commit(self, tallies: list[Tally], keys: list[int]) -> Outcome:
-        failures = self.settle(tallies)
-        committed = self._each([key for key in keys if key not in failures], Control.commit, failures)
-        received = {key: sum(tally.sent.get(key, 0) for tally in tallies) for key in committed}
-        return Outcome(failures, committed, received, [tally.left for tally in tallies])
+    async def settle(self, tallies: list[Tally]) -> Verdict:
+        """One failure for each engine that any rank had trouble with, and the end of its session."""
+        troubles: dict[str, Trouble] = {}
+        for tally in tallies:
+            for name, trouble in tally.troubles.items():
+                if name not in troubles or (troubles[name].failure.echo and not trouble.failure.echo):
+                    troubles[name] = trouble
+        verdict = Verdict({name: trouble.failure for name, trouble in troubles.items()}, [], [])
+        # A session is spared only if no rank has found fault with the engine.
+        faults = {name for tally in tallies for name, trouble in tally.troubles.items() if not trouble.in_trainer}
+        verdict.dropped = [name for name in troubles if name in faults]
+        verdict.again = [name for name in verdict.dropped if self._tries_again(name, troubles[name])]
+        patience = {name: _REGROUP_SECONDS if troubles[name].in_exchange else _GRACE_SECONDS for name in troubles}
+        await gather(self._drop(self._engines[name], patience[name]) for name in verdict.dropped)
+        return verdict
 
-    def settle(self, tallies: list[Tally]) -> Failures:
-        """One failure for each engine that any rank had trouble with. A cause is preferred to its echoes."""
-        failures: Failures = {}
-        for key, failure in (item for tally in tallies for item in tally.failures.items()):
-            if key not in failures or "session is over" in failures[key].message:
-                failures[key] = failure
-        self._give_up(failures)
-        return failures
+    def _tries_again(self, name: str, trouble: Trouble) -> bool:
+        if trouble.link is None:
+            is_first_time = name not in self._regrouped
+            self._regrouped.add(name)
+            return trouble.in_exchange and is_first_time
+        if name not in self._connected_now:  # the engine may have died or restarted, with no fault in the link
+            return True
+        engine = self._engines[name]
+        if self.session_of(name).forces_link or trouble.link in engine.failed_links:
+            return False
+        engine.failed_links[trouble.link] = trouble.failure.message
+        return True
 
-    def _each(self, keys: list[int], step: Callable[[Control], Talk[T]], failures: Failures) -> dict[int, T]:
-        results = dict(zip(keys, self._board.run([step(self.controls[key]) for key in keys]), strict=True))
-        new = {key: Failure.of(result) for key, result in results.items() if isinstance(result, Exception)}
-        failures |= new
-        for key in keys:
-            self.controls[key].has_failed = False
-        self._give_up(new)
-        return {key: result for key, result in results.items() if not isinstance(result, Exception)}
+    async def begin(self, tallies: list[Tally], names: Collection[str]) -> Verdict:
+        """Take those of `names` out of service for which all ranks are ready."""
+        verdict = await self.settle(tallies)
+        ready = [name for name in names if name not in verdict.failures]
+        _, failures = await each({name: self.session_of(name).begin(self._files) for name in ready})
+        return await self._add_failures(verdict, failures)
 
-    def _give_up(self, failures: Failures) -> None:
-        for key in failures:
-            self.controls[key].has_failed = True
-        self.drop(list(failures))
+    async def commit(self, tallies: list[Tally], names: Collection[str], step: int | None) -> Verdict:
+        """Commit those of `names` that have all ranks' data."""
+        verdict = await self.settle(tallies)
+        complete = [name for name in names if name not in verdict.failures]
+        verdict.committed, failures = await each({name: self.session_of(name).commit(step) for name in complete})
+        verdict.received = {name: sum(tally.sent.get(name, 0) for tally in tallies) for name in verdict.committed}
+        verdict.bytes_by_rank = [tally.left for tally in tallies]
+        return await self._add_failures(verdict, failures)
 
-    def drop(self, keys: list[int]) -> None:
-        self._board.run([self.controls[key].abort() for key in keys])
-        for key in keys:
-            self._wirings.pop(key, None)
+    async def _add_failures(self, verdict: Verdict, failures: dict[str, Failure]) -> Verdict:
+        verdict.failures |= failures
+        verdict.dropped += failures
+        await gather(self._drop(self._engines[name]) for name in failures)
+        return verdict
 
-    def abandon(self) -> None:
-        """The sync as a whole has failed: end the updates that it began."""
-        self.drop([key for key, control in self.controls.items() if control.updating or key not in self._wirings])
+    async def _drop(self, engine: _Engine, patience: float = _GRACE_SECONDS) -> None:
+        """End the engine's session, if it has one. If it does not answer, the next waits only `patience` for it."""
+        session = engine.session
+        if session is None:
+            return
+        answered = await session.abort()
+        engine.session = None
+        engine.debt = session.debt
+        engine.patience = None if answered else patience
+
+    async def abandon(self) -> None:
+        """The call as a whole has failed: end the sessions that it left in the middle of something."""
+        busy = [
+            engine for engine in self._engines.values() if engine.session and engine.session.phase is not Phase.IDLE
+        ]
+        await gather(self._drop(engine, self._options.timeout) for engine in busy)
+
+    async def remove(self, names: Collection[str]) -> None:
+        await gather(self._drop(self._engines.pop(name)) for name in names if name in self._engines)
+
+    async def close(self) -> None:
+        await self.remove(list(self._engines))
 
 
-def _uses_nccl(wiring: Wiring) -> bool:
-    return any("nccl" in endpoint.links.values() for endpoint in wiring.endpoints)
+def _require_one_call(arrivals: list[Arrival]) -> None:
+    """Ranks that are at different steps would give the engine a mixture."""
+    for rank, arrival in enumerate(arrivals):
+        if arrival.failure:
+            raise Halted(arrival.failure)
+        if (arrival.method, arrival.step) != (arrivals[0].method, arrivals[0].step):
+            calls = [f"{each.method}({'' if each.step is None else f'step={each.step}'})" for each in arrivals]
+            raise InputError(f"trainer rank 0 has called {calls[0]}, and trainer rank {rank} {calls[rank]}")

@@ -9,7 +9,7 @@ import torch
 from fp8sync.bridge import kernels
 from fp8sync.bridge.errors import DivergedError, PeerError, some
 from fp8sync.bridge.formats import BLOCK, DTYPES, FLOATS, FP8, Recipe, Region, TensorSpec, forward_dtype
-from fp8sync.bridge.interfaces import Pulse
+from fp8sync.bridge.heartbeat import Pulse
 from fp8sync.bridge.kernels.delta import Base, Change
 from fp8sync.bridge.kernels.quantizer import Quantizer
 from fp8sync.bridge.kernels.tiles import Table, Tiles

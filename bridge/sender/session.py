@@ -1,230 +1,146 @@
-"""The first trainer rank's side of an engine's life: connect, pause, commit on all its ranks, resume."""
+"""The first trainer rank's session with one engine: connect, then begin and commit each version on all its ranks."""
 
 import contextlib
+import enum
 import secrets
 import time
-from collections.abc import Sequence
-from concurrent.futures import Future
-from typing import Any, NamedTuple, cast
+from collections.abc import Callable, Mapping
 
-import msgspec
-
-from fp8sync.bridge import links
-from fp8sync.bridge.errors import PeerError, RefusedError, some
-from fp8sync.bridge.formats import Recipe, forward_dtype
-from fp8sync.bridge.interfaces import Engine
+from fp8sync.bridge.errors import Failure, InputError
+from fp8sync.bridge.heartbeat import Pulse, patiently
 from fp8sync.bridge.options import Options
-from fp8sync.bridge.plan.catalog import Catalog
-from fp8sync.bridge.plan.planner import Way
 from fp8sync.bridge.protocol import messages as m
-from fp8sync.bridge.protocol.loop import Peer, Talk, background
-from fp8sync.bridge.sender import claims
-from fp8sync.bridge.sender.connection import Endpoint, Wiring
-from fp8sync.transport import nccl
-from fp8sync.transport.site import Site
+from fp8sync.bridge.protocol.loop import gather
+from fp8sync.bridge.protocol.peer import Peer
+from fp8sync.bridge.sender.connection import dial
+from fp8sync.bridge.sender.handles import EngineCalls, Located
+from fp8sync.bridge.sender.offer import Circumstances, Offers, Trainer
+from fp8sync.bridge.sender.pausing import Debt, PausePolicy, policy_for
+from fp8sync.bridge.sender.receivers import Receivers
+from fp8sync.bridge.sender.records import Committed, Wiring
 
 _PARTING_SECONDS = 1.0
 
 
-class Trainer(NamedTuple):
-    """All trainer ranks together."""
-
-    catalog: Catalog
-    encoded: msgspec.Raw  # the catalog, encoded once for all receivers
-    sites: Sequence[Site]
-    recipe: Recipe
-    info: m.TrainerInfo
-    left_out: Sequence[str]  # by the bridge's own option
+class Phase(enum.Enum):
+    CONNECTING = enum.auto()
+    IDLE = enum.auto()  # between updates
+    UPDATING = enum.auto()
 
 
-class Committed(msgspec.Struct, frozen=True):
-    version: int
-    paused_seconds: float
-    max_errors: dict[str, float]
-    rewritten: list[str]
+class Session:
+    """After any error, `abort`. The next session heals the engine, however it was left."""
 
+    def __init__(self, engine: EngineCalls, options: Options, debt: Debt) -> None:
+        self.token = secrets.token_hex(16)
+        self.phase = Phase.CONNECTING
+        self.config: bytes | None = None  # the one that the engine planned for
+        self.forces_link = options.link is not None
+        self._engine = engine
+        self._options = options
+        self._receivers = Receivers(engine)
+        self._pausing: PausePolicy = policy_for(options, False)(engine, self._receivers, options, debt)
+        self._ready: list[m.Ready] = []
 
-class Control:
-    """After any error, `abort`. The next `connect` heals the engine, however it was left."""
+    @property
+    def peers(self) -> list[Peer]:
+        return self._receivers.peers
 
-    def __init__(self, engine: Engine, options: Options) -> None:
-        self.engine, self._options = engine, options
-        self.peers: list[Peer] = []
-        self.gpus: set[str] = set()
-        self.updating = False
-        self.has_failed = False
-        self._keeps_files: list[bool] = []
-        self._loan, self._version, self._paused_at = "", 0, 0.0
-        self._running = self._owes_resume = self._whole = False
-        self._lent: Future | None = None
+    @property
+    def debt(self) -> Debt:
+        return self._pausing.debt
 
-    def connect(self, trainer: Trainer, others: "Sequence[Control]", patience: float) -> Talk[Wiring]:
-        """`patience` bounds the wait for a first sign of life."""
-        options, session, loan = self._options, secrets.token_hex(16), secrets.token_hex(8)
-        self.peers, self.gpus = [], set()
-        for address in (yield background(self.engine.locate, options.network, patience)):
-            self.peers.append(Peer(address, options.network, patience))
-        welcomes = yield [peer.ask(m.Hello(session, loan, options.timeout), m.Welcome) for peer in self.peers]
-        self._keeps_files = [welcome.keeps_files for welcome in welcomes]
-        for peer in self.peers:
-            peer.timeout = options.timeout
-        # NCCL allows one rank per GPU.
-        taken = {site.gpu for site in trainer.sites}.union(*(other.gpus for other in others))
-        offers = [self._offer(trainer, welcome.site, welcome.site.gpu not in taken) for welcome in welcomes]
-        self.gpus = {welcome.site.gpu for welcome in welcomes if welcome.site.gpu}
-        self._lend(loan)
-        plans = yield [peer.ask(offer, m.Planned) for peer, offer in zip(self.peers, offers, strict=True)]
-        yield self._lent
-        claims.require_whole_reads(trainer.catalog, plans)
-        if any(m.ROUNDS_FIRST not in welcome.features for welcome in welcomes):
-            _require_no_rounding_on_arrival(trainer, plans)
-        return self._wiring(session, trainer, offers, plans)
+    @property
+    def gpus(self) -> set[str]:
+        return {welcome.site.gpu for welcome in self._receivers.welcomes if welcome.site.gpu}
 
-    def _offer(self, trainer: Trainer, receiver: Site, own_gpu: bool) -> m.Offer:
-        options, engine = self._options, self.engine
-        use_nccl = own_gpu and receiver.gpu is not None and not options.delta and nccl.available()
-        chosen = [
-            links.choose(
-                sender, receiver, forced=engine.link or options.link, networked=engine.networked, nccl=use_nccl
-            )
-            for sender in trainer.sites
-        ]
-        near = [
-            rank
-            for rank, sender in enumerate(trainer.sites)
-            if chosen[rank] in ("local", "cuda_ipc") and sender.gpu == receiver.gpu
-        ]
-        terms = m.Terms(
-            regrid=options.regrid,
-            power_of_two=trainer.recipe.power_of_two,
-            staged=options.staged,
-            delta=options.delta,
-            staging_bytes=options.staging_bytes,
-            compute_dtype=trainer.recipe.compute_dtype,
-        )
-        return m.Offer(cast(Catalog, trainer.encoded), chosen, near, terms, trainer.info)
+    @property
+    def checks_config(self) -> bool:
+        return any(welcome.checks_config for welcome in self._receivers.welcomes)
 
-    def _wiring(self, session: str, trainer: Trainer, offers: list[m.Offer], plans: list[m.Planned]) -> Wiring:
-        endpoints = []
-        for peer, offer, planned in zip(self.peers, offers, plans, strict=True):
-            if max(planned.inflows, default=0) >= len(offer.links):
-                raise PeerError("the receiver's plan names a rank that does not exist")
-            used = {rank: offer.links[rank] for rank in planned.inflows}
-            endpoints.append(Endpoint(peer.channel.address, used, planned.inflows, planned.twins))
-        unclaimed = set.intersection(*(set(planned.unclaimed) for planned in plans))
-        left_out = [entry.spec.name for index, entry in enumerate(trainer.catalog.entries) if index in unclaimed]
-        ties = {copy: original for planned in plans for copy, original in planned.claims.ties.items()}
-        return Wiring(
-            session,
-            endpoints,
-            {name: how for planned in plans for name, how in planned.converted.items()},
-            (*left_out, *trainer.left_out),
-            tuple(dict.fromkeys(note for planned in plans for note in planned.notes)),
-            {name: ties[name] for name in left_out if name in ties},
-            tuple(dict.fromkeys(name for planned in plans for name in planned.unverified)),
-        )
+    async def connect(
+        self, trainer: Trainer, patience: float | None, circumstances: Callable[[Located], Circumstances], pulse: Pulse
+    ) -> Wiring:
+        """With `patience`, the engine is known to be silent, and gets only that long to show a sign of life."""
+        options, receivers = self._options, self._receivers
+        located = await self._locate(patience)
+        self.forces_link |= located.link is not None
+        policy = policy_for(options, located.skips_idle_pause)
+        self._pausing = policy(self._engine, receivers, options, self.debt)
+        dial(located.addresses, options, receivers.peers)
+        await receivers.greet(self.token, options.timeout)
+        now = circumstances(located)
+        self.config = now.config
+        offers = Offers(trainer, receivers.welcomes, options, now)
+        plans = await receivers.plan(offers.messages)
+        wiring = patiently(lambda: offers.wiring(self.token, plans), pulse)
+        self.phase = Phase.IDLE
+        return wiring
 
-    def begin(self, files: dict[str, bytes]) -> Talk[None]:
+    async def _locate(self, patience: float | None) -> Located:
+        found = self._engine.start("locate", self._options.timeout, patience)
+        parts = [Located(*part) for part in await self._engine.result(found, patience or 0)]
+        addresses = [address for part in parts for address in part.addresses]
+        if not addresses or len(set(addresses)) < len(addresses):
+            raise InputError(f"its handle must name each of its receivers once, not {addresses}")
+        return parts[0]._replace(addresses=addresses, skips_idle_pause=all(part.skips_idle_pause for part in parts))
+
+    async def begin(self, files: Mapping[str, bytes]) -> None:
         """After this, the receivers take data."""
-        self.updating, self._owes_resume, staged = True, False, self._options.staged
-        if self.engine.skips_idle_pause and not staged and (yield from self._open_idle(files)):
-            return
-        self._running = yield background(self.engine.is_running, self._options.timeout)
-        yield from self._announce(files, pausing=self._running)
-        if not staged:
-            yield from self._open()
+        self.phase = Phase.UPDATING
+        self._ready = []
+        await self._receivers.send_files(files)
+        self._ready = await self._pausing.begin()
+        if not self._options.staged:
+            await self._pausing.enter(self._ready)
 
-    def _announce(self, files: dict[str, bytes], *, pausing: bool) -> Talk[bool]:
-        """Returns whether the engine seems idle."""
-        self._loan = secrets.token_hex(8)
-        answers = yield [
-            peer.ask(m.Begin(self._loan, pausing, files if keeps else {}), m.Ready)
-            for peer, keeps in zip(self.peers, self._keeps_files, strict=True)
-        ]
-        self._version = max(ready.version for ready in answers) + 1
-        self._whole = all(ready.whole for ready in answers)
-        self._owes_resume = any(ready.owes_resume for ready in answers)
-        return all(ready.idle for ready in answers)
-
-    def _open_idle(self, files: dict[str, bytes]) -> Talk[bool]:
-        """Open with no pause. Returns False, with nothing changed, if the engine turns out to have work."""
-        if not (yield from self._announce(files, pausing=False)):
-            return False
-        self._paused_at = time.perf_counter()
-        self._lend(self._loan)
-        self._whole = False
-        opened = {answer.opened for answer in (yield [peer.ask(m.OpenIdle(), m.Opened) for peer in self.peers])}
-        if len(opened) > 1:
-            raise PeerError("the engine's ranks disagree on whether it is idle")
-        if opened == {False}:
-            yield self._lent
-        return opened.pop()
-
-    def _open(self) -> Talk[None]:
-        self._paused_at = time.perf_counter()
-        yield background(self.engine.pause, self._running, self._options.in_flight, self._options.timeout)
-        self._lend(self._loan)
-        self._whole = False
-        yield [peer.do(m.Open()) for peer in self.peers]
-
-    def _lend(self, loan: str) -> None:
-        self._lent = background(self.engine.lend, loan)
-        for peer in self.peers:
-            peer.guard = self._lent
-
-    def commit(self) -> Talk[Committed]:
+    async def commit(self, step: int | None) -> Committed:
         """Every route is sealed. No rank commits before all have finished."""
         if self._options.staged:
-            yield from self._open()
-        finished = yield [peer.ask(m.Finish(), m.Finished) for peer in self.peers]
-        yield [peer.do(m.Commit(self._version)) for peer in self.peers]
-        yield self._lent
-        yield from self._resume()
-        self.updating = False
+            await self._pausing.enter(self._ready)
+        version = max(ready.version for ready in self._ready) + 1
+        finished = await gather(peer.ask(m.Finish(), m.Finished) for peer in self.peers)
+        await self._receivers.all_do(m.Commit(version, step))
+        resume_failure = await self._return_to_service()
+        seconds = time.perf_counter() - self._pausing.entered_at
+        with contextlib.suppress(Exception):  # the next update tries again, and says what is wrong
+            await self._pausing.update_record()
+        self.phase = Phase.IDLE
         errors: dict[str, float] = {}
-        for name, error in (item for answer in finished for item in answer.errors.items()):
-            errors[name] = max(error, errors.get(name, 0.0))
+        for answer in finished:
+            for name, error in answer.errors.items():
+                errors[name] = max(error, errors.get(name, 0.0))
         rewritten = list(dict.fromkeys(name for answer in finished for name in answer.rewritten))
-        return Committed(self._version, time.perf_counter() - self._paused_at, errors, rewritten)
+        return Committed(version, seconds, errors, rewritten, resume_failure)
 
-    def _resume(self) -> Talk[None]:
-        if self._owes_resume:
-            yield background(self.engine.resume, self._options.timeout)
-            self._owes_resume = False
-            for peer in self.peers:
-                peer.tell(m.Resumed())
-
-    def abort(self) -> Talk[None]:
-        """End the session. The engine is resumed only if all its ranks are known to be whole."""
+    async def _return_to_service(self) -> Failure | None:
+        """The version is committed, whatever happens here. Returns why the engine is still paused, if it is."""
+        with contextlib.suppress(Exception):
+            await self._receivers.threads_returned()
         try:
-            answers = yield [_goodbye(peer, min(_PARTING_SECONDS, self._options.timeout)) for peer in self.peers]
-            if self.updating and (self._whole or all(answer and answer.whole for answer in answers)):
-                yield from self._resume()
-            if self._lent and all(answers):  # an in-process engine takes no other call before this one has returned
-                yield self._lent
+            await self._pausing.leave(self._options.timeout)
+        except Exception as error:
+            return Failure.of(error)
+        return None
+
+    async def abort(self) -> bool:
+        """End the session, and resume the engine if it is known to be whole. Returns whether it answered."""
+        patience = min(_PARTING_SECONDS, self._options.timeout)
+        try:
+            statuses = await self._receivers.say_goodbye(patience)
+            answered = bool(statuses) and all(statuses)
+            if answered:
+                await self._engine.settle(self._options.timeout)
+            untouched = bool(self._ready) and all(ready.whole for ready in self._ready) and not self._receivers.marked
+            whole = untouched or all(status and status.whole for status in statuses)
+            if self.phase is Phase.UPDATING and whole:
+                with contextlib.suppress(Exception):  # the receivers' record makes the next sync resume it
+                    await self._pausing.leave(self._options.timeout if answered else patience)
+                    if answered and self._receivers.have(m.TRACKS_PAUSES):  # older ones listen only in a session
+                        await self._pausing.update_record()
+            return answered
         finally:
-            self.updating = False
-            for peer in self.peers:
-                peer.channel.close()
-            self.peers, self.gpus = [], set()
+            self.close()
 
-
-def _require_no_rounding_on_arrival(trainer: Trainer, plans: list[m.Planned]) -> None:
-    """An older receiver quantizes FP32 masters as they are, not as the forward pass sees them."""
-    on_arrival = {
-        name for plan in plans for name, way in plan.converted.items() if way == Way.QUANTIZE_ON_ARRIVAL.value
-    }
-    stored = {e.spec.name: e.spec.format.dtype for e in trainer.catalog.entries if e.spec.name in on_arrival}
-    if names := [name for name, dtype in stored.items() if forward_dtype(dtype, trainer.recipe.compute_dtype) != dtype]:
-        raise RefusedError(f"its fp8sync is too old to round {some(names, 3)} before it quantizes them: upgrade it")
-
-
-def _goodbye(peer: Peer, patience: float) -> Talk[m.Status | None]:
-    peer.timeout, peer.guard, deadline = patience, None, time.monotonic() + patience
-    with contextlib.suppress(Exception):
-        peer.channel.send(m.Goodbye())
-        while time.monotonic() < deadline:
-            reply: Any = yield peer
-            if isinstance(reply, m.Status):
-                return reply
-    return None
+    def close(self) -> None:
+        self._receivers.close()

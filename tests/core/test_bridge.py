@@ -25,8 +25,8 @@ from fp8sync.bridge import (
     SyncTimeout,
     status_of,
 )
-from fp8sync.bridge.links.slots import Packer, Unpacker
-from fp8sync.bridge.sender.agreement import Team
+from fp8sync.bridge.links import tcp
+from fp8sync.bridge.links.slots import Unpacker
 from fp8sync.transport import channel
 from tests import oracle
 from tests.commands import free_address
@@ -80,15 +80,15 @@ def test_a_tensor_larger_than_the_staging_memory_is_split(collector, link):
     tensors, staging = {"embedding": torch.randn(4096, 1024)}, 4 << 20
     with Bridge(TensorSource(tensors), [collector.engine], link=link, staging_bytes=staging) as bridge:
         bridge.sync()
-        (outlet,) = bridge._dispatch.outlets()
-        assert outlet._packer._host.nbytes <= staging
+        (outlet,) = bridge._rank.outlets()
+        assert outlet.end._host.memory.nbytes <= staging
     oracle.assert_same(collector.latest, tensors)
 
 
 @pytest.mark.parametrize("link", ["shm", "tcp"])
 def test_a_slow_rank_still_reads_what_was_meant_for_it(link):
     """F1."""
-    tensors, unpack = {"w": torch.randn(2048, 1024)}, Unpacker.unpack
+    tensors, unpack = {"w": torch.randn(2048, 1024)}, Unpacker.take
     copies = [{"w": torch.zeros(2048, 1024)} for _ in range(2)]
     with Receiver(ShardSink(shards_of(copies[0]))) as quick, Receiver(ShardSink(shards_of(copies[1]))) as slow:
 
@@ -98,7 +98,7 @@ def test_a_slow_rank_still_reads_what_was_meant_for_it(link):
 
         options = {"link": link, "staging_bytes": 1 << 20, "verify": False}
         with (
-            mock.patch.object(Unpacker, "unpack", dawdle),
+            mock.patch.object(Unpacker, "take", dawdle),
             Bridge(TensorSource(tensors), [Remote(quick.address, slow.address)], **options) as bridge,
         ):
             bridge.sync()
@@ -107,7 +107,7 @@ def test_a_slow_rank_still_reads_what_was_meant_for_it(link):
 
 def test_a_transfer_may_outlast_the_timeout_while_it_makes_progress(collector):
     """Meanwhile the other rank, which has little to send, and the second engine wait."""
-    pack = Packer._pack
+    pack = tcp._Sender.pack
 
     def slowly(*arguments):
         time.sleep(0.05)
@@ -119,7 +119,7 @@ def test_a_transfer_may_outlast_the_timeout_while_it_makes_progress(collector):
         with Bridge(TensorSource(tensors, group=group), engines, timeout=0.8, staging_bytes=1 << 20) as bridge:
             return bridge.sync()
 
-    with mock.patch.object(Packer, "_pack", slowly), Collector() as idle:
+    with mock.patch.object(tcp._Sender, "pack", slowly), Collector() as idle:
         reports = on_ranks(2, work)
     assert all(report.seconds > 2 and not report.failed for report in reports)
 
@@ -190,25 +190,29 @@ def test_a_rank_that_never_syncs_is_named_and_the_next_round_works(collector):
     assert on_ranks(3, work) == [1, 1, 1]
 
 
-@pytest.mark.parametrize("verdict", range(1, 5))
+@pytest.mark.parametrize("verdict", range(3))
 def test_ranks_are_in_step_again_after_one_missed_a_verdict(collector, verdict):
-    hear, heard = Team._hear, itertools.count(1)
+    send, verdicts, lost = channel.Listener.send, itertools.count(), []
 
-    def deaf(team, dialer):
-        body = hear(team, dialer)
-        if team._round == 2 and next(heard) == verdict:
-            raise PeerError("damaged")
-        return body
+    def lossy(listener, peer, message):
+        if type(message).__name__ == "_Verdict" and message.call == 3 and next(verdicts) == verdict:
+            lost.append(message)
+        else:
+            send(listener, peer, message)
 
     def work(group):
-        with Bridge(TensorSource(oracle.small_model(0), group=group), [collector.engine], timeout=1) as bridge:
+        tensors = oracle.small_model(0)
+        with Bridge(TensorSource(tensors, group=group), [collector.engine], timeout=1) as bridge:
             with contextlib.suppress(PeerError):
                 bridge.sync()
             group.barrier().wait()
+            become(tensors, 1)
             return bridge.sync().exact
 
-    with mock.patch.object(Team, "_hear", deaf):
+    with mock.patch.object(channel.Listener, "send", lossy):
         assert on_ranks(2, work) == [True, True]
+    assert len(lost) == 1
+    oracle.assert_same(collector.latest, oracle.small_model(1))
 
 
 def test_engines_die_restart_join_and_leave(collector):
@@ -235,7 +239,7 @@ def test_engines_die_restart_join_and_leave(collector):
 
 def test_a_newer_sender_takes_over_and_the_late_frames_of_the_old_one_are_ignored():
     """F3."""
-    served, pack, frames = oracle.small_model(9), Packer._pack, []
+    served, pack, frames = oracle.small_model(9), tcp._Sender.pack, []
 
     def overtaken(*arguments):
         frames.append(None)
@@ -244,7 +248,7 @@ def test_a_newer_sender_takes_over_and_the_late_frames_of_the_old_one_are_ignore
                 assert newer.sync().version == 1
         return pack(*arguments)
 
-    with Receiver(ShardSink(shards_of(served))) as receiver, mock.patch.object(Packer, "_pack", overtaken):
+    with Receiver(ShardSink(shards_of(served))) as receiver, mock.patch.object(tcp._Sender, "pack", overtaken):
         engine = Remote(receiver.address)
         with Bridge(TensorSource(oracle.small_model(5)), [engine], link="tcp", staging_bytes=1 << 20) as older:
             with pytest.raises(PeerError, match="taken over"):
@@ -254,8 +258,8 @@ def test_a_newer_sender_takes_over_and_the_late_frames_of_the_old_one_are_ignore
 
 
 def test_training_goes_on_while_a_snapshot_travels(collector):
-    tensors, go, pack = oracle.small_model(0), threading.Event(), Packer._pack
-    with mock.patch.object(Packer, "_pack", lambda *arguments: go.wait(10) and pack(*arguments)):
+    tensors, go, pack = oracle.small_model(0), threading.Event(), tcp._Sender.pack
+    with mock.patch.object(tcp._Sender, "pack", lambda *arguments: go.wait(10) and pack(*arguments)):
         with Bridge(TensorSource(tensors), [collector.engine], link="tcp") as bridge:
             future = bridge.start_sync()
             become(tensors, 1)
@@ -321,11 +325,11 @@ def test_two_receivers_never_share_an_address(tmp_path):
 
 
 def test_another_protocol_version_is_told_so(collector):
-    frames, ours = channel._frames, threading.current_thread()
+    frames, theirs = channel._frames, collector.receiver._thread
 
     def newer(*arguments):
         first, *rest = frames(*arguments)
-        return [first.replace(b"/1", b"/2") if threading.current_thread() is ours else first, *rest]
+        return [first.replace(b"/1", b"/2") if threading.current_thread() is not theirs else first, *rest]
 
     with mock.patch.object(channel, "_frames", newer), pytest.raises(PeerError, match="install the same fp8sync"):
         Bridge(TensorSource(oracle.small_model(0)), [collector.engine]).sync()

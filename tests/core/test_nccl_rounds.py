@@ -67,7 +67,6 @@ def a_gpu_and_a_machine_each(monkeypatch):
 
     monkeypatch.setattr(site, "here", elsewhere)
     monkeypatch.setattr(nccl, "Communicator", Communicator)
-    monkeypatch.setattr(nccl, "available", lambda: True)
     monkeypatch.setattr(nccl, "new_id", lambda: secrets.token_bytes(128))
 
 
@@ -85,7 +84,7 @@ def test_links_mix_and_a_failing_relay_does_not_stop_the_engines_behind_it(metho
         engines = [first.engine, second.engine, third.engine, Remote(apart.address, link="tcp")]
         with Bridge(TensorSource(tensors), engines, timeout=5) as bridge:
             assert [engine.links for engine in bridge.sync().engines] == [("nccl",)] * 3 + [("tcp",)]
-            second.receiver._session.intake.take_exchange = lambda *_: second.receiver._stop.set() or 1 / 0
+            second.receiver._session._update.exchange = lambda *_: second.receiver._stop.set() or 1 / 0
             become(tensors, 1)
             report = bridge.sync() if method == "sync" else bridge.start_sync().result()
     assert list(report.failed) == [second.address]

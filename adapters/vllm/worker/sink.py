@@ -30,6 +30,8 @@ from fp8sync.bridge.protocol import messages as m
 class VllmSink(Sink):
     """Make it right after the model is loaded: before any sleep, and before CUDA graphs are captured."""
 
+    checks_config = True
+
     def __init__(self, model: Any, vllm_config: Any, device: torch.device, runner: Any) -> None:
         self.device = torch.empty(0, device=device).device
         self.always_reload = False

@@ -1,0 +1,50 @@
+"""The TCP link: each frame travels as the payload of its message."""
+
+import ctypes
+
+import numpy as np
+import torch
+
+from fp8sync.bridge.links.base import Cargo, LinkKind, Pair
+from fp8sync.bridge.links.slots import HostSlots, Packer, Slots, Unpacker
+from fp8sync.bridge.protocol import messages as m
+
+_ANY_SIZE = 1 << 40  # ctypes keeps a type for each length, so one length serves all
+
+
+class _Sender(Packer):
+    most = Slots(6, 2 << 20)
+
+    def allocate(self) -> tuple[Slots, None]:
+        device = self.tiles.device
+        slots = self.most.within(self.budget, self.tiles.stream_bytes)
+        memory = torch.empty(slots.nbytes, dtype=torch.uint8, pin_memory=device.type == "cuda")
+        self._host = HostSlots(memory, slots, device)
+        return slots, None
+
+    def pack(self, cargo: Cargo, span: range, offset: int) -> object:
+        _, size = cargo.tiles.extent(span)
+        if cargo.table.device.type == "cpu" and (address := cargo.table.start_of_run(span, size)):
+            in_place = (ctypes.c_ubyte * _ANY_SIZE).from_address(address)
+            in_place.keepalive = cargo.keepalive  # type: ignore[attr-defined]  # ZeroMQ may outlast a failed sync
+            return memoryview(in_place)[:size]
+        return self._host.pack(cargo, span, offset).numpy()
+
+
+class _Receiver(Unpacker):
+    def find(self, frame: m.Frame, payload: memoryview | None) -> tuple[int, int]:
+        data = np.frombuffer(payload or b"", np.uint8)
+        return data.ctypes.data, len(data)
+
+
+class Tcp(LinkKind):
+    name = "tcp"
+    messages = (m.Frame, m.Patch)
+    takes_patches = True
+    ends = _Sender, _Receiver
+
+    def usable(self, pair: Pair) -> bool:
+        return True
+
+    def preference(self, pair: Pair) -> int:
+        return 50

@@ -1,0 +1,111 @@
+"""A sender's channel to one receiver: requests, their answers, and the deadline on each."""
+
+import contextlib
+import time
+from collections import deque
+from collections.abc import Collection
+from concurrent.futures import Future
+from typing import TypeVar
+
+from fp8sync.bridge.errors import Failure, PeerError
+from fp8sync.bridge.protocol import messages as m
+from fp8sync.bridge.protocol.loop import TICK, Wait, next_turn
+from fp8sync.transport.address import Network
+from fp8sync.transport.channel import Dialer
+from fp8sync.transport.errors import TransportError
+
+T = TypeVar("T")
+_HURRY_SECONDS = 0.05
+
+
+class Peer:
+    """The receiver answers in order. A wait ends after `timeout` seconds in which it has said nothing."""
+
+    def __init__(self, address: str, network: Network, timeout: float, features: Collection[str] = ()) -> None:
+        self.channel = Dialer(address, m.Reply, network)
+        self.timeout = timeout
+        self.features = features  # those of the receiver's build
+        self.guard: Future | None = None  # if this call fails, there is no point in waiting on
+        self._unconfirmed: deque[str] = deque()
+        self._hurry_until = 0.0
+
+    def hurry(self) -> None:
+        """For a moment, poll for answers instead of sleeping, which saves some 0.2 ms on each but takes a core."""
+        self._hurry_until = time.monotonic() + _HURRY_SECONDS
+
+    def post(self, request: m.Message, payload: object = None) -> None:
+        """Send a request that the receiver will confirm, and go on."""
+        self.channel.send(request, payload)
+        self._unconfirmed.append(type(request).__name__)
+
+    async def confirm(self, but_last: int = 0) -> None:
+        """Wait for the confirmations of what was posted."""
+        while len(self._unconfirmed) > but_last:
+            self._take_confirmation(await self.receive())
+
+    async def do(self, request: m.Message) -> None:
+        """Send a request, and wait until it is confirmed."""
+        self.post(request)
+        await self.confirm()
+
+    async def ask(self, request: m.Message, kind: type[T]) -> T:
+        """Send a request, and return its answer."""
+        self.channel.send(request)
+        await self.confirm()
+        return self._as(kind, await self.receive())
+
+    def tell(self, message: m.Message) -> None:
+        """Send a message that has no answer, and whose loss is noticed elsewhere."""
+        with contextlib.suppress(TransportError):
+            self.channel.send(message)
+
+    async def receive(self) -> object:
+        """The next message other than a heartbeat."""
+        heard = time.monotonic()
+        while True:
+            seconds = 0 if time.monotonic() < self._hurry_until else TICK
+            news = await next_turn(Wait([self.channel], [self.guard] if self.guard else (), seconds))
+            is_late = time.monotonic() - heard > self.timeout
+            # If late, look once more: another coroutine may have taken long since this turn's poll.
+            while (is_late or self.channel in news) and (message := self.channel.take()) is not None:
+                if not isinstance(message, m.Alive):
+                    return message
+                heard, is_late = time.monotonic(), False
+            if self.guard and self.guard.done():
+                self.guard.result()
+            if is_late:
+                raise self.channel.silence(self.timeout)
+
+    def require_quiet(self) -> None:
+        """Take the confirmations that have come. Raises if the receiver is gone, or has said anything else."""
+        while (message := self.channel.take()) is not None:
+            if not isinstance(message, m.Alive):
+                self._take_confirmation(message)
+
+    def forget_requests(self) -> None:
+        """The session is over, and its requests will not be confirmed."""
+        self._unconfirmed.clear()
+        self.guard = None
+
+    def _take_confirmation(self, message: object) -> None:
+        done = self._as(m.Done, message)
+        expected = self._unconfirmed.popleft() if self._unconfirmed else "nothing"
+        if done.request != expected:
+            raise PeerError(f"{self.channel.address} confirmed {done.request} instead of {expected}")
+
+    def _as(self, kind: type[T], message: object) -> T:
+        if isinstance(message, Failure):
+            raise message.error()
+        if not isinstance(message, kind):
+            raise PeerError(f"{self.channel.address} answered {type(message).__name__} instead of {kind.__name__}")
+        return message
+
+
+def query(address: str, network: Network, timeout: float) -> m.Status:
+    """Ask a receiver for its status, on a connection of its own. This blocks, and disturbs no session."""
+    with contextlib.closing(Dialer(address, m.Status | Failure, network)) as channel:
+        channel.send(m.Query())
+        reply: m.Status | Failure = channel.receive(timeout)
+    if isinstance(reply, Failure):
+        raise reply.error()
+    return reply

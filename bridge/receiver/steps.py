@@ -1,0 +1,241 @@
+"""A receiver's session: which message may come from whom and when, and what it then does."""
+
+import enum
+import logging
+import time
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from fp8sync.bridge import kernels
+from fp8sync.bridge.errors import PeerError, SyncTimeout
+from fp8sync.bridge.heartbeat import Pulse, patiently
+from fp8sync.bridge.interfaces import Sink
+from fp8sync.bridge.protocol import messages as m
+from fp8sync.bridge.receiver.engine_thread import Loan
+from fp8sync.bridge.receiver.files import Files
+from fp8sync.bridge.receiver.update import Inflow, Update
+from fp8sync.transport.channel import Envelope
+
+log = logging.getLogger("fp8sync")
+_TICK = 0.05
+
+
+class Step(enum.Enum):
+    GREETED = enum.auto()  # it waits for the offer
+    IDLE = enum.auto()  # between updates
+    BEGUN = enum.auto()  # the old version still serves; a staged update's data arrives
+    OPEN = enum.auto()  # the sink is being written
+    FINISHED = enum.auto()  # only the commit is left
+
+    @property
+    def is_writing(self) -> bool:
+        return self in (Step.OPEN, Step.FINISHED)
+
+
+@dataclass
+class RankState:
+    """What outlasts a session."""
+
+    sink: Sink
+    borrows: bool
+    progress: Callable[[int, int], None] | None
+    loan: Loan = field(default_factory=Loan)
+    whole: bool = True
+    owes_resume: bool = False  # the engine's pause is fp8sync's to lift
+    trainer_step: int | None = None
+    commits: int = 0
+
+    @property
+    def status(self) -> m.Status:
+        dummy = self.sink.starts_on_dummy_weights and not self.sink.version
+        return m.Status(self.sink.version, self.whole, dummy, self.trainer_step)
+
+
+class Session:
+    """One trainer's use of this rank. `stand_by` is called during waits, and raises if the trainer has gone."""
+
+    def __init__(self, state: RankState, hello: m.Hello, leader: bytes, pulse: Pulse, stand_by: Pulse) -> None:
+        self.token = hello.session
+        self.timeout = hello.timeout
+        self.ranks = {leader: 0}  # the trainer's ranks, by ZeroMQ peer
+        self.step = Step.GREETED
+        self.pulse = pulse
+        self.heard = time.monotonic()
+        self._state = state
+        self._sink = state.sink
+        self._leader = leader
+        self._stand_by = stand_by
+        self._files = Files()
+        self._planned: Update | None = None
+        state.loan.expect(hello.loan)
+
+    def handle(self, envelope: Envelope) -> m.Message:
+        """Act on a message, if its rule allows it now. Returns the reply."""
+        name = type(envelope.message).__name__
+        rule = RULES.get(type(envelope.message))
+        from_leader = envelope.peer == self._leader
+        if rule is None or self.step not in rule.during or (rule.sender is Sender.FIRST_RANK and not from_leader):
+            raise PeerError(f"{name} came out of turn")
+        return rule.handler(self, envelope) or m.Done(name)
+
+    def close(self) -> None:
+        cleanups = [self._planned.close] if self._planned else []
+        if self.step.is_writing:
+            cleanups.append(self._sink.abort)
+        for cleanup in cleanups:
+            try:
+                cleanup()
+            except Exception:
+                log.exception("could not clean up after the session")
+        self._state.loan.release()
+
+    @property
+    def _update(self) -> Update:
+        assert self._planned is not None
+        return self._planned
+
+    def _inflow(self, envelope: Envelope) -> Inflow:
+        rank = self.ranks[envelope.peer]
+        if rank not in self._update.inflows:
+            raise PeerError(f"trainer rank {rank} has no part in the plan")
+        return self._update.inflows[rank]
+
+    def _borrow_thread(self) -> None:
+        began = time.monotonic()
+        while self._state.borrows and not self._state.loan.arrived(_TICK):
+            self._stand_by()
+            if time.monotonic() - began > self.timeout:
+                raise SyncTimeout(f"the engine's thread stayed busy for {self.timeout:g} s")
+
+    def plan(self, envelope: Envelope) -> m.Planned:
+        offer: m.Offer = envelope.message
+        patiently(lambda: offer.catalog.validate(len(offer.links)), self.pulse)
+        notes = patiently(lambda: self._sink.meet(offer.trainer), self.pulse)
+        self._borrow_thread()
+        offered = [entry.spec for entry in offer.catalog.entries]
+        layout = patiently(lambda: self._sink.layout(offered, self.pulse), self.pulse)
+        self._state.loan.release()
+        self._planned = patiently(lambda: Update(offer, layout, self._sink, self.pulse), self.pulse)
+        self._planned.add_cohort(self.timeout, self._stand_by)
+        self.step = Step.IDLE
+        return self._planned.summary(notes)
+
+    def join(self, envelope: Envelope) -> m.Wanted:
+        return m.Wanted(self._inflow(envelope).pieces, self._update.window)
+
+    def attach(self, envelope: Envelope) -> None:
+        self._inflow(envelope).attach(envelope.message)
+
+    def unmap(self, envelope: Envelope) -> None:
+        self._inflow(envelope).unmap()
+
+    def take_seat(self, envelope: Envelope) -> None:
+        self._update.take_seat(envelope.message.seat)
+
+    def take_file(self, envelope: Envelope) -> None:
+        self._files.take(envelope.message)
+
+    def begin(self, envelope: Envelope) -> m.Ready:
+        message: m.Begin = envelope.message
+        self._files.select(message)
+        self.step = Step.BEGUN
+        self._state.owes_resume |= message.pausing
+        self._state.loan.expect(message.loan)
+        self._update.reset()
+        return m.Ready(self._sink.version, self._state.whole, self._state.owes_resume, self._sink.is_idle())
+
+    def report_steps(self, envelope: Envelope) -> m.Drained:
+        return m.Drained(self._sink.steps())
+
+    def open(self, envelope: Envelope) -> None:
+        self._borrow_thread()
+        self._update.require_stage_complete()
+        self._sink.begin(self._files.current, self.pulse)
+        self.step = Step.OPEN
+        if self._sink.in_place:
+            self._state.whole = False
+        if self._update.builds_on_last:
+            self._sink.recall(self.pulse)
+        self._update.open()
+
+    def open_if_idle(self, envelope: Envelope) -> m.Opened:
+        self._borrow_thread()
+        if not self._sink.is_idle():
+            self._state.loan.release()
+            return m.Opened(False)
+        self._sink.hold_idle()
+        self.open(envelope)
+        return m.Opened(True)
+
+    def take_data(self, envelope: Envelope) -> None:
+        self._inflow(envelope).take(envelope.message, envelope.payload)
+        if self._state.progress and isinstance(envelope.message, m.Frame):
+            self._state.progress(*self._update.progress)
+
+    def compare_basis(self, envelope: Envelope) -> m.Matches:
+        return m.Matches(self._inflow(envelope).holds(envelope.message.digests))
+
+    def exchange(self, envelope: Envelope) -> None:
+        self._update.exchange(envelope.message.seat)
+
+    def seal(self, envelope: Envelope) -> None:
+        self._inflow(envelope).seal(envelope.message)
+
+    def finish(self, envelope: Envelope) -> m.Finished:
+        errors = self._update.convert()
+        self._sink.finish(self.pulse)
+        kernels.synchronize(self._sink.device)
+        rewritten = self._update.find_rewritten()
+        self._update.let_go()
+        self.step = Step.FINISHED
+        return m.Finished(errors, rewritten)
+
+    def commit(self, envelope: Envelope) -> None:
+        message: m.Commit = envelope.message
+        if message.version <= self._sink.version:
+            raise PeerError(f"version {message.version} cannot follow version {self._sink.version}")
+        self._sink.commit(message.version)
+        self.step = Step.IDLE
+        self._state.trainer_step = message.step
+        self._state.whole = True
+        self._state.commits += 1
+        self._state.loan.release()
+        log.info("committed version %d", message.version)
+
+
+class Sender(enum.Enum):
+    FIRST_RANK = "first rank"
+    EACH_RANK = "each rank"
+
+
+class Rule(NamedTuple):
+    sender: Sender
+    during: Collection[Step]
+    handler: Callable[[Session, Envelope], Any]  # returns the reply, or None for `Done`
+
+
+_FIRST, _EACH = Sender.FIRST_RANK, Sender.EACH_RANK
+_TAKES_DATA = {Step.BEGUN, Step.OPEN}
+
+# The server itself answers `Query`, `Hello`, `Goodbye`, `Pausing` and `Resumed`, which need no session.
+RULES: dict[type, Rule] = {
+    m.Offer: Rule(_FIRST, {Step.GREETED}, Session.plan),
+    m.Join: Rule(_EACH, {Step.IDLE}, Session.join),
+    m.Attach: Rule(_EACH, {Step.IDLE}, Session.attach),
+    m.Unmap: Rule(_EACH, {Step.IDLE, Step.BEGUN}, Session.unmap),
+    m.TakeSeat: Rule(_FIRST, {Step.IDLE}, Session.take_seat),
+    m.File: Rule(_FIRST, {Step.IDLE}, Session.take_file),
+    m.Begin: Rule(_FIRST, {Step.IDLE, Step.BEGUN}, Session.begin),
+    m.Draining: Rule(_FIRST, {Step.BEGUN}, Session.report_steps),
+    m.Open: Rule(_FIRST, {Step.BEGUN}, Session.open),
+    m.OpenIdle: Rule(_FIRST, {Step.BEGUN}, Session.open_if_idle),
+    m.Basis: Rule(_EACH, _TAKES_DATA, Session.compare_basis),
+    m.Grant: Rule(_EACH, _TAKES_DATA, Session.take_data),
+    m.Frame: Rule(_EACH, _TAKES_DATA, Session.take_data),
+    m.Patch: Rule(_EACH, _TAKES_DATA, Session.take_data),
+    m.Exchange: Rule(_FIRST, _TAKES_DATA, Session.exchange),
+    m.Seal: Rule(_EACH, _TAKES_DATA, Session.seal),
+    m.Finish: Rule(_FIRST, {Step.OPEN}, Session.finish),
+    m.Commit: Rule(_FIRST, {Step.FINISHED}, Session.commit),
+}

@@ -1,0 +1,64 @@
+"""One call of `connect`, `sync` or `start_sync` on one rank: what it was given, and what has come of it."""
+
+import enum
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+
+import torch
+
+from fp8sync.bridge.errors import Failure, SyncError
+from fp8sync.bridge.layout import Layout
+from fp8sync.bridge.report import EngineReport, Stopwatch, SyncReport
+
+Progress = Callable[[int, int], None]
+
+
+class Method(enum.Enum):
+    CONNECT = "connect"
+    SYNC = "sync"
+    START_SYNC = "start_sync"
+
+
+@dataclass
+class Call:
+    method: Method
+    step: int | None = None
+    progress: Progress | None = None
+    clock: Stopwatch = field(default_factory=Stopwatch)
+
+    # Read on the caller's thread, since a source may run collectives there.
+    layout: Layout | None = None
+    files: Mapping[str, bytes] = field(default_factory=dict)
+    stream: torch.cuda.Stream | None = None
+    source_error: BaseException | None = None
+
+    cancelled: bool = False
+    is_snapshot_taken: bool = False  # from then on the trainer may change its weights
+    notes: list[str] = field(default_factory=list)
+    release_trainer: Callable[[], None] = lambda: None  # lets `start_sync` return
+
+    engines: list[str] = field(default_factory=list)
+    failures: dict[str, Failure] = field(default_factory=dict)
+    reports: dict[str, EngineReport] = field(default_factory=dict)
+    bytes_by_rank: list[int] = field(default_factory=list)
+    _bytes_due: int = 0
+    _bytes_sent: int = 0
+
+    def expect_bytes(self, count: int) -> None:
+        self._bytes_due += count
+
+    def count_bytes(self, count: int) -> None:
+        self._bytes_sent += count
+        if self.progress:
+            self.progress(self._bytes_sent, self._bytes_due)
+
+    def error(self, names: Iterable[str]) -> SyncError:
+        """One error for the failures of these engines. It has the kind of the first."""
+        names = set(names)
+        failures = [self.failures[name].at(name) for name in self.engines if name in names]
+        return Failure(failures[0].kind, "\n".join(failure.message for failure in failures)).error()
+
+    def report(self) -> SyncReport:
+        failed = {name: EngineReport(name, error=failure.message) for name, failure in self.failures.items()}
+        engines = tuple(self.reports.get(name) or failed[name] for name in self.engines)
+        return SyncReport(engines, tuple(self.bytes_by_rank), self.clock.seconds, self.clock.phases, self.step)

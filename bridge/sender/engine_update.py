@@ -1,0 +1,215 @@
+"""One engine's update, or one cohort's, as every trainer rank runs it. Updates go on side by side.
+
+Each step is work on this rank, then a vote, on which the first rank acts. All ranks follow its verdicts, and
+nothing else, so they take the same steps.
+"""
+
+from collections.abc import Callable, Hashable, Iterator
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from fp8sync.bridge.errors import Failure, RefusedError
+from fp8sync.bridge.links.base import Cargo, Member
+from fp8sync.bridge.protocol import messages as m
+from fp8sync.bridge.protocol.loop import Async, each, gather
+from fp8sync.bridge.report import EngineReport, Stopwatch
+from fp8sync.bridge.sender.call import Call, Method
+from fp8sync.bridge.sender.connection import Outlet
+from fp8sync.bridge.sender.records import Committed, Tally, Trouble, Verdict
+
+if TYPE_CHECKING:
+    from fp8sync.bridge.sender.rank import Rank
+
+
+class EngineUpdate:
+    """`names` are connected engines: one, or all that share a cohort."""
+
+    def __init__(self, rank: "Rank", call: Call, names: list[str]) -> None:
+        self.again: list[str] = []  # the engines that failed in a way that a new session may mend
+        self._rank = rank
+        self._call = call
+        self._names = names
+        self._link = rank.connections[names[0]].cohort_link
+        self._label = "cohort" if self._link else f"engine {names[0]}"
+        self._troubles: dict[str, Trouble] = {}  # this rank's, since its last vote
+        self._clock = Stopwatch()
+
+    async def run(self, *, write: bool) -> None:
+        """Without `write`, only make sure that the engines could be written."""
+        try:
+            await self._get_ready(write)
+            if write:
+                await self._write()
+            else:
+                await self._vote(self._rank.coordinator.settle)
+        except BaseException:  # the call is halted, perhaps in the middle of a message
+            self._rank.drop(self._names)
+            raise
+        self._call.clock.include(self._clock)
+
+    @property
+    def _untroubled(self) -> list[str]:
+        return [name for name in self._names if name not in self._troubles]
+
+    def _outlets(self, name: str) -> list[Outlet]:
+        return list(self._rank.connections[name].outlets.values())
+
+    async def _get_ready(self, write: bool) -> None:
+        """All that can fail without the engine's being at fault comes here, while it still serves."""
+        with self._clock.phase("connect"):
+            _, failures = await each({name: self._rank.join(name, self._call) for name in self._names})
+            self._troubles |= {name: Trouble(failure) for name, failure in failures.items()}
+        with self._clock.phase("prepare"):
+            for name in self._untroubled:
+                self._prepare(name, write)
+            await gather(self._attach(name, write) for name in self._untroubled)
+        with self._clock.phase("connect"):
+            if await self._renew_cohort():
+                await self._attach_cohort()
+
+    def _prepare(self, name: str, write: bool) -> None:
+        routes = self._rank.routes
+        try:
+            if write:
+                routes.prepare(self._outlets(name))
+            if not self._call.is_snapshot_taken:
+                self._rank.connections[name].check_ties(routes.layout, routes.locate)
+        except Exception as error:
+            failure = Failure.of(error)
+            failure = failure if isinstance(error, RefusedError) else self._rank.collective.here(failure)
+            self._troubles[name] = Trouble(failure, in_trainer=True)
+
+    async def _attach(self, name: str, write: bool) -> None:
+        outlets = {outlet: outlet.end for outlet in self._outlets(name) if outlet.end}
+        _, failures = await each({o: end.attach(o.cargo() if write else None) for o, end in outlets.items()})
+        for outlet, failure in failures.items():
+            self._troubles.setdefault(name, Trouble(failure, link=outlet.link.name))
+
+    async def _renew_cohort(self) -> bool:
+        """Make a new cohort unless the last one had just these sessions. Returns whether it did."""
+        rank, link = self._rank, self._link
+        if link is None or link.cohort is None or rank.has_cohort(self._names):
+            return False
+        kind = link.cohort[0]
+
+        async def decide(tallies: list[Tally]) -> Verdict:
+            verdict = await rank.coordinator.settle(tallies)
+            try:
+                verdict.rendezvous = kind.new_rendezvous()
+            except Exception as error:
+                trouble = Trouble(Failure.of(error), link=link.name)
+                tallies = [Tally(dict.fromkeys(set(self._names) - verdict.failures.keys(), trouble))]
+                verdict = _joined(verdict, await rank.coordinator.settle(tallies))
+            return verdict
+
+        rendezvous = (await self._vote(decide)).rendezvous
+        if not self._names or rendezvous is None:
+            return False
+        members: dict[Hashable, Member] = {
+            (name, index): member for name in self._names for index, member in rank.connections[name].members().items()
+        }
+        options = rank.options
+        rank.set_cohort(self._names, kind(rendezvous, members, rank.number, options.staging_bytes, options.timeout))
+        return True
+
+    async def _attach_cohort(self) -> None:
+        """Older receivers join only when the exchange starts, and then so do all."""
+        endpoints = [end for name in self._names for end in self._rank.connections[name].wiring.endpoints]
+        if all(m.ATTACHES in endpoint.features for endpoint in endpoints):
+            assert self._link is not None
+            try:
+                await self._rank.cohort.attach()
+            except Exception as error:
+                self._fail_together(error, link=self._link.name)
+
+    def _fail_together(self, error: Exception, link: str | None = None) -> None:
+        self._rank.close_cohort()  # at once, so that those who wait for this rank give up too
+        trouble = Trouble(Failure.of(error), link, in_exchange=len(self._names) > 1)
+        self._troubles |= dict.fromkeys(self._names, trouble)
+
+    async def _write(self) -> None:
+        coordinator, call = self._rank.coordinator, self._call
+        with self._clock.phase("pause"):
+            await self._vote(lambda tallies: coordinator.begin(tallies, self._names))
+        if not self._names:
+            return
+        with self._clock.phase("copy"):
+            tally = await self._copy()
+        with self._clock.phase("verify"):
+            await self._verify()
+        with self._clock.phase("commit"):
+            verdict = await self._vote(lambda tallies: coordinator.commit(tallies, self._names, call.step), tally)
+        call.bytes_by_rank = [a + b for a, b in zip(call.bytes_by_rank, verdict.bytes_by_rank, strict=True)]
+        for name, committed in verdict.committed.items():
+            call.reports[name] = self._report(name, committed, verdict.received[name])
+
+    async def _copy(self) -> Tally:
+        tally = Tally({}, {})
+        await self._renew_cohort()  # if a member has failed to begin
+        if self._link and self._names:
+            try:
+                tally.left += await self._rank.cohort.send(dict(self._cohort_cargo()))
+            except Exception as error:
+                self._fail_together(error)
+        _, failures = await each({name: self._send(name, tally) for name in self._untroubled})
+        self._troubles |= {name: Trouble(failure) for name, failure in failures.items()}
+        return tally
+
+    def _cohort_cargo(self) -> Iterator[tuple[Hashable, Cargo]]:
+        for name in self._names:
+            for index, outlet in self._rank.connections[name].outlets.items():
+                if outlet.link.cohort:
+                    yield (name, index), outlet.cargo()
+
+    async def _send(self, name: str, tally: Tally) -> None:
+        call, outlets = self._call, self._outlets(name)
+        call.expect_bytes(sum(outlet.route.tiles.stream_bytes for outlet in outlets if outlet.end))
+        sizes = await gather(outlet.send(call.method is Method.SYNC, call.count_bytes) for outlet in outlets)
+        tally.sent[name] = sum(sizes)
+        tally.left += sum(size for outlet, size in zip(outlets, sizes, strict=True) if outlet.end)
+
+    async def _verify(self) -> None:
+        async def read_back(name: str) -> None:
+            await gather(outlet.peer.confirm() for outlet in self._outlets(name))
+            if not self._rank.options.verify and not self._call.is_snapshot_taken:
+                self._rank.routes.layout.require_unchanged()
+
+        _, failures = await each({name: read_back(name) for name in self._untroubled})
+        self._troubles |= {name: Trouble(failure) for name, failure in failures.items()}
+
+    async def _vote(self, decide: Callable[[list[Tally]], Async[Verdict]], tally: Tally | None = None) -> Verdict:
+        """Hand in this rank's troubles, and go on with the engines that no rank had any with."""
+        vote = msgspec.structs.replace(tally or Tally({}), troubles=self._troubles)
+        self._troubles = {}
+        verdict: Verdict = await self._rank.collective.team.agree(self._label, vote, Tally, decide, Verdict)
+        self._call.failures |= verdict.failures
+        self._rank.drop(verdict.dropped)
+        self._names = [name for name in self._names if name not in verdict.failures]
+        self.again += verdict.again
+        return verdict
+
+    def _report(self, name: str, committed: Committed, received: int) -> EngineReport:
+        wiring = self._rank.connections[name].wiring
+        notes = [*self._rank.routes.layout.notes, *wiring.notes, *self._call.notes]
+        if committed.resume_failure:
+            notes.append(f"it is updated, but still paused: {committed.resume_failure.message}")
+        unverified = (*wiring.unverified, *committed.rewritten)
+        return EngineReport(
+            name=name,
+            version=committed.version,
+            links=tuple(wiring.links),
+            bytes_received=received,
+            paused_seconds=committed.paused_seconds,
+            converted=wiring.converted | dict.fromkeys(committed.rewritten, "post-processed"),
+            max_errors=committed.max_errors,
+            left_out=wiring.left_out,
+            notes=tuple(notes),
+            unverified=unverified,
+            verified=self._rank.options.verify and not unverified,
+            still_paused=committed.resume_failure is not None,
+        )
+
+
+def _joined(first: Verdict, second: Verdict) -> Verdict:
+    return Verdict(first.failures | second.failures, first.dropped + second.dropped, first.again + second.again)

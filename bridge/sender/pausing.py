@@ -1,0 +1,144 @@
+"""Who takes an engine out of service for an update, and how. Its pause state is left as it was found."""
+
+import abc
+import enum
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future
+
+from fp8sync.bridge.errors import SyncTimeout
+from fp8sync.bridge.options import Options
+from fp8sync.bridge.protocol import messages as m
+from fp8sync.bridge.protocol.loop import finishes, gather
+from fp8sync.bridge.sender.handles import EngineCalls
+from fp8sync.bridge.sender.receivers import Receivers
+
+
+class Debt(enum.Enum):
+    """Whether fp8sync owes the engine a resume. The receivers keep a record too, for a later trainer."""
+
+    NONE = enum.auto()
+    OWED = enum.auto()
+    PAID_UNTOLD = enum.auto()  # the engine was resumed, but its receivers may still have the debt on record
+
+
+class PausePolicy(abc.ABC):
+    """One session's way into and out of each write."""
+
+    def __init__(self, engine: EngineCalls, receivers: Receivers, options: Options, debt: Debt) -> None:
+        self.debt = debt
+        self.entered_at = 0.0  # when the engine went out of service
+        self._engine = engine
+        self._receivers = receivers
+        self._options = options
+
+    async def begin(self) -> list[m.Ready]:
+        """Start an update, while the engine still serves."""
+        return await self._receivers.begin()
+
+    @abc.abstractmethod
+    async def enter(self, ready: Sequence[m.Ready]) -> None:
+        """Take the engine out of service and open its receivers. `ready` is what `begin` returned."""
+
+    async def leave(self, timeout: float) -> None:  # noqa: B027
+        """The engine is whole: put it back in service, if it was taken out."""
+
+    async def update_record(self) -> None:  # noqa: B027
+        """After `leave`, tell the receivers."""
+
+
+class External(PausePolicy):
+    """The caller pauses, sleeps and resumes."""
+
+    async def enter(self, ready: Sequence[m.Ready]) -> None:
+        self.entered_at = time.perf_counter()
+        await self._engine.call("clear_caches", self._options.timeout)
+        await self._receivers.open()
+
+
+class Managed(PausePolicy):
+    """The bridge pauses a running engine and resumes it. It does not lift a pause that someone else has set."""
+
+    async def begin(self) -> list[m.Ready]:
+        await self.update_record()
+        # An older receiver can be told of a pause only now, since another `Begin` would drop what was staged.
+        is_last_chance = self._options.staged and not self._receivers.have(m.TRACKS_PAUSES)
+        ready = await self._receivers.begin(pausing=is_last_chance and await self._is_running())
+        self.debt = Debt.OWED if any(answer.owes_resume for answer in ready) else Debt.NONE
+        return ready
+
+    async def enter(self, ready: Sequence[m.Ready]) -> None:
+        running = await self._is_running()
+        if running:
+            await self._announce_pause()
+        self.entered_at = time.perf_counter()
+        options = self._options
+        if running and options.in_flight == "wait":
+            await self._drain(self._engine.start("pause", running, options.in_flight, m.MAX_TIMEOUT))
+        else:
+            await self._engine.call("pause", running, options.in_flight, options.timeout)
+        await self._receivers.open()
+
+    async def _is_running(self) -> bool:
+        return any(await self._engine.call("is_running", self._options.timeout))
+
+    async def _announce_pause(self) -> None:
+        """The record comes first, so that a trainer which dies at any moment leaves no pause without one."""
+        self.debt = Debt.OWED
+        if self._receivers.have(m.TRACKS_PAUSES):
+            await self._receivers.all_do(m.Pausing(owed=True))
+        elif not self._options.staged:
+            await self._receivers.begin(pausing=True)
+
+    async def _drain(self, pausing: Future) -> None:
+        """Running requests may take longer than the timeout. Wait for as long as the engine shows progress."""
+        timeout = self._options.timeout
+        steps: list[int | None] = []
+        moved_at = time.monotonic()
+        while not await finishes(pausing, timeout / 2):
+            await self._is_running()  # times out if the engine is frozen
+            before, steps = steps, await self._count_steps()
+            if steps != before or all(count is None for count in steps):
+                moved_at = time.monotonic()
+            elif time.monotonic() - moved_at > timeout:
+                raise SyncTimeout(f"the engine timed out: its requests have made no progress for {timeout:g} s")
+        pausing.result()
+
+    async def _count_steps(self) -> list[int | None]:
+        if not self._receivers.have(m.TRACKS_PAUSES):
+            return [None]
+        answers = await gather(peer.ask(m.Draining(), m.Drained) for peer in self._receivers.peers)
+        return [answer.steps for answer in answers]
+
+    async def leave(self, timeout: float) -> None:
+        if self.debt is Debt.OWED:
+            await self._engine.call("resume", timeout)
+            self.debt = Debt.PAID_UNTOLD
+
+    async def update_record(self) -> None:
+        if self.debt is not Debt.PAID_UNTOLD:
+            return
+        if self._receivers.have(m.TRACKS_PAUSES):
+            await self._receivers.all_do(m.Pausing(owed=False))
+        else:
+            for peer in self._receivers.peers:
+                peer.tell(m.Resumed())
+        self.debt = Debt.NONE
+
+
+class IdleOrManaged(Managed):
+    """An engine with no work needs no pause: its own guard holds back the requests that come."""
+
+    async def enter(self, ready: Sequence[m.Ready]) -> None:
+        if all(answer.idle for answer in ready):
+            self.entered_at = time.perf_counter()
+            if await self._receivers.open_if_idle():
+                return
+            await self._receivers.begin()  # the loan has ended
+        await super().enter(ready)
+
+
+def policy_for(options: Options, skips_idle_pause: bool) -> type[PausePolicy]:
+    if options.pause == "caller":
+        return External
+    return IdleOrManaged if skips_idle_pause and not options.staged else Managed

@@ -1,0 +1,126 @@
+"""The first rank's channels to all ranks of one engine, and the messages that go to them all."""
+
+import secrets
+import time
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+
+from fp8sync.bridge.errors import PeerError
+from fp8sync.bridge.protocol import messages as m
+from fp8sync.bridge.protocol.loop import gather
+from fp8sync.bridge.protocol.peer import Peer
+from fp8sync.bridge.sender.handles import EngineCalls
+
+_FILE_PART_BYTES = 1 << 18
+_FILE_PARTS_IN_FLIGHT = 8
+
+
+class Receivers:
+    """Also lends them the engine's threads, since each such step is a message and a call on the handle."""
+
+    def __init__(self, engine: EngineCalls) -> None:
+        self.peers: list[Peer] = []
+        self.welcomes: list[m.Welcome] = []
+        self.marked = False  # a rank may have been taken out of service since the last `Begin`
+        self._engine = engine
+        self._loan = ""
+        self._lent: Future | None = None
+        self._files: Mapping[str, bytes] = {}  # of the update under way, or the last one
+
+    def have(self, feature: str) -> bool:
+        return all(feature in welcome.features for welcome in self.welcomes)
+
+    async def greet(self, session: str, timeout: float) -> None:
+        self._loan = secrets.token_hex(8)
+        self.welcomes = await gather(peer.ask(m.Hello(session, self._loan, timeout), m.Welcome) for peer in self.peers)
+        for peer, welcome in zip(self.peers, self.welcomes, strict=True):
+            peer.features = welcome.features
+
+    async def plan(self, offers: Sequence[m.Offer]) -> list[m.Planned]:
+        self._lend()
+        plans = await gather(peer.ask(offer, m.Planned) for peer, offer in zip(self.peers, offers, strict=True))
+        await self.threads_returned()
+        return plans
+
+    async def send_files(self, files: Mapping[str, bytes]) -> None:
+        """Those that changed go in parts, so that a large one shows progress."""
+        changed = {name: content for name, content in files.items() if self._files.get(name) != content}
+        self._files = dict(files)
+        pairs = zip(self.peers, self.welcomes, strict=True)
+        await gather(_send_files(peer, changed) for peer, welcome in pairs if _takes_file_parts(welcome))
+
+    async def begin(self, *, pausing: bool = False) -> list[m.Ready]:
+        self._loan = secrets.token_hex(8)
+        self.marked = False
+        pairs = zip(self.peers, self.welcomes, strict=True)
+        return await gather(peer.ask(self._begin_for(welcome, pausing), m.Ready) for peer, welcome in pairs)
+
+    def _begin_for(self, welcome: m.Welcome, pausing: bool) -> m.Begin:
+        if _takes_file_parts(welcome):
+            return m.Begin(self._loan, pausing, {}, list(self._files))
+        return m.Begin(self._loan, pausing, dict(self._files) if welcome.keeps_files else {})
+
+    async def open(self) -> None:
+        self._lend()
+        self.marked = True
+        await self.all_do(m.Open())
+
+    async def open_if_idle(self) -> bool:
+        """Returns False, with nothing changed, if the engine turns out to have work."""
+        self._lend()
+        self.marked = True
+        answers = await gather(peer.ask(m.OpenIdle(), m.Opened) for peer in self.peers)
+        if all(answer.opened for answer in answers):
+            return True
+        if any(answer.opened for answer in answers):
+            raise PeerError("the engine's ranks disagree on whether it is idle")
+        await self.threads_returned()
+        return False
+
+    async def all_do(self, request: m.Message) -> None:
+        await gather(peer.do(request) for peer in self.peers)
+
+    def _lend(self) -> None:
+        self._lent = self._engine.start("lend", self._loan)
+        for peer in self.peers:
+            peer.guard = self._lent
+
+    async def threads_returned(self) -> None:
+        for peer in self.peers:
+            peer.guard = None
+        if self._lent:
+            await self._engine.result(self._lent)
+
+    async def say_goodbye(self, patience: float) -> list[m.Status | None]:
+        """End the session. Returns each rank's status, or None for one that is silent."""
+        return await gather(_say_goodbye(peer, patience) for peer in self.peers)
+
+    def close(self) -> None:
+        for peer in self.peers:
+            peer.channel.close()
+
+
+def _takes_file_parts(welcome: m.Welcome) -> bool:
+    return welcome.keeps_files and m.KEEPS_FILES in welcome.features
+
+
+async def _send_files(peer: Peer, files: Mapping[str, bytes]) -> None:
+    for name, content in files.items():
+        for offset in range(0, max(1, len(content)), _FILE_PART_BYTES):
+            await peer.confirm(but_last=_FILE_PARTS_IN_FLIGHT - 1)
+            peer.post(m.File(name, offset, content[offset : offset + _FILE_PART_BYTES]))
+    await peer.confirm()
+
+
+async def _say_goodbye(peer: Peer, patience: float) -> m.Status | None:
+    peer.forget_requests()
+    peer.timeout = patience
+    deadline = time.monotonic() + patience
+    try:
+        peer.channel.send(m.Goodbye())
+        while time.monotonic() < deadline:  # answers to earlier requests may come first
+            if isinstance(reply := await peer.receive(), m.Status):
+                return reply
+    except Exception:
+        return None
+    return None

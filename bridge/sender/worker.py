@@ -1,0 +1,102 @@
+"""The one thread on which a bridge does its work.
+
+Python raises KeyboardInterrupt and runs signal handlers on the main thread, at any line. That thread only waits
+here, so neither can leave a session, a lock or a message half done.
+"""
+
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+from fp8sync.bridge.errors import InputError
+
+_IDLE_SECONDS = 0.1
+
+
+class Job:
+    """Work for the worker. Waiting for it takes no lock that an interrupt could leave held."""
+
+    def __init__(self, work: Callable[[], Any]) -> None:
+        self.future: Future = Future()  # for other threads than the one that may be interrupted
+        self.future.set_running_or_notify_cancel()
+        self.is_done = False
+        self.is_released = False  # the caller may go on
+        self._work = work
+        self._result: Any = None
+        self._error: BaseException | None = None
+        self._news: queue.SimpleQueue[None] = queue.SimpleQueue()
+
+    def run(self) -> None:
+        try:
+            self._result = self._work()
+        except BaseException as error:
+            self._error = error
+            self.future.set_exception(error)
+        else:
+            self.future.set_result(self._result)
+        self._work = lambda: None  # it holds the source's layout
+        self.is_done = True
+        self.release()
+
+    def release(self) -> None:
+        self.is_released = True
+        self._news.put(None)
+
+    def sleep(self) -> None:
+        """Until there is news, or for a moment."""
+        try:
+            self._news.get(timeout=_IDLE_SECONDS)
+        except queue.Empty:
+            return
+
+    def result(self) -> Any:
+        if self._error:
+            raise self._error
+        return self._result
+
+
+class Worker:
+    """Runs jobs in order, and `when_idle` ten times a second between them."""
+
+    def __init__(self, when_idle: Callable[[], None]) -> None:
+        self._when_idle = when_idle
+        self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self._stopped = False
+        self._thread = threading.Thread(target=self._serve, daemon=True, name="fp8sync-bridge")
+        self._thread.start()
+
+    @property
+    def is_this_thread(self) -> bool:
+        return threading.get_ident() == self._thread.ident
+
+    def submit(self, job: Job) -> None:
+        self._jobs.put(job)
+
+    def stop(self) -> None:
+        """After the jobs that were submitted before."""
+        self._jobs.put(None)
+
+    def wait(self, job: Job, *, until_released: bool = False) -> None:
+        while not (job.is_released if until_released else job.is_done):
+            if self._stopped and not job.is_done:
+                raise InputError("the bridge is closed")
+            job.sleep()
+
+    def _serve(self) -> None:
+        try:
+            while self._take_turn():
+                pass
+        finally:
+            self._stopped = True
+
+    def _take_turn(self) -> bool:
+        try:
+            job = self._jobs.get(timeout=_IDLE_SECONDS)
+        except queue.Empty:
+            self._when_idle()
+            return True
+        if job is not None:
+            job.run()
+        return job is not None
