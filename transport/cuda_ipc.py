@@ -6,18 +6,13 @@ whole allocation and is plain bytes. Every call needs the device to be current o
 
 import ctypes
 import functools
-from ctypes import byref, c_size_t, c_uint, c_uint64
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from fp8sync.transport.errors import TransportError
 
-_BUFFER_ID, _LAZY_PEER_ACCESS = 7, 1
-
-
-class _Handle(ctypes.Structure):
-    _fields_ = (("bytes", ctypes.c_ubyte * 64),)
+_HANDLE_BYTES = 64
 
 
 class Allocation(NamedTuple):
@@ -26,28 +21,33 @@ class Allocation(NamedTuple):
 
 
 @functools.cache
-def _driver() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
+def _driver() -> Any:
+    """Imported on first use, so that a machine with no GPU never needs it."""
+    from cuda.bindings import driver
+
+    return driver
 
 
-def _call(function: str, *arguments: object) -> None:
-    if code := getattr(_driver(), function)(*arguments):
-        text = ctypes.c_char_p()
-        _driver().cuGetErrorString(code, byref(text))
-        raise TransportError(f"{function} failed: {(text.value or b'unknown error').decode()}")
+def _call(function: str, *arguments: object) -> list[Any]:
+    """Call the driver, and return what it gives besides its status."""
+    status, *results = getattr(_driver(), function)(*arguments)
+    if status != _driver().CUresult.CUDA_SUCCESS:
+        _, text = _driver().cuGetErrorString(status)
+        raise TransportError(f"{function} failed: {(text or b'unknown error').decode()}")
+    return results
 
 
 def allocation_of(address: int) -> Allocation:
-    base, size = c_uint64(), c_size_t()
-    _call("cuMemGetAddressRange_v2", byref(base), byref(size), c_uint64(address))
-    return Allocation(base.value, size.value)
+    """The allocation in which `address` lies."""
+    base, size = _call("cuMemGetAddressRange", address)
+    return Allocation(int(base), size)
 
 
 def identity(address: int) -> int | None:
     """A number that no other allocation of this process ever has, even at the same address. None once freed."""
-    number = c_uint64()
-    failed = _driver().cuPointerGetAttribute(byref(number), _BUFFER_ID, c_uint64(address))
-    return None if failed else number.value
+    driver = _driver()
+    status, number = driver.cuPointerGetAttribute(driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_BUFFER_ID, address)
+    return int(number) if status == driver.CUresult.CUDA_SUCCESS else None
 
 
 def frees(device: torch.device) -> int:
@@ -56,31 +56,33 @@ def frees(device: torch.device) -> int:
 
 
 def export(base: int) -> bytes:
-    """Fails for memory that is mapped rather than allocated, as `expandable_segments` is."""
-    handle = _Handle()
-    _call("cuIpcGetMemHandle", byref(handle), c_uint64(base))
-    return bytes(handle)
+    """A handle for `attach`. Fails for memory that is mapped rather than allocated, as `expandable_segments` is."""
+    (handle,) = _call("cuIpcGetMemHandle", base)
+    return ctypes.string_at(handle.getPtr(), _HANDLE_BYTES)  # not every release has an attribute for these bytes
 
 
 def attach(handle: bytes) -> Allocation:
     """Map a peer's allocation. The peer cannot get that memory back before `detach`."""
-    if len(handle) != ctypes.sizeof(_Handle):
+    if len(handle) != _HANDLE_BYTES:
         raise TransportError("malformed CUDA IPC handle")
-    base = c_uint64()
-    _call("cuIpcOpenMemHandle_v2", byref(base), _Handle.from_buffer_copy(handle), c_uint(_LAZY_PEER_ACCESS))
-    return allocation_of(base.value)
+    driver = _driver()
+    native = driver.CUipcMemHandle()
+    ctypes.memmove(native.getPtr(), handle, _HANDLE_BYTES)
+    (base,) = _call("cuIpcOpenMemHandle", native, driver.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS)
+    return allocation_of(int(base))
 
 
 def detach(allocation: Allocation) -> None:
-    _driver().cuIpcCloseMemHandle(c_uint64(allocation.base))
+    """Undo `attach`. This is part of cleaning up, so the driver's errors are ignored."""
+    _driver().cuIpcCloseMemHandle(allocation.base)
 
 
 def allocate(size: int) -> Allocation:
     """Memory that can be exported, however torch's allocator is set."""
-    base = c_uint64()
-    _call("cuMemAlloc_v2", byref(base), c_size_t(size))
-    return Allocation(base.value, size)
+    (base,) = _call("cuMemAlloc", size)
+    return Allocation(int(base), size)
 
 
 def free(allocation: Allocation) -> None:
-    _driver().cuMemFree_v2(c_uint64(allocation.base))
+    """Undo `allocate`. This is part of cleaning up, so the driver's errors are ignored."""
+    _driver().cuMemFree(allocation.base)

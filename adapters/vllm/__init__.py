@@ -1,6 +1,8 @@
 """vLLM. The handles here run in the trainer and never import it; the plug-in runs in its workers."""
 
-from fp8sync.adapters.vllm.client.base import VllmActor, VllmLLM, VllmServer
+from fp8sync.adapters.vllm.client.actor import VllmActor
+from fp8sync.adapters.vllm.client.llm import VllmLLM
+from fp8sync.adapters.vllm.client.server import VllmServer
 
 __all__ = ["BACKEND", "SCHEDULER", "VllmActor", "VllmLLM", "VllmServer", "register"]
 

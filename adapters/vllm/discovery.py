@@ -11,23 +11,30 @@ from fp8sync.bridge.threads import background
 from fp8sync.transport.address import Network, any_port
 from fp8sync.transport.channel import Dialer, Listener
 
+_POLL_SECONDS = 0.005
+
 
 @dataclass
 class Call:
-    """The `init_info` of the one RPC that fp8sync makes: with `loan` to lend the worker's thread, else to call back."""
+    """The `init_info` of fp8sync's one RPC: with `loan` to lend the worker's thread, else to call back.
+
+    Add no field: an older worker refuses a call with one that it does not know.
+    """
 
     loan: str = ""
-    rendezvous: str = ""
-    token: str = ""
+    rendezvous: str = ""  # the address to call back
+    token: str = ""  # tells this roll call's answers from those to an earlier one
     timeout: float = 60.0
     reload: bool = False
 
 
 class Announcement(msgspec.Struct, frozen=True):
+    """What a worker says when it calls back. A new field needs a default, for older workers."""
+
     token: str
     rank: int
     ranks: int  # of this data-parallel replica
-    address: str = ""
+    address: str = ""  # of its receiver
     multimodal: bool = False
     clears_cache: bool = False  # its scheduler does so by itself after a write
     failure: Failure | None = None
@@ -40,6 +47,7 @@ class Announcement(msgspec.Struct, frozen=True):
 
 
 def unreached(fact: str) -> PeerError:
+    """The error for workers that did not call back, with the usual remedies."""
     return PeerError(
         f"{fact}. If they run on other machines, set FP8SYNC_HOST in the trainer to an address that they can reach; "
         "and give both sides the same FP8SYNC_SECRET"
@@ -47,6 +55,7 @@ def unreached(fact: str) -> PeerError:
 
 
 def announce(call: Call, announcement: Announcement, network: Network) -> None:
+    """In a worker: call the trainer back, and wait until it has heard."""
     channel = Dialer(call.rendezvous, bool, network)
     try:
         channel.send(announcement)
@@ -56,22 +65,26 @@ def announce(call: Call, announcement: Announcement, network: Network) -> None:
 
 
 def roll_call(rpc: Callable[[Call], None], network: Network, timeout: float, reload: bool) -> list[Announcement]:
-    """Each worker waits for its answer inside the RPC, so all have called once that returns."""
-    listener, token = Listener(any_port(network.host), Announcement, network), secrets.token_hex(16)
+    """Have the workers call back. Returns those that did, by rank: at least one, but perhaps not all."""
+    listener = Listener(any_port(network.host), Announcement, network)
+    token = secrets.token_hex(16)
     workers: dict[int, Announcement] = {}
     try:
         done = background(rpc, Call(rendezvous=listener.address, token=token, timeout=timeout, reload=reload))
-        while not done.done():
-            peer, message, _ = listener.receive(0.005) or (b"", None, None)
+        while not done.done():  # each worker waits for its answer inside the RPC, so none calls after that
+            envelope = listener.receive(_POLL_SECONDS)
+            if envelope is None:
+                continue
+            message = envelope.message
             if isinstance(message, Announcement) and message.token == token:
                 workers[message.rank] = message
-                listener.send(peer, True)
+                listener.send(envelope.peer, True)
         done.result()
     finally:
         listener.close()
     for worker in workers.values():
         if worker.failure:
             raise worker.failure.error()
-    if not workers or len(workers) % next(iter(workers.values())).ranks:
+    if not workers:
         raise unreached(f"not all of the engine's workers reached the trainer at {listener.address}")
     return [workers[rank] for rank in sorted(workers)]

@@ -2,23 +2,40 @@
 
 import mmap
 import os
+import struct
 from pathlib import Path
 from typing import Any
 
 from fp8sync.transport.shm import FOLDER
 
-_DIRTY, _CHANGED, _IDLE, _HOLDS, _SYNCED, _SIZE = range(6)
+# The offsets in the file. Each flag is a byte of its own, so that no write needs a lock.
+_DIRTY = 0
+_CHANGED = 1
+_IDLE = 2
+_HOLDS = 3
+_SYNCED = 4
+_STEPS = 8
+_COUNTER = struct.Struct("Q")
+_SIZE = _STEPS + _COUNTER.size
 
 
 def path_for(vllm_config: Any) -> Path:
-    return FOLDER / f"fp8sync-guard-{vllm_config.instance_id}-{vllm_config.parallel_config.data_parallel_index}"
+    """The file that one scheduler shares with its workers."""
+    parallel = vllm_config.parallel_config
+    name = f"fp8sync-guard-{vllm_config.instance_id}-{parallel.data_parallel_index}"
+    if parallel.distributed_executor_backend == "external_launcher":
+        name += f"-{os.getpid()}"  # each rank has a scheduler, and the instance id is only the time of its start
+    return FOLDER / name
 
 
 class Marker:
-    """All ranks are marked before any is written, and none commits before all are, so one rank speaks for all."""
+    """The flags. All ranks are marked before any is written, and none commits before all are, so one speaks for all."""
 
     def __init__(self, path: Path, *, create: bool) -> None:
-        descriptor = os.open(path, os.O_RDWR | os.O_NOFOLLOW | (os.O_CREAT | os.O_TRUNC if create else 0), 0o600)
+        flags = os.O_RDWR | os.O_NOFOLLOW
+        if create:
+            flags |= os.O_CREAT | os.O_TRUNC
+        descriptor = os.open(path, flags, 0o600)
         try:
             os.ftruncate(descriptor, _SIZE)
             self._bytes = mmap.mmap(descriptor, _SIZE)
@@ -27,14 +44,19 @@ class Marker:
 
     @property
     def dirty(self) -> bool:
+        """Whether the weights may be partly written."""
         return bool(self._bytes[_DIRTY])
 
     def mark(self) -> None:
-        self._bytes[_DIRTY] = self._bytes[_CHANGED] = 1
+        """A write begins."""
+        self._bytes[_DIRTY] = True
+        self._bytes[_CHANGED] = True
 
     def clear(self) -> None:
-        self._bytes[_DIRTY] = self._bytes[_HOLDS] = 0
-        self._bytes[_SYNCED] = 1
+        """The write is committed."""
+        self._bytes[_DIRTY] = False
+        self._bytes[_HOLDS] = False
+        self._bytes[_SYNCED] = True
 
     @property
     def synced(self) -> bool:
@@ -43,8 +65,10 @@ class Marker:
 
     def take_change(self) -> bool:
         """Whether the weights were written since the last call."""
-        changed, self._bytes[_CHANGED] = self._bytes[_CHANGED], 0
-        return bool(changed)
+        changed = bool(self._bytes[_CHANGED])
+        if changed:
+            self._bytes[_CHANGED] = False
+        return changed
 
     @property
     def idle(self) -> bool:
@@ -61,4 +85,13 @@ class Marker:
         return self.dirty and bool(self._bytes[_HOLDS])
 
     def hold(self) -> None:
-        self._bytes[_HOLDS] = 1
+        """The write that follows has no pause around it."""
+        self._bytes[_HOLDS] = True
+
+    @property
+    def steps(self) -> int:
+        """How many of the scheduler's steps have run tokens."""
+        return int(_COUNTER.unpack_from(self._bytes, _STEPS)[0])
+
+    def count_step(self) -> None:
+        _COUNTER.pack_into(self._bytes, _STEPS, self.steps + 1)

@@ -6,6 +6,7 @@ from typing import Any
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.request import Request, RequestStatus
 
 from fp8sync.adapters.vllm.guard_flags import Marker, path_for
 
@@ -16,12 +17,16 @@ class GuardedScheduler(Scheduler):
     """Requests wait, and run once a sync has healed the engine. Otherwise it is the scheduler that vLLM would pick."""
 
     def __new__(cls, vllm_config: Any, *_: Any, **__: Any) -> "GuardedScheduler":
-        return super().__new__(_GuardedAsyncScheduler if vllm_config.scheduler_config.async_scheduling else cls)
+        # Once a class is named, vLLM no longer chooses between its two schedulers.
+        is_async = vllm_config.scheduler_config.async_scheduling
+        return super().__new__(_GuardedAsyncScheduler if is_async else cls)
 
     def __init__(self, vllm_config: Any, *arguments: Any, **keywords: Any) -> None:
         self._marker_path = path_for(vllm_config)
         self._marker = Marker(self._marker_path, create=True)
-        self._marker.idle, self._batches_under_way = True, 0
+        self._marker.idle = True
+        self._batches_under_way = 0
+        self._emptied_sessions: set[Request] = set()  # their blocks are gone, but their tokens still count as computed
         self._must_warn_of_noise = vllm_config.load_config.load_format == "dummy"
         self._multimodal = vllm_config.model_config.is_multimodal_model
         super().__init__(vllm_config, *arguments, **keywords)
@@ -53,7 +58,36 @@ class GuardedScheduler(Scheduler):
             self.reset_prefix_cache(reset_running_requests=True)
             if self._multimodal:  # the workers have dropped the embeddings themselves
                 self.reset_encoder_cache()
-        return super().schedule(*arguments, **keywords)
+        self._rewind_emptied_sessions()
+        batch = super().schedule(*arguments, **keywords)
+        if batch.total_num_scheduled_tokens:
+            self._marker.count_step()
+        return batch
+
+    def reset_prefix_cache(self, reset_running_requests: bool = False, *arguments: Any, **keywords: Any) -> bool:
+        """vLLM's reset frees only the blocks of running requests, and raises if a streaming session holds others."""
+        if reset_running_requests:
+            self._empty_waiting_sessions()
+        return bool(super().reset_prefix_cache(reset_running_requests, *arguments, **keywords))
+
+    def _empty_waiting_sessions(self) -> None:
+        """Free the blocks of streaming-input sessions that are between two turns."""
+        between_turns = (RequestStatus.WAITING_FOR_STREAMING_REQ, RequestStatus.WAITING)
+        for request in self.requests.values():
+            if request.resumable and request.status in between_turns and request.num_computed_tokens:
+                self._free_request_blocks(request)
+                self.encoder_cache_manager.free(request)
+                self._emptied_sessions.add(request)
+
+    def _rewind_emptied_sessions(self) -> None:
+        """Have each compute its history again, once its next input has come.
+
+        Not sooner: when vLLM takes that input, it may cut the history down to the tokens that count as computed.
+        """
+        for session in list(self._emptied_sessions):
+            if session.status != RequestStatus.WAITING_FOR_STREAMING_REQ:
+                session.num_computed_tokens = 0
+                self._emptied_sessions.remove(session)
 
     def update_from_output(self, *arguments: Any, **keywords: Any) -> Any:
         outputs = super().update_from_output(*arguments, **keywords)
@@ -67,4 +101,4 @@ class GuardedScheduler(Scheduler):
 
 
 class _GuardedAsyncScheduler(GuardedScheduler, AsyncScheduler):
-    pass
+    """The same guard on vLLM's scheduler for overlapping batches."""

@@ -1,5 +1,6 @@
 """fp8sync's export as a vLLM `WeightSource`, for vLLM 0.35's own transfer back ends. This imports vLLM."""
 
+from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
 
@@ -20,12 +21,13 @@ class Fp8WeightSource(WeightSource):
 
     @cached_property
     def metadata(self) -> list[ParamMeta]:
-        missing, described = dict[TensorSpec, int](), []
+        """The name, type and shape of each tensor that `iter_full` gives, in its order."""
+        held_elements: Counter[TensorSpec] = Counter()
         for held in self._source.layout().held:
-            whole = held.spec.box
-            missing[held.spec] = missing.get(held.spec, whole.rows * whole.cols) - held.box.rows * held.box.cols
-        for spec, elements in missing.items():
-            if elements:
+            held_elements[held.spec] += held.box.rows * held.box.cols
+        described = []
+        for spec, elements in held_elements.items():
+            if elements != spec.box.rows * spec.box.cols:
                 raise InputError(f"this rank holds only a shard of {spec.name}: use a Bridge, which needs no gather")
             described.append(ParamMeta(spec.name, DTYPES[spec.format.dtype], spec.shape))
             if spec.format.scale:

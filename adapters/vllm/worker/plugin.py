@@ -6,6 +6,7 @@ import traceback
 from dataclasses import dataclass
 from typing import Any
 
+from msgspec.structs import replace
 from vllm.distributed.weight_transfer import WeightTransferEngine
 
 from fp8sync.adapters.vllm.discovery import Announcement, Call, announce
@@ -15,12 +16,16 @@ from fp8sync.bridge.receiver.server import Receiver
 from fp8sync.transport.address import Network, any_port, facing
 
 log = logging.getLogger("fp8sync")
+_NOT_THIS_WAY = "the fp8sync back end takes weights from Bridge.sync() or `fp8sync send` only"
 
 
 def _model_runner() -> Any:
-    """That of the worker that is making this engine. vLLM passes only the target model, not the draft."""
-    owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
-    return next((owner.model_runner for owner in owners if owner is not None and hasattr(owner, "model_runner")), None)
+    """Find the runner of the worker that is making this engine. vLLM passes only the target model, not the draft."""
+    for frame, _ in traceback.walk_stack(None):
+        caller: Any = frame.f_locals.get("self")
+        if hasattr(caller, "model_runner"):
+            return caller.model_runner
+    return None
 
 
 def _has_siblings(parallel: Any) -> bool:
@@ -30,7 +35,7 @@ def _has_siblings(parallel: Any) -> bool:
 
 @dataclass
 class _NoUpdate:
-    pass
+    """vLLM wants a type for the arguments of its update sessions."""
 
 
 class Fp8SyncEngine(WeightTransferEngine):
@@ -48,7 +53,7 @@ class Fp8SyncEngine(WeightTransferEngine):
             log.warning("fp8sync: until the first sync, the dummy weights answer with noise")
 
     def init_transfer_engine(self, call: Call) -> None:
-        """Never raises: after a worker's error, vLLM would read its stale replies."""
+        """Call back, or lend this thread. Never raises: after a worker's error, vLLM would read its stale replies."""
         try:
             if not call.loan:
                 self._call_back(call)
@@ -58,28 +63,31 @@ class Fp8SyncEngine(WeightTransferEngine):
             log.error("cannot answer the trainer: %s", error)
 
     def _call_back(self, call: Call) -> None:
-        parallel, network = self.parallel_config, Network()
-        rank = parallel.data_parallel_index * parallel.world_size + parallel.rank
-        address, failure = "", None
+        """Tell the trainer where this worker's receiver listens, or why it has none."""
+        network = Network()
+        announcement = self._describe(call.token)
         try:
             self._sink.always_reload = call.reload
             if self._receiver is None:
                 host = os.environ.get("FP8SYNC_WORKER_HOST") or facing(call.rendezvous)
                 self._receiver = Receiver(self._sink, any_port(host), network=network, borrows=True).start()
-            address = self._receiver.address
+            announcement = replace(announcement, address=self._receiver.address)
         except Exception as error:
-            failure = Failure.of(error)
+            announcement = replace(announcement, failure=Failure.of(error))
+        announce(call, announcement, network)
+
+    def _describe(self, token: str) -> Announcement:
+        """What the trainer must know of this worker and its engine."""
+        parallel = self.parallel_config
         has_connector = self.vllm_config.kv_transfer_config is not None
         clears_cache = self._sink.guarded and not has_connector
         multimodal = self.model_config.is_multimodal_model
-        announcement = Announcement(
-            token=call.token,
-            rank=rank,
+        return Announcement(
+            token=token,
+            rank=parallel.data_parallel_index * parallel.world_size + parallel.rank,
             ranks=parallel.world_size,
-            address=address,
             multimodal=multimodal,
             clears_cache=clears_cache,
-            failure=failure,
             holds_idle=clears_cache and not multimodal and parallel.data_parallel_size == 1,
             guarded=self._sink.guarded,
             has_connector=has_connector,
@@ -87,20 +95,19 @@ class Fp8SyncEngine(WeightTransferEngine):
             has_siblings=_has_siblings(parallel),
             balanced_outside=parallel.data_parallel_external_lb or parallel.data_parallel_hybrid_lb,
         )
-        announce(call, announcement, network)
 
     def start_weight_update(self) -> None:
         pass
 
     def receive_weights(self, update_info: _NoUpdate) -> None:
-        raise RuntimeError("the fp8sync back end takes weights from Bridge.sync() or `fp8sync send` only")
+        raise RuntimeError(_NOT_THIS_WAY)
 
     def finish_weight_update(self) -> None:
         pass
 
     @staticmethod
     def trainer_send_weights(*_: object, **__: object) -> None:
-        raise RuntimeError("the fp8sync back end takes weights from Bridge.sync() or `fp8sync send` only")
+        raise RuntimeError(_NOT_THIS_WAY)
 
     def shutdown(self) -> None:
         if self._receiver and self._receiver.status.whole:  # one that is not must go on saying so

@@ -77,6 +77,9 @@ class VllmSink(Sink):
     def is_idle(self) -> bool:
         return self._marker is not None and self._marker.idle
 
+    def steps(self) -> int | None:
+        return self._marker.steps if self._marker else None
+
     def hold_idle(self) -> None:
         assert self._marker is not None
         self._marker.hold()
@@ -158,7 +161,7 @@ class VllmSink(Sink):
             untrained += self._draft_parameters().values()
             notes.append("its draft model is left out: it keeps the weights that it does not share with the target")
         self._untrained.watch(untrained)
-        if not self.guarded and self._config.parallel_config.rank == 0:
+        if not self.guarded and self._config.parallel_config.rank % self._config.parallel_config.world_size == 0:
             notes.append(f"without --scheduler-cls {SCHEDULER}, a resume can make it serve a partly written model")
         layout.notes += notes
         return layout
