@@ -13,8 +13,20 @@ import torch
 
 from fp8sync.transport.errors import PeerTimeout, TransportError
 
-_IN_PROGRESS, _UINT8, _UNSET = 7, 1, -(2**31)
+# This uses ctypes, not nccl4py, because it must run on whichever NCCL torch has loaded. nccl4py 0.7 has a mode that
+# does not block, but it is generated for a newer NCCL than torch ships, and it needs cuda-core as well.
+
+# From nccl.h.
+_SUCCESS = 0
+_IN_PROGRESS = 7
+_UINT8 = 1
+_UNSET = -(2**31)
+_CONFIG_MAGIC = 0xCAFEBEEF
+_CONFIG_VERSION = 21801
+
 _ABORT_SECONDS = 2.0
+_SPIN_SECONDS = 0.02  # most waits are shorter, and a sleep would lengthen them
+_POLL_SECONDS = 0.002
 
 
 class _Id(ctypes.Structure):
@@ -47,7 +59,8 @@ class Transfer(NamedTuple):
 @functools.cache
 def _library() -> ctypes.CDLL:
     library = ctypes.CDLL("libnccl.so.2")  # the copy that torch has loaded
-    library.ncclGetErrorString.restype = library.ncclGetLastError.restype = ctypes.c_char_p
+    library.ncclGetErrorString.restype = ctypes.c_char_p
+    library.ncclGetLastError.restype = ctypes.c_char_p
     return library
 
 
@@ -59,7 +72,7 @@ def available() -> bool:
 
 
 def version() -> str | None:
-    """Such as 2.28.9. Ranks of one communicator need the same."""
+    """The loaded library's version, such as 2.28.9. Ranks of one communicator need the same."""
     if not available():
         return None
     code = c_int()
@@ -75,12 +88,14 @@ def fault() -> str | None:
 
 
 def _check(code: int) -> None:
-    if code not in (0, _IN_PROGRESS):
-        kind, detail = _library().ncclGetErrorString(code), _library().ncclGetLastError(None)
+    if code not in (_SUCCESS, _IN_PROGRESS):
+        kind = _library().ncclGetErrorString(code)
+        detail = _library().ncclGetLastError(None)
         raise TransportError(f"NCCL: {kind.decode()}. {(detail or b'').decode(errors='replace')}".strip())
 
 
 def new_id() -> bytes:
+    """The rendezvous of a new communicator, for all its ranks."""
     unique = _Id()
     _check(_library().ncclGetUniqueId(byref(unique)))
     return bytes(unique)
@@ -92,13 +107,24 @@ class Communicator:
     def __init__(self, unique: bytes, rank: int, size: int, timeout: float, watch: Callable[[], None]) -> None:
         if len(unique) != ctypes.sizeof(_Id) or not 0 <= rank < size:
             raise TransportError("malformed NCCL rendezvous")
-        self._timeout, self._watch = timeout, watch
+        self._timeout = timeout
+        self._watch = watch
         self._handle = c_void_p()
         self._stream = torch.cuda.Stream()
-        config = _Config(ctypes.sizeof(_Config), 0xCAFEBEEF, 21801, 0, _UNSET, _UNSET, _UNSET, None, _UNSET)
+        config = _Config(
+            size=ctypes.sizeof(_Config),
+            magic=_CONFIG_MAGIC,
+            version=_CONFIG_VERSION,
+            blocking=0,
+            cluster_size=_UNSET,
+            min_ctas=_UNSET,
+            max_ctas=_UNSET,
+            net_name=None,
+            split_share=_UNSET,
+        )
+        rendezvous = _Id.from_buffer_copy(unique)
         try:
-            arguments = byref(self._handle), size, _Id.from_buffer_copy(unique), rank, byref(config)
-            _check(_library().ncclCommInitRankConfig(*arguments))
+            _check(_library().ncclCommInitRankConfig(byref(self._handle), size, rendezvous, rank, byref(config)))
             self._until(self._settled)
         except BaseException:
             self.close()
@@ -106,7 +132,8 @@ class Communicator:
 
     def post(self, transfers: Sequence[Transfer]) -> None:
         """Start `transfers` together, behind the work now on the current stream."""
-        library, stream = _library(), c_void_p(self._stream.cuda_stream)
+        library = _library()
+        stream = c_void_p(self._stream.cuda_stream)
         self._stream.wait_stream(torch.cuda.current_stream())
         _check(library.ncclGroupStart())
         try:
@@ -119,14 +146,15 @@ class Communicator:
         self._until(self._settled)
 
     def wait(self) -> None:
-        """Until everything posted has completed."""
+        """Wait until everything posted has completed."""
         self._until(lambda: self._settled() and self._stream.query())
 
     def _settled(self) -> bool:
+        """Whether NCCL has finished the last call's work on the host. Raises the error that it met, if any."""
         state = c_int()
         _check(_library().ncclCommGetAsyncError(self._handle, byref(state)))
         _check(state.value)
-        return state.value == 0
+        return state.value == _SUCCESS
 
     def _until(self, done: Callable[[], bool]) -> None:
         began = time.monotonic()
@@ -134,13 +162,16 @@ class Communicator:
             waited = time.monotonic() - began
             if waited > self._timeout:
                 raise PeerTimeout(f"NCCL timed out: no progress for {self._timeout:g} s")
-            if waited > 0.02:
+            if waited > _SPIN_SECONDS:
                 self._watch()
-            time.sleep(0.002 if waited > 0.02 else 0)
+                time.sleep(_POLL_SECONDS)
+            else:
+                time.sleep(0)  # lets other threads run
 
     def close(self) -> None:
         """Abort, which also ends kernels that wait for a dead peer. Even an abort can hang, so it gets a thread."""
-        handle, self._handle = self._handle, c_void_p()
+        handle = self._handle
+        self._handle = c_void_p()
         if handle:
             thread = threading.Thread(target=_library().ncclCommAbort, args=(handle,), daemon=True)
             thread.start()
