@@ -1,19 +1,23 @@
-"""A seeded fault campaign with real processes: python -m tests.campaign --faults 500 --workers 3
+"""A seeded fault campaign with real processes: python -m tests.campaign --faults 2000 --workers 6
 
-Each trial has two trainer ranks and an engine of two ranks, or a standalone receiver. One of them is killed, stopped
-or made to fail as it sends one message of the protocol, or that message is corrupted, dropped or repeated.
+Each trial has two trainer ranks, and an engine of two ranks or a standalone receiver; often also a second engine.
+At one message of the protocol or one call on the engine's handle, a process is killed, stopped, interrupted or made
+to fail, or the message is corrupted, dropped or repeated. `Trial.run` lists what must hold after that.
 """
 
 import argparse
 import contextlib
+import functools
+import itertools
 import json
 import logging
-import multiprocessing
 import os
 import random
 import signal
 import tempfile
+import threading
 import time
+import traceback
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -24,34 +28,33 @@ import torch
 import torch.distributed as dist
 
 from fp8sync.adapters.checkpoint import CheckpointSink
-from fp8sync.adapters.tensors import TensorSource, shards_of
+from fp8sync.adapters.tensors import TensorSource
 from fp8sync.bridge import Bridge, Options, Receiver, Remote, SyncError, status_of
 from fp8sync.transport import channel
 from tests import oracle
 from tests.commands import read_checkpoint
-from tests.rigs import IdleSink
+from tests.serving import Served, context, start_rank
 
 TIMEOUT = 2.0
-HANG = 5 * TIMEOUT
-ACTIONS = ("kill", "stop", "fail", "corrupt", "drop", "repeat")
+HANG = 8 * TIMEOUT
+ON_MESSAGES = ["kill", "stop", "fail", "corrupt", "drop", "repeat"]
+CONNECTING = ["Hello", "Welcome", "Offer", "Planned", "Join", "Wanted", "Attach"]
+DATA = ["Frame", "Patch", "Seal"]
+HANDLE = ["is_running", "pause", "lend", "resume"]
 STEPS = {
-    "trainer 0": (
-        "Hello",
-        "Offer",
-        "Join",
-        "Begin",
-        "Open",
-        "OpenIdle",
-        "Frame",
-        "Seal",
-        "Finish",
+    "trainer 0": [
+        "Hello", "Offer", "Join", "Attach", "Begin", "Pausing", "Open", "OpenIdle", "Basis", *DATA, "Finish", "Commit",
+        "_Verdict", *HANDLE,
+    ],
+    "trainer 1": ["Join", "Attach", "Basis", *DATA, "_Vote"],
+    "receiver": [
+        "Welcome", "Planned", "Wanted", "Attach", "Ready", "Pausing", "Open", "Opened", "Matches", *DATA, "Finished",
         "Commit",
-        "_Verdict",
-    ),
-    "trainer 1": ("Join", "Frame", "Seal", "_Vote"),
-    "receiver": ("Welcome", "Planned", "Wanted", "Ready", "Open", "Opened", "Frame", "Seal", "Finished", "Commit"),
-}
-_context = multiprocessing.get_context("forkserver")
+    ],
+}  # fmt: skip
+SKIPS = {"_Vote": 3, "_Verdict": 3, "Frame": 2, "Pausing": 2}  # how many such messages a sync has, at the least
+# The versions: what the engines start with, a sync before the fault, the faulty sync, and the one that heals.
+FIRST, WARM, FAULTY, HEALED = 1, 2, 3, 4
 
 
 class Fault(NamedTuple):
@@ -59,26 +62,74 @@ class Fault(NamedTuple):
     step: str
     action: str
     skip: int  # how many such messages pass first
+    delay: float  # before an interrupt
     link: str
     staged: bool
+    delta: bool
+    warm: bool  # the bridge has synced once already
     standalone: bool
     idle: bool  # the engine is written with no pause
+    second_engine: bool
+    operator: str | None  # pauses the engine "before" or "after" the faulty sync
 
 
 def faults(seed):
     """Every step with every action, in a shuffled order, over and over."""
     chance = random.Random(seed)
-    kinds = [(victim, step, action) for victim, steps in STEPS.items() for step in steps for action in ACTIONS]
+    kinds = []
+    for victim, steps in STEPS.items():
+        for step in steps:
+            actions = ["kill", "stop", "fail"] if step in HANDLE else ON_MESSAGES
+            kinds += [(victim, step, action) for action in actions]
+            if victim != "receiver":
+                kinds.append((victim, step, "interrupt"))
     while True:
-        for victim, step, action in chance.sample(kinds, len(kinds)):
-            skip = chance.randrange({"_Vote": 4, "_Verdict": 4, "Frame": 2}.get(step, 1))
-            idle = step in ("OpenIdle", "Opened") or (step != "Open" and chance.random() < 0.3)
-            staged, standalone = (chance.random() < 0.4 and not idle for _ in range(2))
-            yield Fault(victim, step, action, skip, chance.choice(["tcp", "shm"]), staged, standalone, idle)
+        for kind in chance.sample(kinds, len(kinds)):
+            yield _in_some_setting(chance, *kind)
+
+
+def _in_some_setting(chance, victim, step, action):
+    """A random set-up in which `step` comes."""
+    needs_pause = step in ("Pausing", "is_running", "pause", "resume")
+    idle = step in ("OpenIdle", "Opened") or (step != "Open" and not needs_pause and chance.random() < 0.25)
+    delta = step in ("Basis", "Matches", "Patch") or (step not in ("Frame", *CONNECTING) and chance.random() < 0.3)
+    standalone = not (idle or needs_pause or step == "lend") and chance.random() < 0.25
+    operator = chance.choice([None, "after"] if step in ("Pausing", "resume") else [None, "before", "after"])
+    # A trainer that vanishes between a pause or resume and its record leaves no way to tell whose a later pause is.
+    if standalone or (operator == "after" and victim == "trainer 0" and action in ("kill", "stop")):
+        operator = None
+    return Fault(
+        victim, step, action,
+        skip=chance.randrange(SKIPS.get(step, 1)),
+        delay=round(chance.random() * 0.01, 4),
+        link="shm" if step == "Attach" else chance.choice(["tcp", "shm"]),
+        staged=not idle and chance.random() < 0.4,
+        delta=delta,
+        warm=delta or (step not in CONNECTING and chance.random() < 0.5),
+        standalone=standalone,
+        idle=idle,
+        second_engine=chance.random() < 0.4,
+        operator=operator,
+    )  # fmt: skip
 
 
 def inject(fault, fired):
-    seen, frames_of = Counter(), channel._frames
+    """Arms this process. Returns the timers that will interrupt it."""
+    seen, frames_of, timers = Counter(), channel._frames, []
+
+    def is_due(name):
+        seen[name] += 1
+        if (name, seen[name]) != (fault.step, fault.skip + 1):
+            return False
+        fired.touch()
+        if fault.action in ("kill", "stop"):
+            os.kill(os.getpid(), signal.SIGKILL if fault.action == "kill" else signal.SIGSTOP)
+        if fault.action == "interrupt":
+            timers.append(threading.Timer(fault.delay, os.kill, (os.getpid(), signal.SIGINT)))
+            timers[0].start()
+        if fault.action == "fail":
+            raise OSError("injected")
+        return True
 
     def corrupt(message, payload):
         frames = frames_of(message, payload)
@@ -86,17 +137,10 @@ def inject(fault, fired):
         damaged[0 if payload is not None else len(damaged) // 2] ^= 0x10
         return [*frames[:-1], damaged]
 
-    def wrap(send, position):
+    def on_message(send, position):
         def faulty(*arguments):
-            name = getattr(arguments[position], "request", type(arguments[position]).__name__)
-            seen[name] += 1
-            if (name, seen[name]) != (fault.step, fault.skip + 1):
+            if not is_due(getattr(arguments[position], "request", type(arguments[position]).__name__)):
                 return send(*arguments)
-            fired.touch()
-            if fault.action in ("kill", "stop"):
-                os.kill(os.getpid(), signal.SIGKILL if fault.action == "kill" else signal.SIGSTOP)
-            if fault.action == "fail":
-                raise OSError("injected")
             channel._frames = corrupt if fault.action == "corrupt" else frames_of
             for _ in range({"drop": 0, "repeat": 2}.get(fault.action, 1)):
                 send(*arguments)
@@ -104,158 +148,247 @@ def inject(fault, fired):
 
         return faulty
 
-    channel.Dialer.send, channel.Listener.send = wrap(channel.Dialer.send, 1), wrap(channel.Listener.send, 2)
+    def on_call(name, method):
+        def faulty(*arguments):
+            is_due(name)
+            return method(*arguments)
+
+        return faulty
+
+    channel.Dialer.send = on_message(channel.Dialer.send, 1)
+    channel.Listener.send = on_message(channel.Listener.send, 2)
+    for name in HANDLE:
+        setattr(Served, name, on_call(name, getattr(Served, name)))
+    return timers
+
+
+@functools.cache
+def _base():
+    table = torch.randn(384, 512, generator=torch.Generator().manual_seed(0))
+    return oracle.small_model(0) | {"table.0": table, "table.1": -table}
 
 
 def model(version):
-    table = torch.randn(768, 512, generator=torch.Generator().manual_seed(version))
-    return oracle.small_model(version) | {"table.0": table, "table.1": -table}
+    """Versions differ in a few signs all over, so that they can go as deltas."""
+    tensors = {name: tensor.clone() for name, tensor in _base().items()}
+    for name, tensor in tensors.items():
+        if tensor.dim() == 2 and not name.endswith("_scale_inv"):
+            tensor.view(torch.uint8).view(tensor.numel(), -1)[version::97, -1] ^= 0x80
+    tensors["steps"].fill_(version)
+    return tensors
 
 
 def half(tensors, rank):
     return {name: t for name, t in tensors.items() if (name.startswith("a.") or name == "table.0") == (rank == 0)}
 
 
-def _receive(pipe, folder, memory, fault):
+def _receive(pipe, folder, index, memory, fault):
     logging.disable()
     torch.set_num_threads(1)
-    sink = CheckpointSink(folder / "out") if memory is None else IdleSink(shards_of(memory))
-    with Receiver(sink) as receiver:
-        pipe.send(receiver.address)
-        pipe.recv()
-        if fault:
-            inject(fault, folder / "fired")
-        pipe.send(None)
-        time.sleep(120)
+    if memory is None:
+        receiver = Receiver(CheckpointSink(folder / "out")).start()
+    else:
+        receiver = start_rank(memory, folder, index, fault.idle)
+    pipe.send(receiver.address)
+    pipe.recv()
+    inject(fault, folder.parent / "fired")
+    pipe.send(None)
+    time.sleep(300)
 
 
-def _train(pipe, folder, rank, addresses, fault):
+def _train(pipe, folder, rank, engines, fault):
     logging.disable()
     torch.set_num_threads(1)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     group = dist.ProcessGroupGloo(dist.FileStore(str(folder / "store"), 2), rank, 2, timedelta(seconds=60))
-    tensors, options = model(2), {"link": fault.link, "staged": fault.staged, "staging_bytes": 1 << 20}
-    engine = Remote(*addresses)
-    engine.skips_idle_pause = fault.idle
-    bridge = Bridge(TensorSource(tensors, group=group), [engine], timeout=TIMEOUT, **options)
-    if fault.victim == f"trainer {rank}":
-        inject(fault, folder / "fired")
+    tensors, timers = model(FIRST), []
+    options = {"link": fault.link, "staged": fault.staged, "delta": fault.delta, "staging_bytes": 1 << 20}
+    group.barrier().wait()
+    bridge = Bridge(TensorSource(tensors, group=group), engines, timeout=TIMEOUT, **options)
     pipe.send(None)
     while True:
-        tensors.update(model(pipe.recv()))
-        try:
-            pipe.send(bridge.sync().version)
-        except SyncError as error:
-            pipe.send(f"{type(error).__name__}: {error}")
+        version = pipe.recv()
+        if version == FAULTY and fault.victim == f"trainer {rank}":
+            timers = inject(fault, folder / "fired")
+        tensors.update(model(version))
+        outcome = "interrupted"
+        with contextlib.suppress(KeyboardInterrupt):
+            try:
+                outcome = bridge.sync(step=version)
+            except SyncError as error:
+                outcome = f"{type(error).__name__}: {error}"
+            if timers:  # the interrupt has yet to come
+                time.sleep(HANG)
+        timers.clear()
+        pipe.send(outcome)
 
 
 class Child:
     def __init__(self, stack, function, *arguments):
-        self._pipe, theirs = _context.Pipe()
-        self.process = _context.Process(target=function, args=(theirs, *arguments), daemon=True)
+        self._pipe, theirs = context.Pipe()
+        self.process = context.Process(target=function, args=(theirs, *arguments), daemon=True)
         self.process.start()
         theirs.close()
         self.tell = self._pipe.send
-        stack.callback(self.process.kill)
+        stack.callback(lambda: self.process.kill())  # it also keeps the pipe open until then
 
     def hear(self, seconds=60):
         assert self._pipe.poll(seconds), "a hang"
         return self._pipe.recv()
 
 
-def _start_engine(stack, folder, fault, armed):
-    memory = None if fault.standalone else {name: tensor.share_memory_() for name, tensor in model(0).items()}
-    parts = [None] if memory is None else [half(memory, rank) for rank in range(2)]
-    ranks = [Child(stack, _receive, folder, part, fault if armed and part is parts[-1] else None) for part in parts]
-    return ranks, Remote(*(rank.hear() for rank in ranks)), memory
+class Rollout:
+    """The processes of one engine, its memory, and a handle on it."""
+
+    def __init__(self, stack, folder, fault, ranks):
+        folder.mkdir(exist_ok=True)
+        self.folder, self.operator_paused = folder, False
+        self.memory = {name: tensor.share_memory_() for name, tensor in model(0).items()} if ranks else None
+        parts = {0: [None], 1: [self.memory], 2: [half(self.memory or {}, rank) for rank in range(2)]}[ranks]
+        self.ranks = [Child(stack, _receive, folder, index, part, fault) for index, part in enumerate(parts)]
+        addresses = [rank.hear() for rank in self.ranks]
+        self.handle = Served(folder, addresses, fault.idle) if ranks else Remote(*addresses)
+        (folder / "paused").unlink(missing_ok=True)
+
+    @property
+    def paused(self):
+        return (self.folder / "paused").exists()
+
+    def pause_as_operator(self):
+        if not self.paused:
+            (self.folder / "paused").touch()
+            self.operator_paused = True
+
+    def holds(self):
+        """The version whose every bit it holds. Fails on a mixture."""
+        tensors = self.memory or read_checkpoint(self.folder / "out/current")
+        version = int(tensors["steps"])
+        oracle.assert_same(tensors, model(version))
+        return version
+
+    def serves(self):
+        """That version, if all its ranks call themselves whole; they must then be."""
+        status = status_of(self.handle, Options(timeout=30))
+        assert not (self.folder / "written while running").exists(), "it was written while it served"
+        assert not status.whole or status.step == self.holds()
+        return status.step if status.whole else None
 
 
-def _sync_alone(engine, version):
-    with Bridge(TensorSource(model(version)), [engine], timeout=30) as bridge:
-        bridge.sync()
-
-
-def _served(folder, memory):
-    """The version whose every bit would be served. Fails on a mixture."""
-    tensors = read_checkpoint(folder / "out/current") if memory is None else memory
-    for version in (1, 2, 3):
-        with contextlib.suppress(AssertionError):
-            oracle.assert_same(tensors, model(version))
-            return version
-    raise AssertionError("a mixed version")
-
-
-def trial(fault):
-    """Returns what became of the faulty sync."""
-    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
-        folder, gone = Path(scratch), fault.action in ("kill", "stop")
-        receivers, engine, memory = _start_engine(stack, folder, fault, armed=fault.victim == "receiver")
-        _sync_alone(engine, 1)
-        for receiver in receivers:
-            receiver.tell("arm"), receiver.hear()
-        trainers = [Child(stack, _train, folder, rank, engine.addresses, fault) for rank in range(2)]
-        for trainer in trainers:
+class Trial:
+    def __init__(self, stack, folder, fault):
+        self._stack, self._folder, self._fault = stack, folder, fault
+        self.rollouts = [self._start_first_engine()]
+        if fault.second_engine:
+            self.rollouts.append(Rollout(stack, folder / "second", fault, ranks=1))
+        self._sync_alone(FIRST)
+        handles = [rollout.handle for rollout in self.rollouts]
+        self.trainers = [Child(stack, _train, folder, rank, handles, fault) for rank in range(2)]
+        for trainer in self.trainers:
             trainer.hear()
-        for trainer in trainers:
-            trainer.tell(2)
-        victim = {"trainer 0": trainers[0], "trainer 1": trainers[1], "receiver": receivers[-1]}[fault.victim]
-        outcomes = [trainer.hear(HANG) for trainer in trainers if not (gone and trainer is victim)]
-        assert (folder / "fired").exists(), f"the fault never came: {outcomes}"
 
-        engine_gone = gone and fault.victim == "receiver"
-        if fault.action == "stop" and engine_gone:
+    def _start_first_engine(self):
+        return Rollout(self._stack, self._folder / "first", self._fault, ranks=0 if self._fault.standalone else 2)
+
+    def _sync_alone(self, version):
+        handles = [rollout.handle for rollout in self.rollouts]
+        with Bridge(TensorSource(model(version)), handles, timeout=30, require_all=True) as bridge:
+            bridge.sync(step=version)
+
+    def _sync(self, version, but=None):
+        for trainer in self.trainers:
+            trainer.tell(version)
+        return [trainer.hear(HANG) for trainer in self.trainers if trainer is not but]
+
+    def run(self):
+        """Returns what became of the first engine in the faulty sync."""
+        fault, first = self._fault, self.rollouts[0]
+        victim = {"trainer 0": self.trainers[0], "trainer 1": self.trainers[1], "receiver": first.ranks[-1]}[
+            fault.victim
+        ]
+        is_gone = fault.action in ("kill", "stop")
+        if fault.warm:
+            assert all(_succeeded(outcome) for outcome in self._sync(WARM))
+        if fault.victim == "receiver":
+            victim.tell("arm"), victim.hear()
+        if fault.operator == "before":
+            first.pause_as_operator()
+
+        outcomes = self._sync(FAULTY, but=victim if is_gone else None)
+        assert (self._folder / "fired").exists(), f"the fault never came: {outcomes}"
+        if fault.victim == "receiver" and fault.second_engine:  # one engine's trouble costs the other nothing
+            assert self.rollouts[1].serves() == FAULTY and not self.rollouts[1].paused, outcomes
+        if fault.victim == "receiver" and fault.action == "stop":
             os.kill(victim.process.pid, signal.SIGCONT)
             time.sleep(0.3)  # it acts on what was queued
-        if engine_gone and fault.action == "kill":
-            assert memory is not None or _served(folder, None) in (1, 2)
-            receivers, engine, memory = _start_engine(stack, folder, fault, armed=False)
+        if fault.victim == "receiver" and fault.action == "kill":
+            assert first.memory or first.holds()
+            self.rollouts[0] = self._start_first_engine()
             state = "restarted"
         else:
-            ranks = [status_of(Remote(address), Options(timeout=30)) for address in engine.addresses]
-            served = {
-                _served(folder, memory)
-                for rank in ranks
-                if rank.whole and all(r.whole or r.version < rank.version for r in ranks)
-            }
-            assert served <= {rank.version for rank in ranks}
-            state = f"serves {min(served)}" if served and all(rank.whole for rank in ranks) else "serves nothing"
-            assert state == "serves 2" or all(isinstance(outcome, str) for outcome in outcomes)
+            state = self._check_after_fault(outcomes)
+        if fault.operator == "after":
+            self.rollouts[0].pause_as_operator()
 
-        if gone and not (engine_gone and fault.action == "stop"):
-            _sync_alone(engine, 3)
+        if is_gone and not (fault.victim == "receiver" and fault.action == "stop"):
+            self._sync_alone(HEALED)
             if fault.action == "stop":  # its late messages must change nothing, and it must not hang either
                 os.kill(victim.process.pid, signal.SIGCONT)
                 victim.hear(HANG)
-                if not status_of(engine, Options(timeout=30)).whole or _served(folder, memory) != 3:
-                    raise AssertionError("a stale sender changed the engine")
         else:
-            for trainer in trainers:
-                trainer.tell(3)
-            again = [trainer.hear(HANG) for trainer in trainers]
-            assert all(isinstance(version, int) for version in again), again
-        assert status_of(engine, Options(timeout=30)).whole and _served(folder, memory) == 3
+            self._heal()
+        for rollout in self.rollouts:
+            assert rollout.serves() == HEALED
+            assert rollout.paused == rollout.operator_paused, "the pause is not as it was found"
         return state
+
+    def _check_after_fault(self, outcomes):
+        """A sync that reports an engine as updated has left it whole on the trainer's bytes, and paused as before."""
+        reports = [outcome for outcome in outcomes if not isinstance(outcome, str)]
+        for report in reports:
+            for rollout, engine in zip(self.rollouts, report.engines, strict=True):
+                if engine.error is None:
+                    assert rollout.serves() == FAULTY
+                    assert rollout.paused == (rollout.operator_paused or engine.still_paused)
+        served = [rollout.serves() for rollout in self.rollouts]
+        for rollout in self.rollouts:
+            assert rollout.paused or not rollout.operator_paused, "the operator's pause was lifted"
+        return {None: "serves nothing", FAULTY: "serves the new version"}.get(served[0], "serves the old version")
+
+    def _heal(self):
+        """The next sync succeeds. Beside a healthy engine, a silent one has only a moment to answer, so it gets three."""
+        for _ in range(3 if self._fault.second_engine else 1):
+            outcomes = self._sync(HEALED)
+            assert not any(isinstance(outcome, str) for outcome in outcomes), outcomes
+            if all(map(_succeeded, outcomes)):
+                return
+        raise AssertionError(outcomes)
+
+
+def _succeeded(outcome):
+    return not isinstance(outcome, str) and not outcome.failed
+
+
+def attempt(fault):
+    try:
+        with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
+            return Trial(stack, Path(scratch), fault).run()
+    except Exception as error:
+        print(fault, traceback.format_exc(), flush=True)
+        return f"WRONG {fault}: {error!r}"
 
 
 def run(count, seed, workers):
     """Counts of the outcomes, and the faults after which something was wrong."""
-    _context.set_forkserver_preload(["fp8sync.adapters.checkpoint", "tests.commands"])
-
-    def attempt(fault):
-        try:
-            return trial(fault)
-        except Exception as error:
-            print(fault, repr(error), flush=True)
-            return f"WRONG {fault}: {error!r}"
-
     with ThreadPoolExecutor(workers) as pool:
-        return Counter(pool.map(attempt, [fault for fault, _ in zip(faults(seed), range(count), strict=False)]))
+        return Counter(pool.map(attempt, itertools.islice(faults(seed), count)))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    for option, default in (("--faults", 500), ("--seed", 0), ("--workers", 3)):
+    for option, default in (("--faults", 2000), ("--seed", 0), ("--workers", 6)):
         parser.add_argument(option, type=int, default=default)
     chosen = parser.parse_args()
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    logging.disable()
     torch.set_num_threads(1)
     print(json.dumps(vars(chosen) | {"outcomes": run(chosen.faults, chosen.seed, chosen.workers)}, indent=2))

@@ -37,11 +37,15 @@ os.register_at_fork(after_in_child=_close_inherited_locks)
 def require_room_for(connections: int) -> None:
     """Raise the limit on open files if need be and allowed, or say that `connections` more do not fit under it."""
     needed = len(os.listdir("/proc/self/fd")) + connections * PER_CONNECTION + _SPARE
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    soft, hard = limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft == resource.RLIM_INFINITY:
+        return
+    if hard == resource.RLIM_INFINITY:
+        hard = 4 * needed
     if needed > hard:
         raise AddressError(
             f"this process may open {hard:,} files, and {connections} more connections need at least {needed:,}: "
             f"raise `ulimit -n` by {PER_CONNECTION} for each rank of each engine"
         )
     if needed > soft // 2:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 4 * needed)), hard))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 4 * needed)), limits[1]))

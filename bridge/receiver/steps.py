@@ -224,7 +224,7 @@ RULES: dict[type, Rule] = {
     m.Join: Rule(_EACH, {Step.IDLE}, Session.join),
     m.Attach: Rule(_EACH, {Step.IDLE}, Session.attach),
     m.Unmap: Rule(_EACH, {Step.IDLE, Step.BEGUN}, Session.unmap),
-    m.TakeSeat: Rule(_FIRST, {Step.IDLE}, Session.take_seat),
+    m.TakeSeat: Rule(_FIRST, {Step.IDLE, Step.BEGUN}, Session.take_seat),
     m.File: Rule(_FIRST, {Step.IDLE}, Session.take_file),
     m.Begin: Rule(_FIRST, {Step.IDLE, Step.BEGUN}, Session.begin),
     m.Draining: Rule(_FIRST, {Step.BEGUN}, Session.report_steps),

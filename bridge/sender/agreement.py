@@ -269,7 +269,8 @@ class _FirstRank(Team):
             self._listener.send(peer, _Over(self._calls.get(rank, _NO_CALL), failure))
         self._calls = {}
         self._withdrawn = None
-        self._requests.clear()
+        while self._requests:
+            self._requests.popitem()[1].set_exception(PeerError("the call ended before the other rank had answered"))
         return failure
 
     def close(self) -> None:

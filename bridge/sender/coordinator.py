@@ -1,5 +1,6 @@
 """The decisions that the first trainer rank takes for all: one for each step of each engine's update."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future
@@ -10,7 +11,7 @@ from fp8sync.bridge.errors import Failure, InputError, PeerError
 from fp8sync.bridge.formats import Recipe
 from fp8sync.bridge.heartbeat import Pulse, patiently
 from fp8sync.bridge.options import Options
-from fp8sync.bridge.protocol.loop import each, gather
+from fp8sync.bridge.protocol.loop import Async, each, gather
 from fp8sync.bridge.sender.agreement import Halted
 from fp8sync.bridge.sender.handles import EngineCalls, Located
 from fp8sync.bridge.sender.offer import Circumstances, Trainer
@@ -22,10 +23,11 @@ from fp8sync.bridge.sender.session import Phase, Session
 _GRACE_SECONDS = 0.1
 _RESTART_SECONDS = 1.0  # for one whose connection was lost since the last sync
 _REGROUP_SECONDS = 5.0  # for the survivors of a joint exchange, which have their communicators to abort first
+_LOOPBACK = re.compile(r"^ipc://|://(127\.|localhost|\[::1\])")
 Owners = dict[int, Listing]  # the ranks that call an engine's handles
 
 
-@dataclass
+@dataclass(eq=False)
 class _Engine:
     """What the first rank knows of an engine, from one session to the next."""
 
@@ -78,7 +80,20 @@ class Coordinator:
             manifests = [self._manifests[rank] for rank in range(len(arrivals))]
             self._trainer = patiently(lambda: Trainer(manifests, self._recipe, self._options), self._pulse)
         connected = [name for name, engine in self._engines.items() if self._goes_on(engine.session, arrivals)]
-        return Roster(list(self._engines), connected)
+        in_process = any(listing.in_process for arrival in arrivals for listing in arrival.engines)
+        return Roster(list(self._engines), connected, in_process, self._ambiguous_names(arrivals))
+
+    def _ambiguous_names(self, arrivals: list[Arrival]) -> list[str]:
+        """Notes on addresses that mean another engine on each machine."""
+        hosts: dict[str, set[str]] = defaultdict(set)
+        for rank, arrival in enumerate(arrivals):
+            for listing in arrival.engines:
+                hosts[listing.name].add(self._manifests[rank].site.host)
+        return [
+            f"ranks on several machines gave {name}, but only that of rank {min(engine.owners)}'s machine is synced"
+            for name, engine in self._engines.items()
+            if len(hosts[name]) > 1 and _LOOPBACK.search(name)
+        ]
 
     def _goes_on(self, session: Session | None, arrivals: list[Arrival]) -> bool:
         if session is None or any(session.token not in arrival.sessions for arrival in arrivals):
@@ -109,6 +124,8 @@ class Coordinator:
         """Start a new session with an engine."""
         engine = self._engines[name]
         await self._drop(engine, _RESTART_SECONDS)
+        if name not in self._connected_now:  # what failed in an earlier call may work by now
+            engine.failed_links.clear()
         self._connected_now.add(name)
         calls = EngineCalls(name, list(engine.owners), self._request, self._options.timeout)
         session = engine.session = Session(calls, self._options, engine.debt)
@@ -167,11 +184,13 @@ class Coordinator:
         engine.failed_links[trouble.link] = trouble.failure.message
         return True
 
-    async def begin(self, tallies: list[Tally], names: Collection[str]) -> Verdict:
-        """Take those of `names` out of service for which all ranks are ready."""
+    async def advance(
+        self, tallies: list[Tally], names: Collection[str], step: Callable[[Session], Async[None]]
+    ) -> Verdict:
+        """Take `step` with those of `names` that no rank had trouble with."""
         verdict = await self.settle(tallies)
-        ready = [name for name in names if name not in verdict.failures]
-        _, failures = await each({name: self.session_of(name).begin(self._files) for name in ready})
+        sound = [name for name in names if name not in verdict.failures]
+        _, failures = await each({name: step(self.session_of(name)) for name in sound})
         return await self._add_failures(verdict, failures)
 
     async def commit(self, tallies: list[Tally], names: Collection[str], step: int | None) -> Verdict:
@@ -198,6 +217,8 @@ class Coordinator:
         engine.session = None
         engine.debt = session.debt
         engine.patience = None if answered else patience
+        if not answered and engine in self._engines.values():
+            session.watch_for_return()
 
     async def abandon(self) -> None:
         """The call as a whole has failed: end the sessions that it left in the middle of something."""

@@ -4,6 +4,7 @@ Each step is work on this rank, then a vote, on which the first rank acts. All r
 nothing else, so they take the same steps.
 """
 
+import time
 from collections.abc import Callable, Hashable, Iterator
 from typing import TYPE_CHECKING
 
@@ -12,14 +13,17 @@ import msgspec
 from fp8sync.bridge.errors import Failure, RefusedError
 from fp8sync.bridge.links.base import Cargo, Member
 from fp8sync.bridge.protocol import messages as m
-from fp8sync.bridge.protocol.loop import Async, each, gather
+from fp8sync.bridge.protocol.loop import Async, Wait, each, gather, next_turn
 from fp8sync.bridge.report import EngineReport, Stopwatch
 from fp8sync.bridge.sender.call import Call, Method
 from fp8sync.bridge.sender.connection import Outlet
 from fp8sync.bridge.sender.records import Committed, Tally, Trouble, Verdict
+from fp8sync.bridge.sender.session import Session
 
 if TYPE_CHECKING:
     from fp8sync.bridge.sender.rank import Rank
+
+_COURTESY_SECONDS = 1.0
 
 
 class EngineUpdate:
@@ -58,6 +62,8 @@ class EngineUpdate:
     async def _get_ready(self, write: bool) -> None:
         """All that can fail without the engine's being at fault comes here, while it still serves."""
         with self._clock.phase("connect"):
+            if not all(self._rank.connections[name].is_joined for name in self._names):
+                await self._let_others_finish()
             _, failures = await each({name: self._rank.join(name, self._call) for name in self._names})
             self._troubles |= {name: Trouble(failure) for name, failure in failures.items()}
         with self._clock.phase("prepare"):
@@ -67,6 +73,12 @@ class EngineUpdate:
         with self._clock.phase("connect"):
             if await self._renew_cohort():
                 await self._attach_cohort()
+
+    async def _let_others_finish(self) -> None:
+        """A new route takes long to make, and the loop would leave other engines out of service meanwhile."""
+        deadline = time.monotonic() + _COURTESY_SECONDS
+        while self._call.writing and time.monotonic() < deadline:
+            await next_turn(Wait())
 
     def _prepare(self, name: str, write: bool) -> None:
         routes = self._rank.routes
@@ -89,7 +101,7 @@ class EngineUpdate:
     async def _renew_cohort(self) -> bool:
         """Make a new cohort unless the last one had just these sessions. Returns whether it did."""
         rank, link = self._rank, self._link
-        if link is None or link.cohort is None or rank.has_cohort(self._names):
+        if link is None or link.cohort is None or not self._names or rank.has_cohort(self._names):
             return False
         kind = link.cohort[0]
 
@@ -129,11 +141,37 @@ class EngineUpdate:
         self._troubles |= dict.fromkeys(self._names, trouble)
 
     async def _write(self) -> None:
-        coordinator, call = self._rank.coordinator, self._call
-        with self._clock.phase("pause"):
-            await self._vote(lambda tallies: coordinator.begin(tallies, self._names))
-        if not self._names:
+        self._call.writing += 1
+        try:
+            with self._clock.phase("pause"):
+                await self._open()
+            if self._names:
+                await self._send_and_commit()
+        finally:
+            self._call.writing -= 1
+
+    async def _open(self) -> None:
+        """Start the update, and take the engines out of service."""
+        files = self._call.files
+
+        async def begin_and_admit(session: Session) -> None:
+            await session.begin(files)
+            await session.admit_data()
+
+        if self._link is None:
+            await self._advance(begin_and_admit)
             return
+        # No member of a cohort is paused before all have answered, and those that did have their communicator.
+        await self._advance(lambda session: session.begin(files))
+        if await self._renew_cohort():
+            await self._attach_cohort()
+        await self._advance(Session.admit_data)
+
+    async def _advance(self, step: Callable[[Session], Async[None]]) -> None:
+        await self._vote(lambda tallies: self._rank.coordinator.advance(tallies, self._names, step))
+
+    async def _send_and_commit(self) -> None:
+        coordinator, call = self._rank.coordinator, self._call
         with self._clock.phase("copy"):
             tally = await self._copy()
         with self._clock.phase("verify"):
@@ -146,12 +184,14 @@ class EngineUpdate:
 
     async def _copy(self) -> Tally:
         tally = Tally({}, {})
-        await self._renew_cohort()  # if a member has failed to begin
+        await self._renew_cohort()  # if a member has failed to pause
         if self._link and self._names:
             try:
                 tally.left += await self._rank.cohort.send(dict(self._cohort_cargo()))
             except Exception as error:
                 self._fail_together(error)
+            # NCCL may buffer a send, so a seal could otherwise reach a receiver before its part in the exchange.
+            await self._vote(self._rank.coordinator.settle)
         _, failures = await each({name: self._send(name, tally) for name in self._untroubled})
         self._troubles |= {name: Trouble(failure) for name, failure in failures.items()}
         return tally

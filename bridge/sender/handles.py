@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from fp8sync.bridge import links
 from fp8sync.bridge.errors import Failure, InputError, PeerError, SyncTimeout
 from fp8sync.bridge.interfaces import Engine
-from fp8sync.bridge.protocol.loop import finishes
+from fp8sync.bridge.protocol.loop import finishes, gather
 from fp8sync.bridge.sender.records import Listing
 from fp8sync.bridge.threads import background
 from fp8sync.transport.address import Network
@@ -43,14 +43,19 @@ class Handle:
     def locate(self, timeout: float, patience: float | None) -> Located:
         """With `patience`, the engine is known to be silent: wait only that long for a sign of life."""
         engine = self.engine
-        if patience is not None and not engine.in_process:  # an in-process engine takes no call between syncs
-            self._probe = self._probe or background(self._probe_until_answered, min(timeout, _PROBE_TIMEOUT))
+        if patience is not None:
+            self.watch(timeout)
             self._probe_now.set()
-            if not wait([self._probe], patience).done:
+            if self._probe and not wait([self._probe], patience).done:
                 raise SyncTimeout(f"timed out waiting for it to come back: {self._probe_error}")
             self._probe = None
         addresses = list(engine.locate(self._network, timeout))
         return Located(addresses, engine.link, bool(engine.networked), bool(engine.skips_idle_pause))
+
+    def watch(self, timeout: float) -> None:
+        """Probe the engine until it answers. An in-process one is not, since it takes no call between syncs."""
+        if self._probe is None and not self.engine.in_process:
+            self._probe = background(self._probe_until_answered, min(timeout, _PROBE_TIMEOUT))
 
     def _probe_until_answered(self, timeout: float) -> None:
         """Goes on between syncs, so that none has to wait for it."""
@@ -109,8 +114,8 @@ class Handles:
 
         def call() -> Any:
             handle = self._handles[name]
-            if method == "locate":
-                return handle.locate(*arguments)
+            if method in ("locate", "watch"):
+                return getattr(handle, method)(*arguments)
             result = getattr(handle.engine, method)(*arguments)
             return bool(result) if method == "is_running" else None
 
@@ -154,9 +159,9 @@ class EngineCalls:
             raise SyncTimeout(f"the engine timed out: no answer for {self._timeout:g} s")
         return list(future.result())
 
-    async def settle(self, seconds: float) -> bool:
-        """Wait for the calls that are still under way, so that none takes effect after a later one."""
-        return all([await finishes(future, seconds) for future in self._started])
+    async def settle(self, seconds: float) -> None:
+        """Wait up to `seconds` for the calls that are still under way."""
+        await gather(finishes(future, seconds) for future in self._started)
 
 
 def _all_of(parts: list[Future]) -> Future:

@@ -13,6 +13,8 @@ from fp8sync.bridge.protocol.loop import finishes, gather
 from fp8sync.bridge.sender.handles import EngineCalls
 from fp8sync.bridge.sender.receivers import Receivers
 
+_UNCOUNTED_TIMEOUTS = 10  # how long requests may take to end in an engine that answers, but cannot count its steps
+
 
 class Debt(enum.Enum):
     """Whether fp8sync owes the engine a resume. The receivers keep a record too, for a later trainer."""
@@ -59,6 +61,8 @@ class External(PausePolicy):
 class Managed(PausePolicy):
     """The bridge pauses a running engine and resumes it. It does not lift a pause that someone else has set."""
 
+    _pause_call: Future | None = None
+
     async def begin(self) -> list[m.Ready]:
         await self.update_record()
         # An older receiver can be told of a pause only now, since another `Begin` would drop what was staged.
@@ -72,11 +76,11 @@ class Managed(PausePolicy):
         if running:
             await self._announce_pause()
         self.entered_at = time.perf_counter()
-        options = self._options
-        if running and options.in_flight == "wait":
-            await self._drain(self._engine.start("pause", running, options.in_flight, m.MAX_TIMEOUT))
-        else:
-            await self._engine.call("pause", running, options.in_flight, options.timeout)
+        in_flight = self._options.in_flight
+        drains = running and in_flight == "wait"
+        timeout = m.MAX_TIMEOUT if drains else self._options.timeout
+        self._pause_call = self._engine.start("pause", running, in_flight, timeout)
+        await (self._drain if drains else self._engine.result)(self._pause_call)
         await self._receivers.open()
 
     async def _is_running(self) -> bool:
@@ -98,10 +102,11 @@ class Managed(PausePolicy):
         while not await finishes(pausing, timeout / 2):
             await self._is_running()  # times out if the engine is frozen
             before, steps = steps, await self._count_steps()
-            if steps != before or all(count is None for count in steps):
+            limit = timeout if any(count is not None for count in steps) else timeout * _UNCOUNTED_TIMEOUTS
+            if steps != before:
                 moved_at = time.monotonic()
-            elif time.monotonic() - moved_at > timeout:
-                raise SyncTimeout(f"the engine timed out: its requests have made no progress for {timeout:g} s")
+            elif time.monotonic() - moved_at > limit:
+                raise SyncTimeout(f"the engine timed out: its requests have shown no progress for {limit:g} s")
         pausing.result()
 
     async def _count_steps(self) -> list[int | None]:
@@ -111,9 +116,15 @@ class Managed(PausePolicy):
         return [answer.steps for answer in answers]
 
     async def leave(self, timeout: float) -> None:
-        if self.debt is Debt.OWED:
+        if self.debt is not Debt.OWED:
+            return
+        overtaken = self._pause_call if self._pause_call and not self._pause_call.done() else None
+        await self._engine.call("resume", timeout)
+        if overtaken:  # that pause may yet take effect
+            if not await finishes(overtaken, timeout):
+                return
             await self._engine.call("resume", timeout)
-            self.debt = Debt.PAID_UNTOLD
+        self.debt = Debt.PAID_UNTOLD
 
     async def update_record(self) -> None:
         if self.debt is not Debt.PAID_UNTOLD:

@@ -37,6 +37,8 @@ class Arrival(msgspec.Struct):
 class Roster(msgspec.Struct):
     engines: list[str]
     connected: list[str]  # those whose sessions go on
+    has_in_process_engine: bool
+    notes: list[str]
 
 
 class Endpoint(msgspec.Struct, frozen=True):

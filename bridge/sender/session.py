@@ -86,11 +86,14 @@ class Session:
         return parts[0]._replace(addresses=addresses, skips_idle_pause=all(part.skips_idle_pause for part in parts))
 
     async def begin(self, files: Mapping[str, bytes]) -> None:
-        """After this, the receivers take data."""
+        """Start an update. The engine still serves."""
         self.phase = Phase.UPDATING
         self._ready = []
         await self._receivers.send_files(files)
         self._ready = await self._pausing.begin()
+
+    async def admit_data(self) -> None:
+        """After this, the receivers take data: into the engine's memory or, if staged, beside it."""
         if not self._options.staged:
             await self._pausing.enter(self._ready)
 
@@ -129,18 +132,25 @@ class Session:
         try:
             statuses = await self._receivers.say_goodbye(patience)
             answered = bool(statuses) and all(statuses)
-            if answered:
-                await self._engine.settle(self._options.timeout)
-            untouched = bool(self._ready) and all(ready.whole for ready in self._ready) and not self._receivers.marked
-            whole = untouched or all(status and status.whole for status in statuses)
-            if self.phase is Phase.UPDATING and whole:
+            if self.phase is Phase.UPDATING and self._is_whole(statuses):
                 with contextlib.suppress(Exception):  # the receivers' record makes the next sync resume it
                     await self._pausing.leave(self._options.timeout if answered else patience)
                     if answered and self._receivers.have(m.TRACKS_PAUSES):  # older ones listen only in a session
                         await self._pausing.update_record()
+            if answered:  # an in-process engine takes no other call before the last has returned
+                await self._engine.settle(patience)
             return answered
         finally:
             self.close()
+
+    def _is_whole(self, statuses: list[m.Status | None]) -> bool:
+        """A rank that is silent counts only if it was whole, and this update has not asked it to open."""
+        untouched = bool(self._ready) and all(ready.whole for ready in self._ready) and not self._receivers.marked
+        return all(status.whole if status else untouched for status in statuses)
+
+    def watch_for_return(self) -> None:
+        """Have the engine probed from now on, so that the next sync knows at once if it is back."""
+        self._engine.start("watch", self._options.timeout)
 
     def close(self) -> None:
         self._receivers.close()

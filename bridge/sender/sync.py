@@ -29,6 +29,7 @@ class Sync:
         self._call = call
         self._team = rank.collective.team
         self._latecomers: list[str] = []  # to the cohort, of which there is one at a time
+        self._has_in_process_engine = False
 
     def run(self) -> SyncReport | None:
         """Returns the report, unless the call only connects."""
@@ -82,6 +83,8 @@ class Sync:
         rank.manifest = manifest
         rank.drop([name for name in rank.connections if name not in roster.connected])
         call.engines = roster.engines
+        call.notes += roster.notes
+        self._has_in_process_engine = roster.has_in_process_engine
         call.bytes_by_rank = [0] * self._team.size
         return roster.connected
 
@@ -109,8 +112,11 @@ class Sync:
         await self._update_all(connected, write=False)
         names = self._sound(call.engines)
         self._prepare(names, snapshot=True)
-        call.is_snapshot_taken = True
         await self._team.agree("snapshot", None, None, nothing, None)
+        call.is_snapshot_taken = True
+        if self._has_in_process_engine:
+            call.notes.append("start_sync waited for the whole sync, since an engine shares the trainer's process")
+            return
         in_cohort = any(self._rank.connections[name].cohort_link for name in names)
         if in_cohort and (self._team.size > 1 or (dist.is_initialized() and dist.get_world_size() > 1)):
             # Two communicators whose kernels start in different orders on different ranks can deadlock.

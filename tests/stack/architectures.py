@@ -177,7 +177,7 @@ def load(folder):
 def randomize(model, seed):
     """New values in every floating-point parameter and persistent buffer, with another magnitude in each block."""
     generator = torch.Generator().manual_seed(seed)
-    for tensor in model.state_dict().values():
+    for name, tensor in model.state_dict().items():
         if not tensor.is_floating_point():
             continue
         if tensor.dim() >= 2:
@@ -185,6 +185,8 @@ def randomize(model, seed):
             tensor.copy_(oracle.blocky(tensor.numel() // columns, columns, generator).view(tensor.shape))
         else:  # multiples of 1/64 stay exact when a zero-centred norm loses or gains 1
             tensor.copy_(1 + torch.randint(-8, 9, tensor.shape, generator=generator) / 64)
+        if name.endswith("balancing_biases"):  # transformers sets ZAYA's last one whenever it loads the model
+            tensor[-1] = -1
 
 
 def _with_transposed_experts(name, tensor):

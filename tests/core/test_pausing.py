@@ -1,0 +1,107 @@
+"""An engine's pause state is left as it was found just before the write."""
+
+import time
+from unittest import mock
+
+import pytest
+
+from fp8sync.adapters.tensors import TensorSource
+from fp8sync.bridge import Bridge, Options, SyncError, SyncTimeout, status_of
+from fp8sync.bridge.links import tcp
+from tests import oracle
+from tests.core.test_bridge import become
+from tests.serving import assert_serves, engine_here
+
+
+@pytest.fixture
+def engine(tmp_path):
+    with engine_here(tmp_path, ranks=2) as engine:
+        yield engine
+
+
+def bridge_to(engine, tensors=None, **options):
+    return Bridge(TensorSource(tensors or oracle.small_model(0)), [engine], **options)
+
+
+@pytest.mark.parametrize("same_bridge", [True, False])
+def test_an_operators_pause_after_a_failed_sync_stays(engine, same_bridge):
+    with bridge_to(engine) as bridge:
+        failing = [mock.patch.object(rank.sink, "begin", side_effect=OSError("injected")) for rank in engine.receivers]
+        with failing[0], failing[1], pytest.raises(SyncError, match="injected"):
+            bridge.sync()
+        assert engine.calls[-1] == "resume" and not engine.paused
+        engine.paused = True
+        (bridge if same_bridge else bridge_to(engine)).sync()
+    assert engine.paused
+    assert_serves(engine, 0)
+
+
+@pytest.mark.parametrize("at_first", [True, False])
+def test_a_pause_or_resume_during_a_staged_transfer_counts(engine, at_first):
+    engine.paused, pack = at_first, tcp._Sender.pack
+
+    def operator_steps_in(*arguments):
+        engine.paused = not at_first
+        return pack(*arguments)
+
+    with (
+        mock.patch.object(tcp._Sender, "pack", operator_steps_in),
+        bridge_to(engine, link="tcp", staged=True) as bridge,
+    ):
+        bridge.sync()
+    assert engine.paused == (not at_first) and ("resume" in engine.calls) == at_first
+    assert_serves(engine, 0)
+
+
+def test_a_resume_that_fails_leaves_the_engine_updated_and_still_paused(engine):
+    tensors = oracle.small_model(0)
+    with bridge_to(engine, tensors) as bridge:
+        with mock.patch.object(engine, "resume", side_effect=OSError("injected")):
+            report = bridge.sync()
+        assert not report.failed and report.version == 1 and report.engines[0].still_paused and engine.paused
+        assert "still paused: OSError: injected" in report.engines[0].notes[0]
+        assert_serves(engine, 0)
+        become(tensors, 1)
+        assert not bridge.sync().engines[0].still_paused and not engine.paused
+    assert_serves(engine, 1)
+
+
+def test_where_the_caller_pauses_the_bridge_only_clears_and_writes(engine):
+    engine.paused = True
+    with bridge_to(engine, pause="caller") as bridge:
+        engine.calls.clear()
+        bridge.sync()
+        assert engine.calls == ["clear_caches", "lend"]
+        with mock.patch.object(engine.receivers[0].sink, "finish", side_effect=OSError("injected")):
+            with pytest.raises(SyncError, match="injected"):
+                bridge.sync()
+        bridge.sync()
+    assert engine.paused and not {"pause", "resume", "is_running"} & set(engine.calls)
+    assert_serves(engine, 0)
+
+
+@pytest.mark.parametrize("makes_progress", [True, False])
+def test_waiting_for_requests_may_outlast_the_timeout_while_they_make_progress(engine, makes_progress):
+    pause = engine.pause
+    engine.pause = lambda *arguments: time.sleep(2.5) or pause(*arguments)
+    engine.receivers[0].sink.steps = time.monotonic_ns if makes_progress else lambda: 7
+    with bridge_to(engine, in_flight="wait", timeout=0.8) as bridge:
+        if makes_progress:
+            assert bridge.sync().seconds > 2.5
+        else:
+            with pytest.raises(SyncTimeout, match="no progress"):
+                bridge.sync()
+            time.sleep(1)
+            engine.pause = pause
+            bridge.sync()
+    assert not engine.paused
+    assert_serves(engine, 0)
+
+
+def test_the_step_is_the_trainers_own_label(engine):
+    with bridge_to(engine) as bridge:
+        for version, step in enumerate([100, 100, 3, None], 1):
+            report = bridge.sync(step=step) if version % 2 else bridge.start_sync(step=step).result()
+            status = status_of(engine, Options())
+            assert (report.version, report.step) == (status.version, status.step) == (version, step)
+    assert_serves(engine, 0)
