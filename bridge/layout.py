@@ -9,9 +9,10 @@ import numpy as np
 import torch
 
 from fp8sync.bridge.errors import InputError, RefusedError
-from fp8sync.bridge.formats import ALIGNED, DTYPES, Box, Grid, Region, TensorSpec
+from fp8sync.bridge.formats import ALIGNED, DTYPES, Box, Grid, Region, TensorSpec, round_up
 
 BATCH = 2048  # buffers whose addresses are read at a time
+ALIGNMENT = 16  # the GPU kernels are fastest on multiples of this many bytes
 
 
 class Place(NamedTuple):
@@ -37,16 +38,20 @@ class Plane(NamedTuple):
 
     @property
     def width(self) -> int:
+        """The bytes in one row."""
         return self.cols * DTYPES[self.dtype].itemsize
 
     def view(self, buffers: Sequence[torch.Tensor]) -> torch.Tensor:
-        buffer, dtype = buffers[self.place.buffer], DTYPES[self.dtype]
-        if not self.rows * self.cols:
+        """This plane as a matrix that shares the buffer's memory."""
+        buffer = buffers[self.place.buffer]
+        dtype = DTYPES[self.dtype]
+        if self.rows == 0 or self.cols == 0:
             return torch.empty(self.rows, self.cols, dtype=dtype, device=buffer.device)
         start = int(buffer.storage_offset()) * buffer.element_size() + self.place.offset
-        raw = torch.empty(0, dtype=torch.uint8, device=buffer.device)
         stride = self.place.stride if self.rows > 1 else self.width
-        return raw.set_(buffer.untyped_storage(), start, (self.rows, self.width), (stride, 1)).view(dtype)
+        raw = torch.empty(0, dtype=torch.uint8, device=buffer.device)
+        raw.set_(buffer.untyped_storage(), start, (self.rows, self.width), (stride, 1))
+        return raw.view(dtype)
 
 
 class Held(NamedTuple):
@@ -104,6 +109,27 @@ class Memory(NamedTuple):
     addresses: np.ndarray  # the same object for as long as nothing moves
 
 
+class _Need(NamedTuple):
+    """How many bytes a buffer must have, and the tensor that reaches that far."""
+
+    nbytes: int
+    tensor: str
+
+
+def _needs_of(held: Sequence[Held]) -> dict[int, _Need]:
+    """What `held` needs of each buffer that it uses."""
+    needs: dict[int, _Need] = {}
+    for part in held:
+        for plane in part.planes():
+            if plane.rows == 0 or plane.cols == 0:
+                continue
+            buffer, offset, stride = plane.place
+            end = offset + (plane.rows - 1) * stride + plane.width
+            if buffer not in needs or end > needs[buffer].nbytes:
+                needs[buffer] = _Need(end, part.spec.name)
+    return needs
+
+
 class Layout:
     """What one rank holds, and where.
 
@@ -125,19 +151,17 @@ class Layout:
     ) -> None:
         if device.type not in ("cpu", "cuda"):
             raise InputError(f"the weights are on the {device.type} device; fp8sync reads CPU and CUDA memory")
-        self.held, self.device, self.notes = held, device, list(notes)
+        self.held = held
+        self.device = device
+        self.notes = list(notes)
         self._buffers = buffers
+        self._strided = strided
+        self._needs = _needs_of(held)
+        self._forms: dict[int, object] = {}  # each buffer's shape, strides and type when it was first seen
+        # What the last `locate` found.
         self._pointers: list[int] | None = None
         self._addresses = np.zeros(0, np.int64)
-        self._needs: dict[int, tuple[int, str]] = {}
-        self._forms: dict[int, object] = {}
-        self._strided = strided
         self._strides: list[object] = []
-        for part in held:
-            for plane in part.planes():
-                end = plane.place.offset + (plane.rows - 1) * plane.place.stride + plane.width
-                if plane.rows and plane.cols and end > self._needs.get(plane.place.buffer, (0, ""))[0]:
-                    self._needs[plane.place.buffer] = end, part.spec.name
 
     def locate(self, unmoved: Callable[[np.ndarray, int], None] = lambda addresses, count: None) -> Memory:
         """The buffers as they are now. Kernels use raw addresses, so storage that moved is checked again.
@@ -145,8 +169,12 @@ class Layout:
         With many buffers this takes milliseconds. So that work can start meanwhile, `unmoved` is told from time to
         time the last call's addresses, and how many of them, from the first on, are known to hold still.
         """
-        remaining, known = iter(self._buffers()), self._pointers or []
-        buffers, pointers, moved = list[torch.Tensor](), list[int](), self._pointers is None
+        remaining = iter(self._buffers())
+        known = self._pointers or []
+        moved = self._pointers is None
+        buffers: list[torch.Tensor] = []
+        pointers: list[int] = []
+        # This runs on every sync, over tens of thousands of buffers: `map` and list comparison keep the loops in C.
         while batch := list(islice(remaining, BATCH)):
             found = list(map(torch.Tensor.data_ptr, batch))
             moved = moved or found != known[len(pointers) : len(pointers) + len(found)]
@@ -158,7 +186,8 @@ class Layout:
         if moved or len(pointers) != len(known) or strides != self._strides:
             for index, (end, name) in self._needs.items():
                 self._check(index, buffers[index], end, name)
-            self._pointers, self._addresses = pointers, np.array(pointers, np.int64)
+            self._pointers = pointers
+            self._addresses = np.array(pointers, np.int64)
             self._strides = strides
         return Memory(buffers, self._addresses)
 
@@ -171,12 +200,15 @@ class Layout:
         return self._addresses
 
     def _read_strides(self, buffers: list[torch.Tensor]) -> list[object]:
+        """The strides and types of the watched buffers, in one list that is quick to compare."""
         watched = buffers if self._strided is None else [buffers[index] for index in self._strided]
         return [*map(torch.Tensor.stride, watched), *map(attrgetter("dtype"), watched)]
 
     def _check(self, index: int, buffer: torch.Tensor, end: int, name: str) -> None:
+        """Raise unless the kernels can use the first `end` bytes of `buffer` as they were planned."""
         if buffer.untyped_storage().nbytes() < buffer.storage_offset() * buffer.element_size() + end:
             raise InputError(f"the storage of {name} has been freed: load the weights back before syncing")
+        # A GPU can also reach pinned host memory.
         if buffer.device != self.device and not (self.device.type == "cuda" and buffer.is_pinned()):
             raise InputError(f"{name} is on {buffer.device}, not {self.device}: move it back before syncing")
         form = buffer.shape, buffer.stride(), buffer.dtype
@@ -188,11 +220,13 @@ class Arena:
     """Lays regions out one after another in a buffer that is yet to be allocated."""
 
     def __init__(self, buffer: int) -> None:
-        self.buffer, self.size = buffer, 0
+        self.buffer = buffer
+        self.size = 0
 
     def place(self, rows: int, width: int) -> Place:
+        """Room for `rows` rows of `width` bytes."""
         offset = self.size
-        self.size += -(-rows * width // 16) * 16
+        self.size += round_up(rows * width, ALIGNMENT)
         return Place(self.buffer, offset, width)
 
     def scales(self, region: Region, transposed: bool = False) -> Place | None:
@@ -210,6 +244,7 @@ class Arena:
         return self.place(stored.rows, stored.cols * itemsize)
 
     def allocate(self, device: torch.device) -> torch.Tensor:
+        """The buffer, uninitialized, with room for all that has been placed."""
         try:
             return torch.empty(self.size, dtype=torch.uint8, device=device)
         except RuntimeError:

@@ -14,7 +14,18 @@ from fp8sync.bridge.formats.base import (
     dtype_name,
     forward_dtype,
 )
-from fp8sync.bridge.formats.geometry import ALIGNED, BLOCK, Box, Grid, blocks, cover_once, matrix, uncovered
+from fp8sync.bridge.formats.geometry import (
+    ALIGNED,
+    BLOCK,
+    Box,
+    Grid,
+    blocks,
+    ceil_div,
+    cover_once,
+    matrix,
+    round_up,
+    uncovered,
+)
 
 __all__ = [
     "ALIGNED",
@@ -32,9 +43,11 @@ __all__ = [
     "Region",
     "TensorSpec",
     "blocks",
+    "ceil_div",
     "cover_once",
     "dtype_name",
     "forward_dtype",
     "matrix",
+    "round_up",
     "uncovered",
 ]

@@ -11,23 +11,12 @@ from fp8sync.bridge.formats.geometry import ALIGNED, BLOCK, Box, Grid, blocks, m
 
 E4M3 = "float8_e4m3fn"
 FLOATS = ("bfloat16", "float16", "float32")
-DTYPES: dict[str, torch.dtype] = {
-    name: getattr(torch, name)
-    for name in (
-        *FLOATS,
-        E4M3,
-        "float64",
-        "bool",
-        "int8",
-        "int16",
-        "int32",
-        "int64",
-        "uint8",
-        "uint16",
-        "uint32",
-        "uint64",
-    )
-}
+_INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
+DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in (*FLOATS, E4M3, "float64", "bool", *_INTEGERS)}
+
+# Shapes come from peers too. These bounds keep every byte offset within 64 bits.
+_MAX_DIMENSIONS = 8
+_MAX_ELEMENTS = 1 << 48
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -45,7 +34,7 @@ class Format(msgspec.Struct, frozen=True, array_like=True):
         if self.block is None:
             known = self.dtype in DTYPES and self.dtype != E4M3 and self.scale is None
         else:
-            known = (self.dtype, self.block) == (E4M3, (BLOCK, BLOCK)) and self.scale in FLOATS
+            known = self.dtype == E4M3 and self.block == (BLOCK, BLOCK) and self.scale in FLOATS
         if not known:
             raise InputError(f"unsupported format: {self}")
 
@@ -96,10 +85,14 @@ class TensorSpec(msgspec.Struct, frozen=True, array_like=True):
 
     def __post_init__(self) -> None:
         shape = self.shape
-        if len(shape) > 8 or min(shape, default=0) < 0 or math.prod(max(n, 1) for n in shape) >= 1 << 48:
-            raise InputError(f"{self.name}: impossible shape {list(shape[:9])}")
-        if self.format.block and (len(shape) < 2 or (len(shape) > 2 and shape[-2] % BLOCK)):
-            raise InputError(f"{self.name}: shape {list(shape)} cannot be cut into {BLOCK}x{BLOCK} blocks")
+        elements = math.prod(max(length, 1) for length in shape)  # an empty dimension must not hide a huge one
+        if len(shape) > _MAX_DIMENSIONS or min(shape, default=0) < 0 or elements >= _MAX_ELEMENTS:
+            raise InputError(f"{self.name}: impossible shape {list(shape[: _MAX_DIMENSIONS + 1])}")
+        if self.format.block:
+            # A stack of matrices is seen as one tall matrix, in which no block may span two of them.
+            is_ragged_stack = len(shape) > 2 and shape[-2] % BLOCK != 0
+            if len(shape) < 2 or is_ragged_stack:
+                raise InputError(f"{self.name}: shape {list(shape)} cannot be cut into {BLOCK}x{BLOCK} blocks")
 
     @property
     def box(self) -> Box:
@@ -107,6 +100,7 @@ class TensorSpec(msgspec.Struct, frozen=True, array_like=True):
 
     @property
     def scale_shape(self) -> tuple[int, ...]:
+        """The shape of the scales in a checkpoint: one for each block of each matrix."""
         return (*self.shape[:-2], *map(blocks, self.shape[-2:]))
 
     @property

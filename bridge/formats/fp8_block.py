@@ -2,22 +2,28 @@
 
 import torch
 
-from fp8sync.bridge.formats.geometry import ALIGNED, BLOCK, Grid, blocks
+from fp8sync.bridge.formats.geometry import ALIGNED, BLOCK, Grid, blocks, round_up
 
 E4M3_MAX = 448.0
-EXPONENT_BITS = -(1 << 23)
+EXPONENT_BITS = -(1 << 23)  # an int32 mask that clears an FP32's mantissa, which rounds it down to a power of two
 
 
 def _in_blocks(values: torch.Tensor, inset: Grid) -> torch.Tensor:
-    """[block rows, BLOCK, block columns, BLOCK], padded with zeros. `inset` is the corner's place in its block."""
+    """View a matrix as [block rows, BLOCK, block columns, BLOCK], padded with zeros.
+
+    `inset` is the place of the matrix's corner in its block.
+    """
     top, left = inset
-    bottom, right = -(top + values.shape[0]) % BLOCK, -(left + values.shape[1]) % BLOCK
+    rows, cols = values.shape
+    bottom = round_up(top + rows, BLOCK) - (top + rows)
+    right = round_up(left + cols, BLOCK) - (left + cols)
     if top or left or bottom or right:
         values = torch.nn.functional.pad(values, (left, right, top, bottom))
     return values.reshape(blocks(values.shape[0]), BLOCK, blocks(values.shape[1]), BLOCK)
 
 
 def _flat(blocked: torch.Tensor, shape: torch.Size, inset: Grid) -> torch.Tensor:
+    """Undo `_in_blocks`, for a matrix of this `shape`."""
     top, left = inset
     return blocked.flatten(2).flatten(0, 1)[top : top + shape[0], left : left + shape[1]]
 
@@ -25,8 +31,10 @@ def _flat(blocked: torch.Tensor, shape: torch.Size, inset: Grid) -> torch.Tensor
 def quantize(weight: torch.Tensor, pow2: bool = True, inset: Grid = ALIGNED) -> tuple[torch.Tensor, torch.Tensor]:
     """A matrix's E4M3 data and FP32 `scale_inv`. With `pow2`, scales are powers of two."""
     values = _in_blocks(weight.float(), inset)
+    # A NaN does not count towards its block's largest magnitude.
     amax = values.abs().nan_to_num_(0.0, torch.inf).amax(3).amax(1)
     scale = torch.full_like(amax, E4M3_MAX) / amax
+    # A tiny amax overflows the division, and a block of zeros or with an infinity has no useful scale.
     scale = torch.where(scale.isinf(), torch.finfo(weight.dtype).max, scale)
     scale = torch.where((amax == 0) | amax.isinf(), 1.0, scale)
     if pow2:
@@ -42,4 +50,5 @@ def dequantize(data: torch.Tensor, scale_inv: torch.Tensor, inset: Grid = ALIGNE
     else:  # torch converts FP8 one element at a time on the CPU; a table is several times faster
         table = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
         values = table.index_select(0, data.view(torch.uint8).int().flatten()).view(data.shape)
-    return _flat(_in_blocks(values, inset).mul_(scale_inv.float()[:, None, :, None]), data.shape, inset)
+    scaled = _in_blocks(values, inset).mul_(scale_inv.float()[:, None, :, None])
+    return _flat(scaled, data.shape, inset)

@@ -13,6 +13,9 @@ import torch
 
 from fp8sync.bridge.kernels.tiles import Table, Tiles
 
+# The columns of the results that a back end's `digest` adds to, which have a row for each piece.
+RESULT_SUM, RESULT_INVALID = RESULT_COLUMNS = range(2)
+
 
 class Digest(NamedTuple):
     sums: np.ndarray  # one uint64 per piece
@@ -20,7 +23,9 @@ class Digest(NamedTuple):
 
 
 def backend(device: torch.device) -> Any:
-    return importlib.import_module(f"{__name__}.{'gpu' if device.type == 'cuda' else 'cpu'}")
+    """The module with the kernels for `device`. It is imported late, since a machine with no GPU may lack Triton."""
+    name = "gpu" if device.type == "cuda" else "cpu"
+    return importlib.import_module(f"{__name__}.{name}")
 
 
 def copy(source: Table, target: Table, span: range | None = None, source_base: int = 0, target_base: int = 0) -> None:
@@ -34,16 +39,21 @@ class Digester:
     """A `digest` that can start on the first tiles before the others are safe to read."""
 
     def __init__(self, tiles: Tiles, table: Table, check: bool, pulse: Callable[[], None]) -> None:
-        self.table, self._tiles, self._check, self._pulse = table, tiles, check, pulse
-        self._results = torch.zeros((tiles.pieces, 2), dtype=torch.int64, device=table.device)  # a sum and a flag
+        self.table = table
+        self._tiles = tiles
+        self._check = check
+        self._pulse = pulse
+        self._results = torch.zeros((tiles.pieces, len(RESULT_COLUMNS)), dtype=torch.int64, device=table.device)
         self._done = 0
 
     def advance(self, stop: int) -> None:
+        """Digest the tiles before `stop` that are not yet done."""
         if span := range(self._done, stop):
             backend(self.table.device).digest(self._tiles, self.table, span, self._results, self._check, self._pulse)
             self._done = stop
 
     def finish(self) -> Digest:
+        """Digest the remaining tiles, and wait for the result."""
         self.advance(len(self.table))
         sums, flags = self._results.cpu().numpy().T
         return Digest(np.ascontiguousarray(sums).view(np.uint64), np.flatnonzero(flags))

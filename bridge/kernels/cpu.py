@@ -12,22 +12,27 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from fp8sync.bridge.kernels.tiles import CHECK_MASKS, TILE_BYTES, Table, Tiles
+from fp8sync.bridge.formats import ceil_div
+from fp8sync.bridge.kernels.tiles import CHECK_MASKS, NO_CHECK, TAG_CHECK, TAG_PIECE, TILE_BYTES, Masks, Table, Tiles
 
 GOLDEN = 0x9E3779B97F4A7C15
 TILE_KEYS_FROM = 1 << 20
-_ORIGIN = 4096
+_WORD_BYTES = 8
+_TILE_WORDS = TILE_BYTES // _WORD_BYTES
+_TILES_PER_PULSE = 1024
+_ORIGIN = 4096  # a buffer cannot start at the null address
 # Tables hold raw addresses, as on the GPU. This is the address space as one buffer, to take views of.
 _MEMORY = memoryview((ctypes.c_ubyte * (1 << 56)).from_address(_ORIGIN))
-_SHIFT = np.uint64(32)
+_HALF_WORD = np.uint64(32)
 
 
 def _keys(start: int, count: int) -> np.ndarray:
+    """key(start), and the keys that follow it."""
     product = np.arange(start + 1, start + count + 1, dtype=np.uint64) * np.uint64(GOLDEN)
-    return product ^ product >> np.uint64(29) | np.uint64(1)
+    return (product ^ (product >> np.uint64(29))) | np.uint64(1)
 
 
-_WORD_KEYS = _keys(0, TILE_BYTES // 8)
+_WORD_KEYS = _keys(0, _TILE_WORDS)
 
 
 def _view(address: int, stride: int, rows: int, width: int) -> np.ndarray:
@@ -35,49 +40,74 @@ def _view(address: int, stride: int, rows: int, width: int) -> np.ndarray:
 
 
 def copy(source: Table, target: Table, span: range, source_base: int, target_base: int) -> None:
-    origin, goal = source.array[span.start : span.stop], target.array[span.start : span.stop]
-    reads, writes, rows, width = origin[:, 0] + source_base, goal[:, 0] + target_base, goal[:, 2], goal[:, 3]
-    dense = (origin[:, 1] == width) & (goal[:, 1] == width)
-    for i in np.flatnonzero(~dense).tolist():
-        shape = int(rows[i]), int(width[i])
-        _view(int(writes[i]), int(goal[i, 1]), *shape)[:] = _view(int(reads[i]), int(origin[i, 1]), *shape)
-    reads, writes, sizes = reads[dense], writes[dense], (rows * width)[dense]
-    if len(sizes):  # tiles that follow each other on both sides move as one
-        apart = (reads[1:] != reads[:-1] + sizes[:-1]) | (writes[1:] != writes[:-1] + sizes[:-1])
-        firsts = np.flatnonzero(np.concatenate([[True], apart]))
-        runs = writes[firsts].tolist(), reads[firsts].tolist(), np.add.reduceat(sizes, firsts).tolist()
-        deque(map(ctypes.memmove, *runs), maxlen=0)
+    """Copy the tiles in `span`: those with gaps between their rows one by one, and the others in runs."""
+    reads, read_strides, _, _ = source.array[span.start : span.stop].T
+    writes, write_strides, rows, width = target.array[span.start : span.stop].T
+    reads = reads + source_base
+    writes = writes + target_base
+    dense = (read_strides == width) & (write_strides == width)
+    for tile in np.flatnonzero(~dense).tolist():
+        shape = int(rows[tile]), int(width[tile])
+        written = _view(int(writes[tile]), int(write_strides[tile]), *shape)
+        written[:] = _view(int(reads[tile]), int(read_strides[tile]), *shape)
+    _copy_runs(reads[dense], writes[dense], (rows * width)[dense])
+
+
+def _copy_runs(reads: np.ndarray, writes: np.ndarray, sizes: np.ndarray) -> None:
+    """Copy ranges of bytes. Those that follow each other on both sides move as one."""
+    if not len(sizes):
+        return
+    apart = (reads[1:] != reads[:-1] + sizes[:-1]) | (writes[1:] != writes[:-1] + sizes[:-1])
+    firsts = np.flatnonzero(np.concatenate([[True], apart]))
+    run_sizes = np.add.reduceat(sizes, firsts)
+    moves = map(ctypes.memmove, writes[firsts].tolist(), reads[firsts].tolist(), run_sizes.tolist())
+    deque(moves, maxlen=0)  # runs them all, with no loop in Python
 
 
 def digest(
     tiles: Tiles, table: Table, span: range, results: torch.Tensor, check: bool, pulse: Callable[[], None]
 ) -> None:
+    """Add the tiles in `span` to their pieces' sums in `results`. With `check`, also flag invalid pieces there."""
     sums, flags = results.numpy().view(np.uint64).T
-    by_tile, tags = np.zeros(len(span), np.uint64), tiles.tags[span.start : span.stop]
-    gathered, scratch = np.empty((2, TILE_BYTES // 8), np.uint64)
-    masks = [tuple(row) for row in CHECK_MASKS]
-    for index, ((address, stride, rows, width), (piece, kind)) in enumerate(
-        zip(table.array[span.start : span.stop].tolist(), tags.tolist(), strict=True)
-    ):
-        size = rows * width
-        count = -(-size // 8)
-        if stride == width and not (size | address) % 8:
-            words = np.ndarray(count, np.uint64, _MEMORY, address - _ORIGIN)
-        else:
-            words = gathered[:count]
-            words[-1] = 0
-            words.view(np.uint8)[:size].reshape(rows, width)[:] = _view(address, stride, rows, width)
-        work = scratch[:count]
-        np.bitwise_xor(np.right_shift(words, _SHIFT, work), words, work)
-        by_tile[index] = work.dot(_WORD_KEYS[:count])
-        if check and kind:
-            magnitude, headroom, sign, tops = masks[kind]
-            found = np.bitwise_or.reduce(np.add(np.bitwise_and(words, magnitude, work), headroom, work))
-            if (found | np.bitwise_or.reduce(words) if sign else found) & tops:
-                flags[piece] = 1
-        if not index % 1024:
+    pieces = tiles.tags[span.start : span.stop, TAG_PIECE]
+    checks = tiles.tags[span.start : span.stop, TAG_CHECK].tolist()
+    masks = [Masks(*row) for row in CHECK_MASKS]
+    by_tile = np.zeros(len(span), np.uint64)
+    # Every step writes into these two buffers, which stay in cache.
+    gathered, scratch = np.empty((2, _TILE_WORDS), np.uint64)
+    for index, (address, stride, rows, width) in enumerate(table.array[span.start : span.stop].tolist()):
+        words = _words(address, stride, rows, width, gathered)
+        work = scratch[: len(words)]
+        np.right_shift(words, _HALF_WORD, work)
+        np.bitwise_xor(work, words, work)
+        by_tile[index] = work.dot(_WORD_KEYS[: len(words)])
+        if check and checks[index] != NO_CHECK and _any_invalid(words, masks[checks[index]], work):
+            flags[pieces[index]] = 1
+        if index % _TILES_PER_PULSE == 0:
             pulse()
-    np.add.at(sums, tags[:, 0], by_tile * _keys(TILE_KEYS_FROM + span.start, len(span)))
+    np.add.at(sums, pieces, by_tile * _keys(TILE_KEYS_FROM + span.start, len(span)))
+
+
+def _words(address: int, stride: int, rows: int, width: int, room: np.ndarray) -> np.ndarray:
+    """A tile as 64-bit words: in place if it lies so, else gathered into `room` and padded with zeros."""
+    size = rows * width
+    count = ceil_div(size, _WORD_BYTES)
+    if stride == width and size % _WORD_BYTES == 0 and address % _WORD_BYTES == 0:
+        return np.ndarray(count, np.uint64, _MEMORY, address - _ORIGIN)
+    words = room[:count]
+    words[-1] = 0
+    words.view(np.uint8)[:size].reshape(rows, width)[:] = _view(address, stride, rows, width)
+    return words
+
+
+def _any_invalid(words: np.ndarray, masks: Masks, work: np.ndarray) -> bool:
+    """Whether an element in `words` fails the test of `masks`. Overwrites `work`."""
+    np.bitwise_and(words, masks.magnitude, work)
+    np.add(work, masks.headroom, work)
+    found = np.bitwise_or.reduce(work)
+    if masks.sign:
+        found |= np.bitwise_or.reduce(words)
+    return bool(found & masks.tops)
 
 
 def scatter(addresses: torch.Tensor, values: torch.Tensor) -> None:

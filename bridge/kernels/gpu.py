@@ -12,13 +12,28 @@ import torch
 import triton
 import triton.language as tl
 
-from fp8sync.bridge.kernels import cpu
-from fp8sync.bridge.kernels.tiles import CHECK_MASKS, Table, Tiles
+from fp8sync.bridge.kernels import RESULT_COLUMNS, cpu
+from fp8sync.bridge.kernels.tiles import CHECK_MASKS, TABLE_COLUMNS, TAG_COLUMNS, Masks, Table, Tiles
 
+# A kernel can read a module's constant only if that is a `tl.constexpr`. First, the columns of each array.
+_ADDRESS, _STRIDE, _ROWS, _WIDTH = map(tl.constexpr, TABLE_COLUMNS)
+_TABLE_COLUMNS = tl.constexpr(len(TABLE_COLUMNS))
+_TAG_PIECE, _TAG_CHECK = map(tl.constexpr, TAG_COLUMNS)
+_TAG_COLUMNS = tl.constexpr(len(TAG_COLUMNS))
+_MAGNITUDE, _HEADROOM, _SIGN, _TOPS = map(tl.constexpr, range(len(Masks._fields)))
+_MASK_COLUMNS = tl.constexpr(len(Masks._fields))
+_RESULT_SUM, _RESULT_INVALID = map(tl.constexpr, RESULT_COLUMNS)
+_RESULT_COLUMNS = tl.constexpr(len(RESULT_COLUMNS))
+
+_SLOW_COPY_BYTES = tl.constexpr(1024)  # at a time, in a tile that is not aligned
+_SLOW_DIGEST_WORDS = tl.constexpr(128)  # likewise
+_SCATTER_BYTES = 1024  # for each program
 _GOLDEN = tl.constexpr(cpu.GOLDEN)
 _TILE_KEYS_FROM = tl.constexpr(cpu.TILE_KEYS_FROM)
-COPY_VECTORS, COPY_WARPS = 4096, 16
-DIGEST_VECTORS, DIGEST_WARPS = 256, 4
+COPY_VECTORS = 4096
+COPY_WARPS = 16
+DIGEST_VECTORS = 256
+DIGEST_WARPS = 4
 
 
 @triton.jit
@@ -39,6 +54,7 @@ def _vectors(
 
 @triton.jit
 def _bytes(address: tl.tensor, stride: tl.tensor, width: tl.tensor, index: tl.tensor) -> tl.tensor:
+    """Pointers to each byte in `index`, in a tile that is `width` bytes wide."""
     row = index // width
     return (address + row.to(tl.int64) * stride + (index - row * width)).to(tl.pointer_type(tl.uint8))
 
@@ -52,11 +68,15 @@ def _copy(
     target_base: tl.int64,
     VECTORS: tl.constexpr,
 ) -> None:
-    row = (first + tl.program_id(0)) * 4
-    source, source_stride = tl.load(sources + row) + source_base, tl.load(sources + row + 1)
-    target, target_stride = tl.load(targets + row) + target_base, tl.load(targets + row + 1)
-    width = tl.load(targets + row + 3).to(tl.int32)
-    size = tl.load(targets + row + 2).to(tl.int32) * width
+    """Copy one tile, from where the table `sources` has it to where `targets` has it."""
+    row = (first + tl.program_id(0)) * _TABLE_COLUMNS
+    source = tl.load(sources + row + _ADDRESS) + source_base
+    source_stride = tl.load(sources + row + _STRIDE)
+    target = tl.load(targets + row + _ADDRESS) + target_base
+    target_stride = tl.load(targets + row + _STRIDE)
+    width = tl.load(targets + row + _WIDTH).to(tl.int32)
+    size = tl.load(targets + row + _ROWS).to(tl.int32) * width
+    # Whether all of them are multiples of 16.
     if (source | source_stride | target | target_stride | width) & 15 == 0:
         for start in range(0, size // 16, VECTORS):
             index = start + tl.arange(0, VECTORS)
@@ -64,8 +84,8 @@ def _copy(
             words = tl.load(_vectors(source, source_stride, width // 16, index, False), inside)
             tl.store(_vectors(target, target_stride, width // 16, index, False), words, inside)
     else:
-        for start in range(0, size, 1024):
-            byte = start + tl.arange(0, 1024)
+        for start in range(0, size, _SLOW_COPY_BYTES):
+            byte = start + tl.arange(0, _SLOW_COPY_BYTES)
             values = tl.load(_bytes(source, source_stride, width, byte), byte < size)
             tl.store(_bytes(target, target_stride, width, byte), values, byte < size)
 
@@ -73,7 +93,7 @@ def _copy(
 @triton.jit
 def _key(index: tl.tensor) -> tl.tensor:
     product = (index + 1).to(tl.uint32).to(tl.uint64) * tl.full([], _GOLDEN, tl.uint64)
-    return product ^ product >> 29 | 1
+    return (product ^ (product >> 29)) | 1
 
 
 @triton.jit
@@ -83,13 +103,19 @@ def _either(one: tl.tensor, other: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _suspects(words: tl.tensor, lanes: tl.tensor) -> tl.tensor:
-    magnitude, headroom, sign = tl.load(lanes), tl.load(lanes + 1), tl.load(lanes + 2)
-    return (words & magnitude.to(tl.uint64)) + headroom.to(tl.uint64) | words & sign.to(tl.uint64)
+    """`words`, with the top bit of just the invalid elements set. `lanes` points to the tile's `Masks`."""
+    magnitude = tl.load(lanes + _MAGNITUDE)
+    headroom = tl.load(lanes + _HEADROOM)
+    sign = tl.load(lanes + _SIGN)
+    too_large = (words & magnitude.to(tl.uint64)) + headroom.to(tl.uint64)
+    return too_large | (words & sign.to(tl.uint64))
 
 
 @triton.jit
 def _any_invalid(found: tl.tensor, lanes: tl.tensor) -> tl.tensor:
-    return tl.max((found & tl.load(lanes + 3).to(tl.uint64) != 0).to(tl.int32))
+    """1 if any of the suspects in `found` is invalid, else 0."""
+    tops = tl.load(lanes + _TOPS).to(tl.uint64)
+    return tl.max(((found & tops) != 0).to(tl.int32))
 
 
 @triton.jit
@@ -103,11 +129,15 @@ def _digest_vectors(
     VECTORS: tl.constexpr,
     DENSE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    sums, found = tl.zeros([VECTORS], tl.uint64), tl.zeros([VECTORS], tl.uint64)
+    """The digest of an aligned tile of `count` vectors, and whether it holds an invalid value."""
+    sums = tl.zeros([VECTORS], tl.uint64)
+    found = tl.zeros([VECTORS], tl.uint64)
     for start in range(0, count, VECTORS):
         index = start + tl.arange(0, VECTORS)
         words = tl.load(_vectors(address, stride, width // 16, index, DENSE), (index < count)[:, None], 0)
-        sums += tl.sum((words ^ words >> 32) * _key(index[:, None] * 2 + tl.arange(0, 2)[None, :]), 1)
+        mixed = words ^ (words >> 32)
+        word_index = index[:, None] * 2 + tl.arange(0, 2)[None, :]
+        sums += tl.sum(mixed * _key(word_index), 1)
         if CHECK:
             found |= tl.reduce(_suspects(words, lanes), 1, _either)
     return tl.sum(sums), _any_invalid(found, lanes)
@@ -123,31 +153,38 @@ def _digest(
     CHECK: tl.constexpr,
     VECTORS: tl.constexpr,
 ) -> None:
+    """Add one tile to its piece's sum in `results`. With `CHECK`, also flag the piece if the tile is invalid."""
     tile = first + tl.program_id(0)
-    row = table + tile.to(tl.int64) * 4
-    address, stride, width = tl.load(row), tl.load(row + 1), tl.load(row + 3).to(tl.int32)
-    size = tl.load(row + 2).to(tl.int32) * width
-    lanes = masks + tl.load(tags + tile * 2 + 1) * 4
+    row = table + tile.to(tl.int64) * _TABLE_COLUMNS
+    address = tl.load(row + _ADDRESS)
+    stride = tl.load(row + _STRIDE)
+    width = tl.load(row + _WIDTH).to(tl.int32)
+    size = tl.load(row + _ROWS).to(tl.int32) * width
+    lanes = masks + tl.load(tags + tile * _TAG_COLUMNS + _TAG_CHECK) * _MASK_COLUMNS
     if (address | stride | width) & 15 == 0:
         if stride == width:
             total, invalid = _digest_vectors(address, stride, width, size // 16, lanes, CHECK, VECTORS, True)
         else:
             total, invalid = _digest_vectors(address, stride, width, size // 16, lanes, CHECK, VECTORS, False)
     else:
-        slow_sums, slow_found = tl.zeros([128], tl.uint64), tl.zeros([128], tl.uint64)
-        for start in range(0, (size + 7) // 8, 128):
-            word = start + tl.arange(0, 128)
+        # Each word is put together from its 8 bytes, which may lie in several rows.
+        slow_sums = tl.zeros([_SLOW_DIGEST_WORDS], tl.uint64)
+        slow_found = tl.zeros([_SLOW_DIGEST_WORDS], tl.uint64)
+        for start in range(0, tl.cdiv(size, 8), _SLOW_DIGEST_WORDS):
+            word = start + tl.arange(0, _SLOW_DIGEST_WORDS)
             byte = word[:, None] * 8 + tl.arange(0, 8)[None, :]
             values = tl.load(_bytes(address, stride, width, byte), byte < size, 0).to(tl.uint64)
             joined = tl.sum(values << (tl.arange(0, 8)[None, :] * 8).to(tl.uint64), 1)
-            slow_sums += (joined ^ joined >> 32) * _key(word)
+            slow_sums += (joined ^ (joined >> 32)) * _key(word)
             if CHECK:
                 slow_found |= _suspects(joined, lanes)
-        total, invalid = tl.sum(slow_sums), _any_invalid(slow_found, lanes)
-    result = results + tl.load(tags + tile * 2) * 2
-    tl.atomic_add(result, (total * _key(tile + _TILE_KEYS_FROM)).to(tl.int64), sem="relaxed")
+        total = tl.sum(slow_sums)
+        invalid = _any_invalid(slow_found, lanes)
+    result = results + tl.load(tags + tile * _TAG_COLUMNS + _TAG_PIECE) * _RESULT_COLUMNS
+    # Sums wrap around, so the order in which the programs add does not matter.
+    tl.atomic_add(result + _RESULT_SUM, (total * _key(tile + _TILE_KEYS_FROM)).to(tl.int64), sem="relaxed")
     if CHECK:
-        tl.store(result + 1, 1, invalid != 0)
+        tl.store(result + _RESULT_INVALID, 1, invalid != 0)
 
 
 def copy(source: Table, target: Table, span: range, source_base: int, target_base: int) -> None:
@@ -175,4 +212,5 @@ def _scatter(addresses: tl.tensor, values: tl.tensor, count: tl.int32, STEP: tl.
 
 
 def scatter(addresses: torch.Tensor, values: torch.Tensor) -> None:
-    _scatter[(triton.cdiv(len(values), 1024),)](addresses, values, len(values), 1024)
+    programs = triton.cdiv(len(values), _SCATTER_BYTES)
+    _scatter[(programs,)](addresses, values, len(values), _SCATTER_BYTES)

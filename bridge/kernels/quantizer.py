@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from fp8sync.bridge.formats import BLOCK, DTYPES, blocks, forward_dtype, fp8_block
-from fp8sync.bridge.layout import Held, Memory
+from fp8sync.bridge.layout import ALIGNMENT, Held, Memory, Plane
 
 _CPU_ELEMENTS = 1 << 18  # quantized at a time, so that the passes over them stay in cache
 
@@ -29,7 +29,8 @@ class _Job(NamedTuple):
     @property
     def aligned(self) -> bool:
         """Whether the kernel can move 16 bytes at a time."""
-        return not any(n % 16 for n in (self.source, self.source_stride, self.data, self.data_stride, self.cols))
+        numbers = self.source, self.source_stride, self.data, self.data_stride, self.cols
+        return all(number % ALIGNMENT == 0 for number in numbers)
 
 
 class _Launch(NamedTuple):
@@ -40,8 +41,9 @@ class _Launch(NamedTuple):
 
 
 class Quantizer:
-    """Each job is a floating-point region that starts at a block's corner, and the FP8 region to fill from it.
+    """Fills FP8 regions from floating-point ones, in as few kernel launches as it can.
 
+    Each job is a floating-point region that starts at a block's corner, and the FP8 region to fill from it.
     Values are rounded to the trainer's compute type first; see `forward_dtype`.
     """
 
@@ -71,15 +73,18 @@ class Quantizer:
 
     def infinite(self) -> list[str]:
         """The tensors in which the last run met an infinity. FP8 has none, so it became 448."""
-        return [self._jobs[number][0].spec.name for number in np.flatnonzero(self._infinite.cpu()).tolist()]
+        flagged = [self._jobs[number] for number in np.flatnonzero(self._infinite.cpu()).tolist()]
+        return [source.spec.name for source, _ in flagged]
 
     def _run_in_torch(self, number: int, memory: Memory, reverse: bool) -> None:
         source, target = self._jobs[number]
-        if source.transposed and target.transposed:  # blocks are square, so work along the rows in memory
-            values, data, scales = (view.T for view in source.views(memory.buffers) + target.views(memory.buffers))
-        else:
-            values, data, scales = source.views(memory.buffers) + target.views(memory.buffers)
+        views = source.views(memory.buffers) + target.views(memory.buffers)
+        if source.transposed and target.transposed:
+            # Blocks are square, so the work can go along the rows in memory.
+            views = [view.T for view in views]
+        values, data, scales = views
         dtype = DTYPES[forward_dtype(source.spec.format.dtype, self._compute_dtype)]
+        # How many rows of blocks go at a time.
         step = max(1, _CPU_ELEMENTS // (BLOCK * values.shape[1])) if values.is_cpu else len(scales)
         bands = zip(values.split(step * BLOCK), data.split(step * BLOCK), scales.split(step), strict=True)
         for band, band_data, band_scales in bands:
@@ -103,12 +108,16 @@ class Quantizer:
 
     def _plan_launches(self, addresses: list[int]) -> list[_Launch]:
         """One launch for each type and alignment."""
+
+        def locate(plane: Plane) -> tuple[int, int]:
+            return addresses[plane.place.buffer] + plane.place.offset, plane.place.stride
+
         groups: dict[tuple[str, bool], list[_Job]] = defaultdict(list)
         for number in self._in_kernel:
             source, target = self._jobs[number]
-            planes = source.planes() + target.planes()
-            places = [n for (place, *_) in planes for n in (addresses[place.buffer] + place.offset, place.stride)]
-            job = _Job._make([*places, planes[0].rows, planes[0].cols, number])
+            (values,) = source.planes()
+            data, scales = target.planes()
+            job = _Job(*locate(values), *locate(data), *locate(scales), values.rows, values.cols, number)
             groups[source.spec.format.dtype, job.aligned].append(job)
         launches = []
         for (dtype, aligned), jobs in groups.items():

@@ -6,40 +6,95 @@ to both, however each lays them out in memory, and a frame is only a range of ti
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from fp8sync.bridge.formats import E4M3
-from fp8sync.bridge.layout import Held
+from fp8sync.bridge.errors import RefusedError
+from fp8sync.bridge.formats import E4M3, ceil_div, round_up
+from fp8sync.bridge.layout import ALIGNMENT, Held
 
 TILE_BYTES = 1 << 17
 
+# The columns of `Table.array`.
+ADDRESS, STRIDE, ROWS, WIDTH = TABLE_COLUMNS = range(4)
+# The columns of `Tiles.tags`: the tile's piece, and its row in `CHECK_MASKS`.
+TAG_PIECE, TAG_CHECK = TAG_COLUMNS = range(2)
+# The columns of `Tiles.places`, which are the fields of a `Place`.
+PLACE_BUFFER, PLACE_OFFSET, PLACE_STRIDE = range(3)
 
-def _lanes(bits: int, magnitude: int, largest: int, signed: bool) -> tuple[int, int, int, int]:
-    """Masks for which ((word & a) + b | word & c) & d is nonzero where an element of `word` is over `largest`,
-    or negative without being `signed`."""
-    ones, sign = sum(1 << shift for shift in range(0, 64, bits)), 1 << bits - 1
-    return magnitude * ones, (magnitude - largest) * ones, 0 if signed else sign * ones, sign * ones
+
+class Masks(NamedTuple):
+    """Masks that test all the floats in a 64-bit word at once. Each repeats its pattern for every element.
+
+    `((word & magnitude) + headroom | word & sign) & tops` is nonzero exactly if an element is invalid.
+    """
+
+    magnitude: int  # all bits but the sign
+    headroom: int  # added to a magnitude that is too large, this carries into the top bit
+    sign: int  # the sign bit if negative values are invalid, else 0
+    tops: int  # the top bit
 
 
-_INFINITY = {"bfloat16": (16, 0x7F80), "float16": (16, 0x7C00), "float32": (32, 0x7F800000)}
+def _masks(bits: int, largest: int, *, signed: bool) -> Masks:
+    """The masks for floats of `bits` bits, whose greatest valid magnitude has the bit pattern `largest`."""
+    in_each_element = sum(1 << shift for shift in range(0, 64, bits))
+    top = 1 << (bits - 1)
+    magnitude = top - 1
+    return Masks(
+        magnitude=magnitude * in_each_element,
+        headroom=(magnitude - largest) * in_each_element,
+        sign=0 if signed else top * in_each_element,
+        tops=top * in_each_element,
+    )
+
+
+_ROLES = ("data", "scale")  # of a piece's planes, in order
 _CHECKS = {
-    ("data", E4M3): _lanes(8, 0x7F, 0x7E, True),
-    **{("data", name): _lanes(n, (1 << n - 1) - 1, inf, True) for name, (n, inf) in _INFINITY.items()},
-    ("data", "float64"): _lanes(64, (1 << 63) - 1, 0x7FF << 52, True),
-    **{("scale", name): _lanes(n, (1 << n - 1) - 1, inf - 1, False) for name, (n, inf) in _INFINITY.items()},
+    # Data may be anything up to infinity, above which lie the NaNs. E4M3 has no infinity, and ends at 448.
+    ("data", E4M3): _masks(8, 0x7E, signed=True),
+    ("data", "bfloat16"): _masks(16, 0x7F80, signed=True),
+    ("data", "float16"): _masks(16, 0x7C00, signed=True),
+    ("data", "float32"): _masks(32, 0x7F80_0000, signed=True),
+    ("data", "float64"): _masks(64, 0x7FF0_0000_0000_0000, signed=True),
+    # Scales end just below infinity, and are not negative.
+    ("scale", "bfloat16"): _masks(16, 0x7F7F, signed=False),
+    ("scale", "float16"): _masks(16, 0x7BFF, signed=False),
+    ("scale", "float32"): _masks(32, 0x7F7F_FFFF, signed=False),
 }
-_CHECK_INDEX = {key: index for index, key in enumerate(_CHECKS, 1)}
-CHECK_MASKS = np.array([(0, 0, 0, 0), *_CHECKS.values()], np.uint64)
-"""By a tile's check index: no NaN among data, and only finite scales that are not negative."""
+NO_CHECK = 0  # for integers, of which every bit pattern is valid
+_CHECK_INDEX = {key: index for index, key in enumerate(_CHECKS, start=NO_CHECK + 1)}
+CHECK_MASKS = np.array([Masks(0, 0, 0, 0), *_CHECKS.values()], np.uint64)
+"""The `Masks` for each check index."""
+
+_PLANE = np.dtype([(name, np.int64) for name in ("buffer", "offset", "stride", "rows", "width", "piece", "check")])
+
+
+def _describe_planes(pieces: Sequence[Held]) -> np.ndarray:
+    """A `_PLANE` record for each plane of each piece. Refuses a plane that could not be sent and checked."""
+    records = []
+    for index, piece in enumerate(pieces):
+        planes = piece.planes()
+        if len(planes) > len(_ROLES):
+            raise RefusedError(f"{piece.spec.name} has {len(planes)} planes, but only data and scales can be sent")
+        for role, plane in zip(_ROLES, planes, strict=False):
+            check = _CHECK_INDEX.get((role, plane.dtype), NO_CHECK)
+            if role == "scale" and check == NO_CHECK:
+                raise RefusedError(f"the {plane.dtype} scales of {piece.spec.name} cannot be checked for NaN")
+            records.append((*plane.place, plane.rows, plane.width, index, check))
+    return np.array(records, _PLANE)
 
 
 class Table:
-    """One row per tile: address, stride, rows and width, in bytes."""
+    """Where tiles lie in memory. `array` has a row of int64 for each: `ADDRESS`, `STRIDE`, `ROWS` and `WIDTH`.
+
+    Strides and widths are in bytes.
+    """
 
     def __init__(self, array: np.ndarray, device: torch.device) -> None:
-        self.array, self.device = array, device
+        self.array = array
+        self.device = device
 
     def __len__(self) -> int:
         return len(self.array)
@@ -54,6 +109,7 @@ class Table:
 
     @cached_property
     def tensor(self) -> torch.Tensor:
+        """`array` on the device, for the GPU kernels."""
         return torch.from_numpy(self.array).to(self.device)
 
 
@@ -61,29 +117,37 @@ class Tiles:
     """The tiles of a list of pieces, in order, and their positions in the packed stream."""
 
     def __init__(self, pieces: Sequence[Held], device: torch.device) -> None:
-        self.device, self.pieces = device, len(pieces)
-        planes = np.array(
-            [
-                (*plane.place, plane.rows, plane.width, index, _CHECK_INDEX.get((role, plane.dtype), 0))
-                for index, piece in enumerate(pieces)
-                for role, plane in zip(("data", "scale"), piece.planes(), strict=False)
-            ],
-            np.int64,
-        ).reshape(-1, 7)
-        self.places = planes[:, :3].copy()  # by plane: buffer, offset, stride
-        rows, width = planes[:, 3], planes[:, 4]
+        self.device = device
+        self.pieces = len(pieces)
+        planes = _describe_planes(pieces)
+        self.places = np.column_stack([planes["buffer"], planes["offset"], planes["stride"]])  # by plane
+        rows = planes["rows"]
+        width = planes["width"]
         self.nbytes = int((rows * width).sum())
 
-        tall, across = np.maximum(1, TILE_BYTES // width), -(-width // TILE_BYTES)
-        counts = -(-rows // tall) * across
-        self._plane = plane = np.repeat(np.arange(len(planes)), counts)
-        down, along = np.divmod(np.arange(len(plane)) - (np.cumsum(counts) - counts)[plane], across[plane])
-        self._row, self._byte = down * tall[plane], along * TILE_BYTES
-        self._rows = np.minimum(tall[plane], rows[plane] - self._row)
+        # By plane. A tile is as many whole rows as fit in it, or a part of one row that is too long.
+        rows_per_tile = np.maximum(1, TILE_BYTES // width)
+        tiles_across = ceil_div(width, TILE_BYTES)
+        tile_counts = ceil_div(rows, rows_per_tile) * tiles_across
+        first_tiles = np.cumsum(tile_counts) - tile_counts
+
+        # By tile: its plane, its corner there, and its size.
+        plane = np.repeat(np.arange(len(planes)), tile_counts)
+        number_in_plane = np.arange(len(plane)) - first_tiles[plane]
+        down, along = np.divmod(number_in_plane, tiles_across[plane])
+        self._plane = plane
+        self._row = down * rows_per_tile[plane]
+        self._byte = along * TILE_BYTES
+        self._rows = np.minimum(rows_per_tile[plane], rows[plane] - self._row)
         self._width = np.minimum(TILE_BYTES, width[plane] - self._byte)
-        self.tags = planes[plane, 5:].astype(np.int32)  # by tile: piece, check index
-        self.positions = np.concatenate([[0], np.cumsum(-(-self._rows * self._width // 16) * 16)])
-        self._bound: tuple[np.ndarray, Table] | None = None
+        self.tags = np.column_stack([planes["piece"][plane], planes["check"][plane]]).astype(np.int32)
+
+        # Where each tile starts in the packed stream, and then where the stream ends.
+        packed_sizes = round_up(self._rows * self._width, ALIGNMENT)
+        self.positions = np.concatenate([[0], np.cumsum(packed_sizes)])
+
+        self._bound_addresses = np.zeros(0, np.int64)
+        self._bound_table: Table | None = None
 
     def __len__(self) -> int:
         return len(self._plane)
@@ -103,7 +167,8 @@ class Tiles:
 
     @cached_property
     def _highest_buffer(self) -> np.ndarray:
-        return np.maximum.accumulate(self.places[self._plane, 0])
+        """For each tile, the highest buffer that it or an earlier tile lies in."""
+        return np.maximum.accumulate(self.places[self._plane, PLACE_BUFFER])
 
     def leading(self, buffers: int) -> int:
         """How many tiles, from the first on, lie in the first `buffers` buffers."""
@@ -111,9 +176,11 @@ class Tiles:
 
     def bind(self, addresses: np.ndarray) -> Table:
         """The tiles in buffers that lie at `addresses`. The same table for as long as those are the same."""
-        if self._bound is None or not np.array_equal(self._bound[0], addresses):
-            self._bound = addresses, self.at(addresses[self.places[:, 0]] + self.places[:, 1], self.places[:, 2])
-        return self._bound[1]
+        if self._bound_table is None or not np.array_equal(self._bound_addresses, addresses):
+            starts = addresses[self.places[:, PLACE_BUFFER]] + self.places[:, PLACE_OFFSET]
+            self._bound_table = self.at(starts, self.places[:, PLACE_STRIDE])
+            self._bound_addresses = addresses
+        return self._bound_table
 
     def at(self, starts: np.ndarray, strides: np.ndarray) -> Table:
         """The tiles, given each plane's address and stride."""
@@ -121,18 +188,22 @@ class Tiles:
         return self._table(starts[self._plane] + self._row * stride + self._byte, stride)
 
     def packed_in(self, buffer: torch.Tensor) -> Table:
+        """The tiles side by side in `buffer`."""
         return self._table(self.positions[:-1] + buffer.data_ptr(), self._width)
 
     def _table(self, address: np.ndarray, stride: np.ndarray) -> Table:
+        # One row has no gaps, whatever its plane's stride. Saying so lets the kernels take their fast paths.
         stride = np.where(self._rows == 1, self._width, stride)
         return Table(np.stack([address, stride, self._rows, self._width], axis=1), self.device)
 
     def frames(self, limit: int, within: range | None = None) -> Iterator[range]:
         """Runs of tiles of at most `limit` packed bytes, or of one tile."""
-        start, end = (within.start, within.stop) if within else (0, len(self))
-        while start < end:
-            stop = max(start + 1, int(self.positions.searchsorted(self.positions[start] + limit, "right")) - 1)
-            yield range(start, min(stop, end))
+        within = within or range(len(self))
+        start = within.start
+        while start < within.stop:
+            last_boundary_in_reach = int(self.positions.searchsorted(self.positions[start] + limit, "right")) - 1
+            stop = max(start + 1, last_boundary_in_reach)
+            yield range(start, min(stop, within.stop))
             start = stop
 
     def payload(self, span: range) -> int:
