@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class EngineReport:
+    """What a sync did to one engine."""
+
     name: str
     version: int | None = None  # None if it failed
     error: str | None = None
@@ -25,7 +27,7 @@ class EngineReport:
 
 @dataclass(frozen=True)
 class SyncReport:
-    """The same on every trainer rank, but for `seconds` and `phases`."""
+    """What a sync did to all engines. It is the same on every trainer rank, but for `seconds` and `phases`."""
 
     engines: tuple[EngineReport, ...]
     bytes_by_rank: tuple[int, ...]  # what left each trainer rank; bytes that engines relay count once
@@ -45,18 +47,22 @@ class SyncReport:
 
     @property
     def failed(self) -> dict[str, str]:
+        """The error of each engine that was not updated, by its name."""
         return {engine.name: engine.error for engine in self.engines if engine.error is not None}
 
     @property
     def converted(self) -> dict[str, str]:
+        """How each tensor was converted, for those that were for any engine."""
         return {name: how for engine in self.engines for name, how in engine.converted.items()}
 
     @property
     def left_out(self) -> list[str]:
+        """The trainer's tensors for which some engine has no place."""
         return list(dict.fromkeys(name for engine in self.engines for name in engine.left_out))
 
     @property
     def exact(self) -> bool:
+        """Whether no tensor was converted on its way."""
         return not any(engine.converted for engine in self.engines)
 
     @property
@@ -66,6 +72,7 @@ class SyncReport:
 
     def metrics(self, prefix: str = "fp8sync/") -> dict[str, float]:
         """Flat numbers, for Weights & Biases or TensorBoard."""
+        errors = [error for engine in self.engines for error in engine.max_errors.values()]
         numbers = {
             "version": self.version,
             "seconds": self.seconds,
@@ -74,7 +81,7 @@ class SyncReport:
             "engines_failed": len(self.failed),
             "tensors_converted": len(self.converted),
             "tensors_left_out": len(self.left_out),
-            "max_error": max((error for engine in self.engines for error in engine.max_errors.values()), default=0.0),
+            "max_error": max(errors, default=0.0),
             **{f"{phase}_seconds": seconds for phase, seconds in self.phases.items()},
         }
         if self.step is not None:
@@ -89,7 +96,8 @@ class SyncReport:
         if unverified := {name for engine in self.engines for name in engine.unverified}:
             parts.append(f"{len(unverified):,} verified only as sent")
         parts += [f"{engine.name} STILL PAUSED" for engine in self.engines if engine.still_paused]
-        return ", ".join(parts + [f"{name} FAILED" for name in self.failed])
+        parts += [f"{name} FAILED" for name in self.failed]
+        return ", ".join(parts)
 
 
 class Stopwatch:

@@ -4,6 +4,7 @@ import fnmatch
 import heapq
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import msgspec
 
@@ -18,6 +19,8 @@ _SHARES_PER_REPLICA = 16  # no share outweighs this fraction of a replica's fair
 
 
 class Share(msgspec.Struct, frozen=True, array_like=True):
+    """A rectangle of a tensor, the ranks that hold it, and the one of them that sends it by default."""
+
     box: Box
     grid: Grid
     holders: int  # an index into Catalog.groups
@@ -25,30 +28,29 @@ class Share(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Entry(msgspec.Struct, frozen=True, array_like=True):
+    """A tensor, and the shares in which the trainer holds it."""
+
     spec: TensorSpec
     shares: list[Share]
 
 
 class Catalog(msgspec.Struct, frozen=True):
+    """All that the trainer offers. Every receiver plans from the same one."""
+
     entries: list[Entry]
     groups: list[tuple[int, ...]]  # sets of ranks that hold the same bytes
 
     def validate(self, senders: int) -> None:
         """Refuse a peer's catalog that is inconsistent or over a limit."""
         specs = [entry.spec for entry in self.entries]
-        for what, amount, limit in (
-            ("tensors", len(specs), MAX_TENSORS),
-            ("regions", sum(len(entry.shares) for entry in self.entries), MAX_SHARES),
-            ("bytes", sum(spec.nbytes for spec in specs), MAX_TOTAL_BYTES),
-            (
-                "characters in a name",
-                max((len(spec.name + spec.scale_suffix) for spec in specs), default=0),
-                MAX_NAME_LENGTH,
-            ),
-        ):
-            if amount > limit:
-                raise RefusedError(f"the sender offers {amount:,} {what}; the limit is {limit:,}")
-        names = [spec.name for spec in specs] + [spec.name + spec.scale_suffix for spec in specs if spec.format.block]
+        longest_name = max((len(spec.name + spec.scale_suffix) for spec in specs), default=0)
+        _require_at_most(MAX_TENSORS, len(specs), "tensors")
+        _require_at_most(MAX_SHARES, sum(len(entry.shares) for entry in self.entries), "regions")
+        _require_at_most(MAX_TOTAL_BYTES, sum(spec.nbytes for spec in specs), "bytes")
+        _require_at_most(MAX_NAME_LENGTH, longest_name, "characters in a name")
+
+        names = [spec.name for spec in specs]
+        names += [spec.name + spec.scale_suffix for spec in specs if spec.format.block]
         if len(set(names)) != len(names):
             raise RefusedError("the sender offers two tensors under one name")
         if any(not 0 <= rank < senders for group in self.groups for rank in group):
@@ -56,43 +58,61 @@ class Catalog(msgspec.Struct, frozen=True):
         for entry in self.entries:
             whole = entry.spec.box
             for share in entry.shares:
-                inside = share.box.overlap(whole) == share.box and all(0 <= n < BLOCK for n in share.grid)
-                if not (inside and 0 <= share.holders < len(self.groups) and 0 <= share.sender < senders):
+                is_sound = (
+                    share.box.overlap(whole) == share.box
+                    and all(0 <= offset < BLOCK for offset in share.grid)
+                    and 0 <= share.holders < len(self.groups)
+                    and 0 <= share.sender < senders
+                )
+                if not is_sound:
                     raise RefusedError(f"the offer of {entry.spec.name} is malformed")
+
+
+def _require_at_most(limit: int, amount: int, what: str) -> None:
+    if amount > limit:
+        raise RefusedError(f"the sender offers {amount:,} {what}; the limit is {limit:,}")
 
 
 def build_catalog(manifests: Sequence[Sequence[Region]]) -> Catalog:
     """Merge the regions of all trainer ranks, and deal out those with replicas so that ranks send equal bytes."""
+    specs, regions_by_group = _merge(manifests)
+    entries = {name: Entry(spec, []) for name, spec in specs.items()}
+    loads = [0] * len(manifests)  # the bytes that each rank sends so far
+    groups = sorted(regions_by_group, key=len)  # the ranks with least choice are loaded first
+    for index, group in enumerate(groups):
+        # The largest portion that is left goes to the rank with the least load.
+        queue = [(loads[rank], rank) for rank in group]
+        heapq.heapify(queue)
+        portions = _portions(regions_by_group[group], len(group))
+        for size, region, box in sorted(portions, key=lambda portion: -portion.nbytes):
+            _, rank = queue[0]
+            loads[rank] += size
+            heapq.heapreplace(queue, (loads[rank], rank))
+            entries[region.spec.name].shares.append(Share(box, region.grid, index, rank))
+    return Catalog(list(entries.values()), groups)
+
+
+def _merge(manifests: Sequence[Sequence[Region]]) -> tuple[dict[str, TensorSpec], dict[tuple[int, ...], list[Region]]]:
+    """The tensors by name, and each distinct region under the group of ranks that hold it."""
     specs: dict[str, TensorSpec] = {}
     holders: dict[tuple[str, Box, Grid], list[int]] = defaultdict(list)
     for rank, regions in enumerate(manifests):
         for region in regions:
             spec = region.spec
-            if (known := specs.setdefault(spec.name, spec)) != spec:
+            known = specs.setdefault(spec.name, spec)
+            if known != spec:
                 raise InputError(
                     f"trainer ranks disagree on {spec.name}: "
                     f"{list(known.shape)} {known.format} against {list(spec.shape)} {spec.format}"
                 )
             if region.box.rows and region.box.cols:
                 ranks = holders[spec.name, region.box, region.grid]
-                if not ranks or ranks[-1] != rank:
+                if not ranks or ranks[-1] != rank:  # a rank may list one region twice
                     ranks.append(rank)
-    groups: dict[tuple[int, ...], list[Region]] = defaultdict(list)
+    regions_by_group: dict[tuple[int, ...], list[Region]] = defaultdict(list)
     for (name, box, grid), ranks in holders.items():
-        groups[tuple(ranks)].append(Region(specs[name], box, grid))
-
-    entries = {name: Entry(spec, []) for name, spec in specs.items()}
-    loads = [0] * len(manifests)
-    order = sorted(groups, key=len)  # the ranks with least choice are loaded first
-    for index, group in enumerate(order):
-        queue = [(loads[rank], rank) for rank in group]
-        heapq.heapify(queue)
-        for size, region, box in sorted(_portions(groups[group], len(group)), key=lambda portion: -portion[0]):
-            rank = queue[0][1]
-            loads[rank] += size
-            heapq.heapreplace(queue, (loads[rank], rank))
-            entries[region.spec.name].shares.append(Share(box, region.grid, index, rank))
-    return Catalog(list(entries.values()), order)
+        regions_by_group[tuple(ranks)].append(Region(specs[name], box, grid))
+    return specs, regions_by_group
 
 
 def without(catalog: Catalog, patterns: Sequence[str]) -> tuple[Catalog, list[str]]:
@@ -108,17 +128,28 @@ def without(catalog: Catalog, patterns: Sequence[str]) -> tuple[Catalog, list[st
     return Catalog(entries, catalog.groups), list(removed)
 
 
-def _portions(regions: list[Region], replicas: int) -> Iterator[tuple[int, Region, Box]]:
+class _Portion(NamedTuple):
+    """The rectangle `box` of a region, which one rank will send."""
+
+    nbytes: int
+    region: Region
+    box: Box
+
+
+def _portions(regions: list[Region], replicas: int) -> Iterator[_Portion]:
     """Cut large regions between blocks, so that they can be dealt out evenly."""
     sizes = [region.box.nbytes(region.spec.format) for region in regions]
     largest = max(1, sum(sizes) // (replicas * _SHARES_PER_REPLICA))
     for region, size in zip(regions, sizes, strict=True):
         box = region.box
         if replicas == 1 or size <= largest:
-            yield size, region, box
+            yield _Portion(size, region, box)
             continue
-        step = max(1, box.rows * largest // size // BLOCK) * BLOCK
-        first_block = box.top - (box.top - region.grid[0]) % BLOCK
+        rows_that_fit = box.rows * largest // size
+        step = max(1, rows_that_fit // BLOCK) * BLOCK
+        # The cuts follow the region's own grid, so that no block is split between two senders.
+        grid_row, _ = region.grid
+        first_block = box.top - (box.top - grid_row) % BLOCK
         for top in range(first_block, box.bottom, step):
             part = Box(max(top, box.top), box.left, min(top + step, box.bottom), box.right)
-            yield part.nbytes(region.spec.format), region, part
+            yield _Portion(part.nbytes(region.spec.format), region, part)

@@ -38,12 +38,15 @@ class Problem(NamedTuple):
 
 @dataclass
 class Plan:
+    """The moves that fill a rank's regions, and the reasons why some cannot be filled."""
+
     moves: list[Move] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
 
     def require_sound(self) -> None:
         if self.problems:
-            lines = [f"{tensor}: {reason}" for tensor, reason in dict(self.problems).items()]
+            reasons = dict(self.problems)  # one for each tensor
+            lines = [f"{tensor}: {reason}" for tensor, reason in reasons.items()]
             raise RefusedError("refused before any byte moved:\n  " + some(lines, separator="\n  "))
 
 
@@ -54,10 +57,11 @@ def plan(catalog: Catalog, regions: Sequence[Region], *, near: Collection[int] =
     result = Plan()
     for target, region in enumerate(regions):
         name = region.spec.name
-        if (entry := entries.get(name)) is None:
+        entry = entries.get(name)
+        if entry is None:
             result.problems.append(Problem(name, "the trainer has no such tensor"))
             continue
-        if not region.box.rows * region.box.cols:
+        if region.box.rows == 0 or region.box.cols == 0:
             continue
         parts = [(share, box) for share in entry.shares if (box := share.box.overlap(region.box))]
         way = _way(entry.spec, parts, region, regrid)
@@ -65,8 +69,11 @@ def plan(catalog: Catalog, regions: Sequence[Region], *, near: Collection[int] =
             result.problems.append(Problem(name, way))
             continue
         for share, box in parts:
-            close = nearby[share.holders]
-            sender = close[share.sender % len(close)] if close and share.sender not in near else share.sender
+            sender = share.sender
+            near_holders = nearby[share.holders]
+            if near_holders and sender not in near:
+                # The catalog spread the shares evenly over all holders. This keeps them spread over the near ones.
+                sender = near_holders[sender % len(near_holders)]
             result.moves.append(Move(sender, Region(entry.spec, box, share.grid), target, way))
     return result
 
@@ -78,20 +85,32 @@ def _way(source: TensorSpec, parts: list[tuple[Share, Box]], region: Region, reg
     boxes = [box for _, box in parts]
     if boxes != [region.box] and not cover_once(boxes, region.box):
         return f"the trainer's ranks do not hold each element of {region.box} exactly once"
-    have, want = source.format, region.spec.format
-    if want.block is None:
-        return _plain_way(have, want)
-    cut = _first_cut(boxes, region)
-    if have.block is None:
-        if have.dtype not in FLOATS or want.scale != "float32":
-            return f"{have} cannot be quantized to {want}"
-        whole_blocks = (
-            cut is None and region.grid == ALIGNED and not (region.box.top % BLOCK or region.box.left % BLOCK)
-        )
-        return Way.QUANTIZE_AT_SOURCE if whole_blocks else Way.QUANTIZE_ON_ARRIVAL
+    if region.spec.format.block is None:
+        return _way_into_plain(source.format, region.spec.format)
+    if source.format.block is None:
+        return _way_to_quantize(source.format, boxes, region)
+    return _way_between_blocks(source.format, parts, region, regrid)
+
+
+def _way_to_quantize(have: Format, boxes: list[Box], region: Region) -> Way | str:
+    """The way from an unquantized tensor into a quantized region."""
+    want = region.spec.format
+    if have.dtype not in FLOATS or want.scale != "float32":
+        return f"{have} cannot be quantized to {want}"
+    # A block's scale depends on all of it, so a sender can quantize only blocks that it holds whole.
+    if region.grid == ALIGNED and region.box.starts_on_a_block and _first_cut(boxes, region) is None:
+        return Way.QUANTIZE_AT_SOURCE
+    return Way.QUANTIZE_ON_ARRIVAL
+
+
+def _way_between_blocks(have: Format, parts: list[tuple[Share, Box]], region: Region, regrid: bool) -> Way | str:
+    """The way from a quantized tensor into a quantized region."""
+    want = region.spec.format
     if have != want and want.scale != "float32":
         return f"{have} cannot be stored as {want}"
-    cut = cut or next((f"at {box}" for share, box in parts if share.grid != region.grid), None)
+    cut = _first_cut([box for _, box in parts], region)
+    if cut is None:
+        cut = next((f"at {box}" for share, box in parts if share.grid != region.grid), None)
     if cut is None:
         return Way.EXACT if have == want else Way.WIDEN_SCALES
     if regrid and want.scale == "float32":
@@ -102,19 +121,23 @@ def _way(source: TensorSpec, parts: list[tuple[Share, Box]], region: Region, reg
     )
 
 
-def _plain_way(have: Format, want: Format) -> Way | str:
+def _way_into_plain(have: Format, want: Format) -> Way | str:
+    """The way into an unquantized region."""
     if have == want:
         return Way.EXACT
-    if want.dtype in FLOATS and (have.block or have.dtype in FLOATS):
-        return Way.DEQUANTIZE if have.block else Way.CAST
+    if want.dtype in FLOATS and have.block:
+        return Way.DEQUANTIZE
+    if want.dtype in FLOATS and have.dtype in FLOATS:
+        return Way.CAST
     return f"it is {have} in the trainer and {want} in the receiver"
 
 
 def _first_cut(boxes: list[Box], region: Region) -> str | None:
     """Where two pieces meet inside one of the region's blocks. They tile it, so their starts tell."""
+    grid_row, grid_col = region.grid
     for box in boxes:
-        if box.top != region.box.top and (box.top - region.grid[0]) % BLOCK:
+        if box.top != region.box.top and (box.top - grid_row) % BLOCK:
             return f"at row {box.top}"
-        if box.left != region.box.left and (box.left - region.grid[1]) % BLOCK:
+        if box.left != region.box.left and (box.left - grid_col) % BLOCK:
             return f"at column {box.left}"
     return None

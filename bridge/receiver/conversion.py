@@ -11,18 +11,22 @@ from fp8sync.bridge.layout import Arena, Held, Layout, Memory
 from fp8sync.bridge.plan.planner import Move, Plan, Way
 from fp8sync.bridge.protocol.messages import Piece
 
-_SCRATCH = -1  # appended to the layout's buffers
+_SCRATCH = -1  # the index of the scratch buffer, which is appended to the layout's
 
 
 class Conversions:
-    """Exact pieces land in live memory. The rest land in scratch memory as they were sent, until `convert`."""
+    """Says where each piece of a plan lands, and converts those that do not arrive in their final form.
+
+    Exact pieces land in live memory. The rest land in scratch memory as they were sent, until `convert`.
+    """
 
     def __init__(self, layout: Layout, plan: Plan, recipe: Recipe) -> None:
         self.layout = layout
         self._recipe = recipe
         self.wanted: dict[int, list[Piece]] = defaultdict(list)  # by sender
-        self.places: dict[int, list[Held]] = defaultdict(list)
-        self.converted: dict[str, str] = {}
+        self.places: dict[int, list[Held]] = defaultdict(list)  # where each of those lands
+        self.converted: dict[str, str] = {}  # how, by tensor
+        # The pieces in scratch memory, by the index of the region that they fill and the way.
         self._pending: dict[tuple[int, Way], list[Held]] = defaultdict(list)
         arena = Arena(_SCRATCH)
         for move in plan.moves:
@@ -48,10 +52,12 @@ class Conversions:
         return list(dict.fromkeys(self.layout.held[target].spec.name for target in targets))
 
     def _place(self, move: Move, arena: Arena) -> Held:
+        """Where the piece of `move` lands. One that needs converting gets room in `arena`, and is noted for later."""
         live = self.layout.held[move.target].part(move.piece.box)
         if move.way in (Way.EXACT, Way.QUANTIZE_AT_SOURCE):
             return live
         if move.way is Way.WIDEN_SCALES:
+            # The data goes straight to its place, and only the scales wait.
             place = live._replace(spec=move.piece.spec, scale=arena.scales(move.piece, live.transposed))
         else:
             place = arena.hold(move.piece, live.transposed)
@@ -59,6 +65,7 @@ class Conversions:
         return place
 
     def locate(self) -> Memory:
+        """The layout's buffers as they are now, followed by the scratch buffer."""
         buffers, addresses = self.layout.locate()
         return Memory([*buffers, self._scratch], np.append(addresses, self._scratch.data_ptr()))
 
@@ -68,34 +75,53 @@ class Conversions:
         for (index, way), pieces in self._pending.items():
             target = self.layout.held[index]
             if way is Way.WIDEN_SCALES:
-                for piece in pieces:
-                    target.part(piece.box).views(memory.buffers)[1].copy_(piece.views(memory.buffers)[1])
+                _widen_scales(target, pieces, memory)
                 continue
             values = _assemble(target.region, pieces, memory)
             if way is Way.QUANTIZE_ON_ARRIVAL:
-                values = values.to(DTYPES[forward_dtype(pieces[0].spec.format.dtype, self._recipe.compute_dtype)])
-            data, *scales = target.views(memory.buffers)
-            if not scales:
-                data.copy_(values)
-            else:
-                data[:], scales[0][:] = fp8_block.quantize(values, self._recipe.power_of_two, _inset(target))
+                stored = pieces[0].spec.format.dtype
+                values = values.to(DTYPES[forward_dtype(stored, self._recipe.compute_dtype)])
+            self._store(values, target, memory)
             if way is Way.REGRID:
                 error = float((_decode(target, memory) - values).abs().max())
                 errors[target.spec.name] = max(error, errors.get(target.spec.name, 0.0))
             pulse()
         return errors
 
+    def _store(self, values: torch.Tensor, target: Held, memory: Memory) -> None:
+        """Write `values` in the target's format."""
+        if target.scale is None:
+            (data,) = target.views(memory.buffers)
+            data.copy_(values)
+        else:
+            data, scales = target.views(memory.buffers)
+            data[:], scales[:] = fp8_block.quantize(values, self._recipe.power_of_two, _inset(target))
+
+
+def _widen_scales(target: Held, pieces: list[Held], memory: Memory) -> None:
+    for piece in pieces:
+        _, narrow = piece.views(memory.buffers)
+        _, wide = target.part(piece.box).views(memory.buffers)
+        wide.copy_(narrow)
+
 
 def _inset(held: Held) -> Grid:
-    return (held.box.top - held.grid[0]) % BLOCK, (held.box.left - held.grid[1]) % BLOCK
+    """How far into its first block a region starts."""
+    grid_row, grid_col = held.grid
+    return (held.box.top - grid_row) % BLOCK, (held.box.left - grid_col) % BLOCK
 
 
 def _decode(held: Held, memory: Memory) -> torch.Tensor:
-    data, *scales = held.views(memory.buffers)
-    return fp8_block.dequantize(data, scales[0], _inset(held)) if scales else data
+    """A region's values: dequantized if it has scales, else a view."""
+    if held.scale is None:
+        (data,) = held.views(memory.buffers)
+        return data
+    data, scales = held.views(memory.buffers)
+    return fp8_block.dequantize(data, scales, _inset(held))
 
 
 def _assemble(region: Region, pieces: list[Held], memory: Memory) -> torch.Tensor:
+    """The values of `region` as one matrix, from the pieces that tile it."""
     if len(pieces) == 1:
         return _decode(pieces[0], memory)
     format = pieces[0].spec.format

@@ -2,13 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from fp8sync.bridge import kernels
 from fp8sync.bridge.errors import DivergedError, PeerError, some
-from fp8sync.bridge.formats import BLOCK, DTYPES, FLOATS, FP8, Recipe, Region, TensorSpec, forward_dtype
+from fp8sync.bridge.formats import DTYPES, FLOATS, FP8, Box, Recipe, Region, TensorSpec, forward_dtype
 from fp8sync.bridge.heartbeat import Pulse
 from fp8sync.bridge.kernels.delta import Base, Change
 from fp8sync.bridge.kernels.quantizer import Quantizer
@@ -16,11 +17,22 @@ from fp8sync.bridge.kernels.tiles import Table, Tiles
 from fp8sync.bridge.layout import Arena, Held, Layout, Memory
 from fp8sync.bridge.protocol.messages import Piece
 
-_SHADOW = -1  # appended to the layout's buffers
+# The shadow holds the pieces that are quantized or transposed before they go. It is appended to the layout's buffers.
+_SHADOW = -1
+
+
+class _Snapshot(NamedTuple):
+    """A packed copy of all the tiles."""
+
+    buffer: torch.Tensor
+    table: Table
 
 
 class Route:
-    """Receivers that want the same pieces share one. `prepare` makes `table` and `digests` valid until `release`."""
+    """Makes a list of pieces ready to send. Receivers that want the same pieces share one route.
+
+    `prepare` makes `table` and `digests` valid until `release`.
+    """
 
     table: Table
 
@@ -31,14 +43,15 @@ class Route:
         self._recipe = Recipe(power_of_two, compute_dtype)
         self.digests: bytes | None = None
         self.keepalive: object = None  # the memory that `table` points into
-        self.basis: bytes | None = None
+        self.basis: bytes | None = None  # the digests of the version that `changes` start from
         self.changes: list[Change] = []
         self._base: Base | None = None
-        self._snapshot: tuple[torch.Tensor, Table] | None = None
-        self._early: kernels.Digester | None = None
+        self._snapshot: _Snapshot | None = None
+        self._early: kernels.Digester | None = None  # the digest that `digest_early` has begun
         self._attach(layout)
 
     def _attach(self, layout: Layout) -> None:
+        """Find each piece in `layout`, and give room in the shadow to those that cannot go as they lie."""
         by_name = defaultdict(list)
         for held in layout.held:
             by_name[held.spec.name].append(held)
@@ -53,25 +66,27 @@ class Route:
                 self._quantized_on_arrival.append(part)
             if piece.quantize:
                 region = Region(TensorSpec(piece.name, part.spec.shape, FP8), piece.box)
-                sent.append(arena.hold(region, piece.transposed))
-                quantizes.append((part, sent[-1]))
+                outgoing = arena.hold(region, piece.transposed)
+                quantizes.append((part, outgoing))
             elif piece.transposed != part.transposed:
-                sent.append(arena.hold(part.region, piece.transposed))
-                self._transposes.append((part, sent[-1]))
+                outgoing = arena.hold(part.region, piece.transposed)
+                self._transposes.append((part, outgoing))
             else:
-                sent.append(part)
+                outgoing = part
+            sent.append(outgoing)
         self._layout = layout
         self.tiles = Tiles(sent, layout.device)
         self._shadow = arena.allocate(layout.device)
         self._quantizer = Quantizer(quantizes, layout.device, self._recipe.power_of_two, self._recipe.compute_dtype)
 
     def digest_early(self, layout: Layout, addresses: np.ndarray, count: int, pulse: Pulse) -> None:
-        """Before `prepare`: start on the first `count` buffers, which are known to lie at `addresses`."""
+        """Before `prepare`: start the digest on the first `count` buffers, which are known to lie at `addresses`."""
+        # The tiles of another layout are not cut yet, and the shadow is not filled yet.
         if layout is not self._layout or self._shadow.numel():
             return
         if self._early is None:
             table = self.tiles.bind(np.append(addresses, self._shadow.data_ptr()))
-            self._early = kernels.Digester(self.tiles, table, True, pulse)
+            self._early = kernels.Digester(self.tiles, table, check=True, pulse=pulse)
         self._early.advance(self.tiles.leading(count))
 
     def prepare(self, layout: Layout, memory: Memory, *, verify: bool, snapshot: bool, pulse: Pulse) -> None:
@@ -80,24 +95,37 @@ class Route:
             self._attach(layout)
         memory = Memory([*memory.buffers, self._shadow], np.append(memory.addresses, self._shadow.data_ptr()))
         self._fill_shadow(memory, pulse)
-        self.table, self.keepalive, self.digests = self.tiles.bind(memory.addresses), memory, None
+        self.table = self.tiles.bind(memory.addresses)
+        self.keepalive = memory
+        self.digests = None
         if verify:
-            digester, self._early = self._early, None
-            if digester is None or digester.table is not self.table:  # a later buffer has moved
-                digester = kernels.Digester(self.tiles, self.table, True, pulse)
-            sums, invalid = digester.finish()
-            if len(invalid):
-                names = list(dict.fromkeys(self.pieces[index].name for index in invalid))
-                raise DivergedError(f"NaN values, or scales that are NaN, infinite or negative, in {some(names)}")
-            self.digests = sums.tobytes()
+            self.digests = self._digest(pulse)
         self._require_finite(memory)
         if snapshot:
-            if self._snapshot is None:
-                buffer = torch.empty(self.tiles.stream_bytes, dtype=torch.uint8, device=layout.device)
-                self._snapshot = buffer, self.tiles.packed_in(buffer)
-            kernels.copy(self.table, self._snapshot[1])
-            self.keepalive, self.table = self._snapshot
+            self._take_snapshot()
         kernels.synchronize(layout.device)
+
+    def _digest(self, pulse: Pulse) -> bytes:
+        """The digests of the pieces. Raises if one holds an invalid value."""
+        digester = self._early
+        self._early = None
+        # The early digest is of no use if a later buffer turned out to have moved.
+        if digester is None or digester.table is not self.table:
+            digester = kernels.Digester(self.tiles, self.table, check=True, pulse=pulse)
+        sums, invalid = digester.finish()
+        if len(invalid):
+            names = list(dict.fromkeys(self.pieces[index].name for index in invalid))
+            raise DivergedError(f"NaN values, or scales that are NaN, infinite or negative, in {some(names)}")
+        return sums.tobytes()
+
+    def _take_snapshot(self) -> None:
+        """Copy the tiles, and point `table` at the copy. Its memory is kept for the next sync."""
+        if self._snapshot is None:
+            buffer = torch.empty(self.tiles.stream_bytes, dtype=torch.uint8, device=self._layout.device)
+            self._snapshot = _Snapshot(buffer, self.tiles.packed_in(buffer))
+        kernels.copy(self.table, self._snapshot.table)
+        self.table = self._snapshot.table
+        self.keepalive = self._snapshot.buffer
 
     def _fill_shadow(self, memory: Memory, pulse: Pulse) -> None:
         """Make the pieces that cannot be sent as they lie in the trainer's memory."""
@@ -114,8 +142,11 @@ class Route:
         for part in self._quantized_on_arrival:
             (values,) = part.views(memory.buffers)
             dtype = DTYPES[forward_dtype(part.spec.format.dtype, self._recipe.compute_dtype)]
-            flags.append(torch.stack(values.aminmax()).to(dtype).isinf().any())
+            # Rounding to the compute type can overflow too, and the extremes tell whether it does.
+            extremes = torch.stack(values.aminmax())
+            flags.append(extremes.to(dtype).isinf().any())
         if flags:
+            # All flags come to the host at once, so that the GPU is waited for only once.
             infinite = np.flatnonzero(torch.stack(flags).cpu().numpy())
             names += [self._quantized_on_arrival[index].spec.name for index in infinite]
         if names:
@@ -127,14 +158,22 @@ class Route:
         self.basis, self.changes = self._base.advance(self.tiles, self.table, self.digests, pulse)
 
     def release(self) -> None:
-        self.keepalive, self.basis, self.changes, self._early = None, None, [], None
+        """Let go of the trainer's memory, and of all else that served only this sync."""
+        self.keepalive = None
+        self.basis = None
+        self.changes = []
+        self._early = None
 
 
 def _find(piece: Piece, candidates: Sequence[Held]) -> Held:
-    """A receiver gets nothing but what was offered."""
+    """The memory of `piece` among the regions of its tensor. A receiver gets nothing but what was offered."""
     for held in candidates:
-        if held.box.overlap(piece.box) == piece.box:
-            whole_blocks = len(held.spec.shape) > 1 and not (piece.box.top % BLOCK or piece.box.left % BLOCK)
-            if not piece.quantize or (whole_blocks and held.spec.format.dtype in FLOATS):
-                return held.part(piece.box)
+        if held.box.overlap(piece.box) != piece.box:
+            continue
+        if not piece.quantize or _can_quantize(held.spec, piece.box):
+            return held.part(piece.box)
     raise PeerError(f"the receiver asks for {piece.name} {piece.box}, which was not offered")
+
+
+def _can_quantize(spec: TensorSpec, box: Box) -> bool:
+    return len(spec.shape) > 1 and spec.format.dtype in FLOATS and box.starts_on_a_block
