@@ -8,7 +8,7 @@ _BUCKETS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300)
 
 
 class Metrics:
-    """Call `observe` with each report, on one trainer rank."""
+    """Counts syncs in a Prometheus registry. Call `observe` with each report, on one trainer rank."""
 
     def __init__(self, registry: CollectorRegistry = REGISTRY) -> None:
         self._seconds = Histogram("fp8sync_seconds", "Time per phase", ["phase"], buckets=_BUCKETS, registry=registry)
@@ -21,6 +21,7 @@ class Metrics:
             self._seconds.labels(phase).observe(seconds)
         for engine in report.engines:
             self._bytes.labels(engine.name).inc(engine.bytes_received)
-            self._failures.labels(engine.name).inc(engine.error is not None)
+            # Adding 0 makes the series exist before the first failure.
+            self._failures.labels(engine.name).inc(0 if engine.error is None else 1)
             if engine.version is not None:
                 self._version.labels(engine.name).set(engine.version)

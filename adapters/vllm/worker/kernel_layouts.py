@@ -23,19 +23,25 @@ SAFE_FLAGS = "--linear-backend cutlass --moe-backend triton"
 
 
 class Arrangement(enum.Enum):
-    PLAIN = enum.auto()
+    """How a kernel keeps a parameter, compared with how the loader wrote it."""
+
+    PLAIN = enum.auto()  # unchanged
     SWAPPED = enum.auto()  # the gate and up halves of each expert trade places
-    OPAQUE = enum.auto()
+    OPAQUE = enum.auto()  # in a way that is not known, so only vLLM's own reload can fill it
 
 
 def kernel_name(module: Any) -> str:
+    """The name of the kernel that runs `module`: the back end of experts, or the class of any other."""
     method = getattr(module, "quant_method", None)
     backend = getattr(method, "fp8_backend", None) or getattr(method, "unquantized_backend", None)
-    return backend.name if backend else type(getattr(method, "fp8_linear", method)).__name__
+    if backend:
+        return backend.name
+    kernel = getattr(method, "fp8_linear", method)
+    return type(kernel).__name__
 
 
 def arrangement(target: Target) -> Arrangement:
-    """Raises for a layer that no path can fill."""
+    """How the kernel keeps the parameter of `target`. Raises for a layer that no path can fill."""
     method: Any = getattr(target.module, "quant_method", None)
     kind = type(method).__name__
     if kind in ("Fp8LinearMethod", "Fp8MoEMethod"):
@@ -45,21 +51,36 @@ def arrangement(target: Target) -> Arrangement:
             f"the engine quantizes {target.module_name} with {kind}: "
             "start it with the quantization_config that `fp8sync config` prints"
         )
-    live, twin = target.live, target.twin
-    if live is None or (live.shape, live.dtype, live.stride()) != (twin.shape, twin.dtype, twin.stride()):
+    if not _has_its_loaded_form(target):
         return Arrangement.OPAQUE
     if kind == "Fp8LinearMethod":
-        classes = type(method.fp8_linear).__mro__
-        owner = next(each for each in classes if "process_weights_after_loading" in vars(each))
-        return Arrangement.PLAIN if owner.__name__ in _PLAIN_LINEAR else Arrangement.OPAQUE
+        return _linear_arrangement(method.fp8_linear)
     if kind.endswith("MoEMethod"):
-        if kernel_name(target.module) == "FLASHINFER_CUTLASS" and target.module.moe_config.is_act_and_mul:
-            return Arrangement.SWAPPED if target.key.startswith("w13") else Arrangement.PLAIN
-        return Arrangement.PLAIN if kernel_name(target.module) in _PLAIN_EXPERTS else Arrangement.OPAQUE
+        return _experts_arrangement(target)
     return Arrangement.PLAIN
 
 
+def _has_its_loaded_form(target: Target) -> bool:
+    """Whether the live parameter still has the shape, type and strides that the loader gave it."""
+    live = target.live
+    twin = target.twin
+    return live is not None and live.shape == twin.shape and live.dtype == twin.dtype and live.stride() == twin.stride()
+
+
+def _linear_arrangement(kernel: Any) -> Arrangement:
+    post_processor = next(each for each in type(kernel).__mro__ if "process_weights_after_loading" in vars(each))
+    return Arrangement.PLAIN if post_processor.__name__ in _PLAIN_LINEAR else Arrangement.OPAQUE
+
+
+def _experts_arrangement(target: Target) -> Arrangement:
+    kernel = kernel_name(target.module)
+    if kernel == "FLASHINFER_CUTLASS" and target.module.moe_config.is_act_and_mul:
+        return Arrangement.SWAPPED if target.key.startswith("w13") else Arrangement.PLAIN
+    return Arrangement.PLAIN if kernel in _PLAIN_EXPERTS else Arrangement.OPAQUE
+
+
 def _require_blockwise(target: Target, method: Any) -> None:
+    """Raise for an FP8 layer that is a router, or whose blocks are not 128x128."""
     if ROUTER.search(target.module_name):
         raise RefusedError(
             f"the engine holds the MoE router {target.module_name} in FP8: add each router to ignored_layers "
@@ -68,4 +89,5 @@ def _require_blockwise(target: Target, method: Any) -> None:
     block = method.quant_config.weight_block_size
     if list(block or ()) != [BLOCK, BLOCK]:
         scheme = f"FP8 in {block[0]}x{block[1]} blocks" if block else "per-tensor FP8"
-        raise RefusedError(f"{unsupported(f'in the engine, {target.name}', scheme)}: see `fp8sync config`")
+        reason = unsupported(f"in the engine, {target.name}", scheme)
+        raise RefusedError(f"{reason}: see `fp8sync config`")

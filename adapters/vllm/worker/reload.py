@@ -14,22 +14,27 @@ from fp8sync.adapters.vllm.worker.trace import Trace
 from fp8sync.adapters.vllm.worker.twins import Target
 from fp8sync.bridge.errors import RefusedError, some
 from fp8sync.bridge.formats import FP32, Region, TensorSpec
-from fp8sync.bridge.interfaces import Pulse
-from fp8sync.bridge.layout import Arena, Layout
+from fp8sync.bridge.heartbeat import Pulse
+from fp8sync.bridge.layout import ALIGNMENT, Arena, Layout
 
 _CHUNK_BYTES = 1 << 30  # pinned allocations are rounded up to a power of two
+_MOST_PADDING = 2 * ALIGNMENT  # that an arena adds to a tensor's data and scales
 
 
 def reload_layout(trace: Trace, offered: Sequence[TensorSpec], device: torch.device) -> Layout:
-    """Each tensor of which this rank takes a part, in the format of the parameter that it goes to."""
+    """Host memory for each tensor of which this rank takes a part, in the format of the parameter that it goes to."""
     formats = {spec.name: format_of(target) for target in trace.targets for spec, _, _ in target.writes}
-    computed, arenas, held = set(trace.computed), [Arena(0)], []
-    for spec in offered:
-        if spec.name in trace.reads or spec.name in computed:
-            spec = TensorSpec(spec.name, spec.shape, formats.get(spec.name, spec.format))
-            if arenas[-1].size and arenas[-1].size + spec.nbytes > _CHUNK_BYTES - 32:
-                arenas.append(Arena(len(arenas)))
-            held.append(arenas[-1].hold(Region(spec, spec.box)))
+    computed = set(trace.computed)
+    arenas = [Arena(0)]
+    held = []
+    for offer in offered:
+        if offer.name not in trace.reads and offer.name not in computed:
+            continue
+        spec = TensorSpec(offer.name, offer.shape, formats.get(offer.name, offer.format))
+        used = arenas[-1].size
+        if used and used + spec.nbytes + _MOST_PADDING > _CHUNK_BYTES:
+            arenas.append(Arena(len(arenas)))
+        held.append(arenas[-1].hold(Region(spec, spec.box)))
     require_memory(sum(arena.size for arena in arenas), torch.device("cpu"), "vLLM's reload")
     pinned = device.type == "cuda"
     buffers = [torch.empty(arena.size, dtype=torch.uint8, device="cpu", pin_memory=pinned) for arena in arenas]
@@ -37,7 +42,7 @@ def reload_layout(trace: Trace, offered: Sequence[TensorSpec], device: torch.dev
 
 
 def require_reloadable(trace: Trace, kept: Sequence[Target]) -> None:
-    """vLLM's reload starts each layer afresh, so it cannot keep what the engine loaded and the trainer lacks."""
+    """Refuse if the engine loaded something that the trainer lacks: vLLM's reload starts each layer afresh."""
     scales = [target for target in trace.targets if kv_scales.is_kv_scale(target) and target.key == "k_scale"]
     lacking = [target for target in scales if not target.writes and kv_scales.has_own_scales(target.module)]
     if names := [target.name for target in (*lacking, *kept) if not target.is_buffer]:
@@ -48,7 +53,10 @@ def require_reloadable(trace: Trace, kept: Sequence[Target]) -> None:
 
 
 def require_scales_loaded(model: Any, layout: Layout, pulse: Pulse) -> None:
-    """Some loaders pass over scales that they do not expect. Trace once more, with what the reload will be given."""
+    """Refuse if the reload would load an FP8 weight without its scales.
+
+    Some loaders pass over scales that they do not expect. So this traces once more, with what the reload is given.
+    """
     given = []
     for held in layout.held:
         spec = held.spec
@@ -57,8 +65,8 @@ def require_scales_loaded(model: Any, layout: Layout, pulse: Pulse) -> None:
             given.append(TensorSpec(spec.name + spec.scale_suffix, spec.scale_shape, FP32))
     targets = Trace(model, given, pulse).targets
     written = {(target.module, target.key) for target in targets if target.writes}
-    unscaled = [target for target in targets if target.writes and format_of(target).block]
-    if names := [target.name for target in unscaled if (target.module, target.key + SCALES) not in written]:
+    quantized = [target for target in targets if target.writes and format_of(target).block]
+    if names := [target.name for target in quantized if (target.module, target.key + SCALES) not in written]:
         raise RefusedError(
             f"vLLM's own reload would drop the scales of {some(names, 3)}: put those layers in ignored_layers, "
             f"as `fp8sync config` does, or start the engine so that it is written in place ({SAFE_FLAGS})"
@@ -66,16 +74,19 @@ def require_scales_loaded(model: Any, layout: Layout, pulse: Pulse) -> None:
 
 
 def run_reload(model: Any, model_config: Any, layout: Layout, pulse: Pulse) -> None:
+    """Load the tensors of `layout` into the model, through its own loader and post-processing."""
+
     def weights() -> Iterator[tuple[str, torch.Tensor]]:
         for item in named_tensors(layout):
             pulse()
             yield item
 
-    direct = hasattr(reload, "start_reload")  # vLLM 0.26 has only the layerwise kind
     with layout.device:
-        reload.start_reload(model) if direct else reload.initialize_layerwise_reload(model)
-        model.load_weights(weights())
-        if direct:
+        if hasattr(reload, "start_reload"):
+            reload.start_reload(model)
+            model.load_weights(weights())
             reload.finish_reload(model, model_config, layout.device)
-        else:
+        else:  # vLLM 0.26 has only the layerwise kind
+            reload.initialize_layerwise_reload(model)
+            model.load_weights(weights())
             reload.finalize_layerwise_reload(model, model_config)
