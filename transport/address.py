@@ -47,7 +47,9 @@ def facing(address: str) -> str:
     host = host_of(address)
     if host is None or is_loopback(host):
         return LOOPBACK
-    with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_DGRAM) as probe:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        # Connecting a UDP socket only picks the route, so any port will do.
         probe.connect((host, 1))
         return str(probe.getsockname()[0])
 
@@ -70,6 +72,7 @@ class Network:
             raise AddressError(f"the secret needs at least {SHORTEST_SECRET} characters: try `openssl rand -hex 32`")
 
     def check(self, address: str) -> None:
+        """Raise if `address` is malformed, or would carry unencrypted traffic beyond loopback without consent."""
         host = host_of(address)
         if host is not None and not is_loopback(host) and self.secret is None and not self.insecure:
             raise AddressError(
@@ -82,12 +85,15 @@ class Network:
         if self.secret is None:
             return
         if server:
-            channel.curve_secretkey, channel.curve_server = self._server_key, True
+            channel.curve_secretkey = self._server_key
+            channel.curve_server = True
         else:
             channel.curve_publickey, channel.curve_secretkey = zmq.curve_keypair()
             channel.curve_serverkey = zmq.curve_public(self._server_key)
 
     @cached_property
     def _server_key(self) -> bytes:
+        """The listener's private key, which every peer derives from the secret. Scrypt makes guessing it slow."""
         assert self.secret is not None
-        return bytes(z85.encode(hashlib.scrypt(self.secret.encode(), salt=b"fp8sync", n=1 << 12, r=8, p=1, dklen=32)))
+        key = hashlib.scrypt(self.secret.encode(), salt=b"fp8sync", n=1 << 12, r=8, p=1, dklen=32)
+        return bytes(z85.encode(key))

@@ -29,15 +29,23 @@ FAMILY = b"fp8sync/"
 PROTOCOL = FAMILY + b"1"
 MAX_MESSAGE_BYTES = 256 << 20
 _PROBE_SECONDS = 1.0  # ZeroMQ reports a lost connection a moment before it forgets the peer
+_LONGEST_VERSION = 32  # bytes of a stranger's header that an error may quote
+_RECONNECT_MS = 10  # a sync gives an engine that has come back little time to answer
+_KEEPALIVE_IDLE_SECONDS = 30
+_LAST_ANSWERS_MS = 1000
+_QUEUED_MESSAGES = 16  # from each peer, which bounds the memory that a fast sender can take up
 
 
 class Envelope(NamedTuple):
+    """A message as a listener gets it, with the identity of the peer to answer."""
+
     peer: bytes
     message: Any
     payload: memoryview | None
 
 
 def header(body: bytes | memoryview) -> bytes:
+    """The first frame of a message: the protocol's version, and a checksum of the body."""
     return b"%s %08x" % (PROTOCOL, zlib.crc32(body))
 
 
@@ -45,30 +53,38 @@ def _frames(message: object, payload: object) -> list[Any]:
     body = msgspec.msgpack.encode(message)
     if len(body) > MAX_MESSAGE_BYTES:
         raise TransportError(f"a message of {len(body):,} bytes is over the limit of {MAX_MESSAGE_BYTES:,}")
-    return [header(body), body] if payload is None else [header(body), body, payload]
+    frames: list[Any] = [header(body), body]
+    if payload is not None:
+        frames.append(payload)
+    return frames
 
 
 def decode(decoder: msgspec.msgpack.Decoder, frames: list[memoryview]) -> tuple[Any, memoryview | None]:
     """The message and payload in `frames`. Whatever they hold, the only error is TransportError."""
-    version = bytes(frames[0][:32]).partition(b" ")[0] if frames else b""
+    version = bytes(frames[0][:_LONGEST_VERSION]).partition(b" ")[0] if frames else b""
     if version != PROTOCOL and version.startswith(FAMILY):
         raise TransportError(f"the peer speaks {version!r} and this side {PROTOCOL!r}: install the same fp8sync")
     if version != PROTOCOL or len(frames) not in (2, 3):
         raise TransportError("the peer does not speak fp8sync's protocol")
-    if frames[0] != header(frames[1]):
+    head, body = frames[:2]
+    payload = frames[2] if len(frames) == 3 else None
+    if head != header(body):
         raise TransportError("a message was damaged on the way")
     try:
-        return decoder.decode(frames[1]), frames[2] if len(frames) == 3 else None
+        return decoder.decode(body), payload
     except (msgspec.MsgspecError, ValueError, OverflowError, RecursionError, MemoryError) as error:
         raise TransportError(f"malformed message: {error}") from None
 
 
 def _open(context: zmq.Context, kind: int, address: str, network: Network) -> zmq.Socket:
+    """A socket with the settings that both ends share, not yet bound or connected."""
     channel = context.socket(kind)
-    channel.linger, channel.maxmsgsize = 0, MAX_MESSAGE_BYTES
-    channel.reconnect_ivl = 10  # milliseconds; a sync gives an engine that has come back little time to answer
+    channel.linger = 0
+    channel.maxmsgsize = MAX_MESSAGE_BYTES
+    channel.reconnect_ivl = _RECONNECT_MS
     channel.ipv6 = "[" in address
-    channel.tcp_keepalive, channel.tcp_keepalive_idle = 1, 30
+    channel.tcp_keepalive = 1
+    channel.tcp_keepalive_idle = _KEEPALIVE_IDLE_SECONDS
     network.protect(channel, server=kind == zmq.ROUTER)
     return channel
 
@@ -79,6 +95,7 @@ def _readable(channel: zmq.Socket) -> bool:
 
 @functools.cache
 def _shared_context(pid: int) -> zmq.Context:
+    """The context of all dialers in a process. It is cached by `pid`, since a context does not survive a fork."""
     context: zmq.Context = zmq.Context(io_threads=2)
     context.set(zmq.MAX_SOCKETS, 16384)
     return context
@@ -95,8 +112,9 @@ class Dialer:
         self._events = self._socket.get_monitor_socket(
             zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
         )
-        self._met = self._turned_away = False
-        self._lost: str | None = None
+        self._met = False  # a handshake has succeeded
+        self._turned_away = False  # a listener hung up before that
+        self._lost: str | None = None  # why the connection is over
         try:
             self._socket.connect(address)
         except zmq.ZMQError as error:
@@ -119,12 +137,14 @@ class Dialer:
         while _readable(self._socket):
             frames = [frame.buffer for frame in self._socket.recv_multipart(copy=False)]
             if len(frames[0]):  # an empty message only probes the connection
-                return decode(self._decoder, frames)[0]
+                message, _ = decode(self._decoder, frames)
+                return message
         if self._lost:
             raise TransportError(self._lost)
         return None
 
     def receive(self, timeout: float) -> Any:
+        """Wait for the next message. Raises `PeerTimeout` if none comes within `timeout` seconds."""
         deadline = time.monotonic() + timeout
         while (message := self.take()) is None:
             if (left := deadline - time.monotonic()) <= 0:
@@ -140,6 +160,7 @@ class Dialer:
         return PeerTimeout(f"timed out connecting to {self.address} after {seconds:g} s: {hint}")
 
     def _note(self, event: int) -> None:
+        """Take in an event from the socket's monitor. Any but the first two kinds is a disconnection."""
         if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
             self._met = True
         elif event == zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL:
@@ -158,9 +179,15 @@ class Dialer:
 
 def wait(ends: Iterable["End"], seconds: float, descriptors: Iterable[int] = ()) -> set["End"]:
     """Those of `ends` that have news. Waits up to `seconds` for one, or for a readable descriptor."""
-    owners: dict[Any, End] = {each: end for end in ends for each in (end._socket, end._events) if not each.closed}
-    ready = zmq.zmq_poll([(end, zmq.POLLIN) for end in (*owners, *descriptors)], math.ceil(seconds * 1000))
-    return {owners[end] for end, _ in ready if end in owners}
+    owners: dict[Any, End] = {}
+    for end in ends:
+        # News is a message, or an event such as a lost connection.
+        for channel in (end._socket, end._events):
+            if not channel.closed:
+                owners[channel] = end
+    watched = [(each, zmq.POLLIN) for each in (*owners, *descriptors)]
+    ready = zmq.zmq_poll(watched, math.ceil(seconds * 1000))
+    return {owners[each] for each, _ in ready if each in owners}
 
 
 class Listener:
@@ -172,7 +199,8 @@ class Listener:
         self._lock = _claim(address)
         self._context: zmq.Context = zmq.Context(io_threads=2)
         self._socket = _open(self._context, zmq.ROUTER, address, network)
-        self._socket.router_mandatory, self._socket.rcvhwm = True, 16
+        self._socket.router_mandatory = True  # sending to a peer that is gone raises, which is how `gone` finds it
+        self._socket.rcvhwm = _QUEUED_MESSAGES
         self._events = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
         self._probe_until = 0.0
         try:
@@ -200,6 +228,7 @@ class Listener:
 
     def gone(self, peers: Iterable[bytes]) -> list[bytes]:
         """Those of `peers` whose connection has just been lost. Call it a few times a second."""
+        # An event does not say which peer has left, so each is probed for a while after one.
         while _readable(self._events):
             self._events.recv_multipart()
             self._probe_until = time.monotonic() + _PROBE_SECONDS
@@ -208,6 +237,7 @@ class Listener:
         return [peer for peer in peers if not self._reaches(peer)]
 
     def _reaches(self, peer: bytes) -> bool:
+        """Whether `peer` is still connected. It is sent an empty message, which it ignores."""
         try:
             self._socket.send_multipart([peer, b""], zmq.NOBLOCK)
         except zmq.ZMQError as error:
@@ -215,11 +245,11 @@ class Listener:
         return True
 
     def close(self) -> None:
-        """Gives the last answers a second to leave."""
+        """Stop listening. The last answers get a second to leave."""
         if not self._socket.closed:
             self._socket.disable_monitor()
             self._events.close(0)
-            self._socket.close(1000)
+            self._socket.close(_LAST_ANSWERS_MS)
             self._context.term()
         if self._lock:
             self._lock.close()
@@ -229,17 +259,18 @@ End = Dialer | Listener
 
 
 def _numeric(address: str) -> str:
-    """ZeroMQ binds to IP addresses, not to host names."""
+    """`address` with its host name resolved: ZeroMQ binds only to IP addresses."""
     host = host_of(address)
     if host is None or host == "*" or ":" in host:
         return address
-    return f"tcp://{socket.gethostbyname(host)}:{address.rpartition(':')[2]}"
+    _, _, port = address.rpartition(":")
+    return f"tcp://{socket.gethostbyname(host)}:{port}"
 
 
 def _claim(address: str) -> IO[str] | None:
     """Lock an `ipc://` path: ZeroMQ would take it from a live listener, or delete a file that lies there."""
     path = address.removeprefix("ipc://")
-    if path == address or path.startswith("@"):
+    if not address.startswith("ipc://") or path.startswith("@"):  # an abstract socket has no file
         return None
     if os.path.exists(path) and not stat.S_ISSOCK(os.stat(path).st_mode):
         raise AddressError(f"cannot listen on {address}: {path} exists and is not a socket")

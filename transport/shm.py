@@ -36,11 +36,13 @@ def create(size: int) -> tuple[str, torch.Tensor]:
 
 def attach(name: str) -> torch.Tensor:
     """The bytes of a peer's segment, which lives on for as long as either side holds it."""
+    # The name comes from a peer, which must not get any other file opened or removed.
     if not _NAME.fullmatch(name):
         raise TransportError(f"{name!r} is not one of fp8sync's shared-memory segments")
     try:
         descriptor = os.open(FOLDER / name, os.O_RDWR | os.O_NOFOLLOW)
         try:
+            # With no name, the segment cannot outlast the two processes, however they end.
             discard(name)
             return _map(descriptor, os.fstat(descriptor).st_size)
         finally:
@@ -50,6 +52,7 @@ def attach(name: str) -> torch.Tensor:
 
 
 def discard(name: str) -> None:
+    """Remove a segment's name, if it still has one. Those who have mapped the segment keep it."""
     (FOLDER / name).unlink(missing_ok=True)
 
 
