@@ -1,6 +1,7 @@
 """Real vLLM engines for tests, in this process or as a server, on the GPU if there is one."""
 
 import contextlib
+import itertools
 import json
 import os
 import re
@@ -32,7 +33,7 @@ def settings(quantization=None, **changes):
         "max_num_seqs": 4,
         "max_num_batched_tokens": 384,
         "kv_cache_memory_bytes": 1 << 25,
-        "worker_extension_cls": "tests.stack.inspection.Inspector",
+        "worker_extension_cls": "tests.stack.slowing.SlowableInspector",
     }
     if GPU:
         common |= {"gpu_memory_utilization": 0.03, "attention_backend": "TRITON_ATTN"}
@@ -143,6 +144,24 @@ class Server:
         )
         self.cached_tokens = (answer["usage"].get("prompt_tokens_details") or {}).get("cached_tokens", 0)
         return answer["choices"][0]["token_ids"], answer["choices"][0]["logprobs"]["token_logprobs"]
+
+    def start_generating(self, prompt, tokens):
+        """Returns an iterator over the answer's tokens, once the first has come."""
+        body = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
+        body |= {"stream": True, "return_token_ids": True}
+        answer = requests.post(f"{self.url}/v1/completions", json=body, stream=True, timeout=120)
+        lines = (line for line in answer.iter_lines(None) if line.startswith(b"data: {"))
+        events = (json.loads(line.removeprefix(b"data: ")) for line in lines)
+        generated = (token for event in events for token in event["choices"][0]["token_ids"])
+        return itertools.chain([next(generated)], generated)
+
+    @contextlib.contextmanager
+    def slowed(self, seconds_a_step):
+        self.inspect("slow_down", str(seconds_a_step))
+        try:
+            yield
+        finally:
+            self.inspect("speed_up")
 
     def __enter__(self):
         return self

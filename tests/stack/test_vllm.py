@@ -1,8 +1,6 @@
 """vLLM's real engine, loaders and FP8 layers on the CPU. The oracle is an engine that loaded a checkpoint cold."""
 
 import contextlib
-import itertools
-import json
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -65,7 +63,7 @@ def _a_b_a(folder, colds, generate, reload=False, changes=None):
     ("family", "changes"), [("qwen3", {"tie_word_embeddings": True}), ("qwen3_moe", {}), ("llama", {})]
 )
 def test_each_sync_into_an_llm_equals_a_cold_load(tmp_path, family, changes):
-    """S1, S6."""
+    """From a dummy start, at the same addresses, and with no hit in the old version's prefix cache."""
     colds = cold_loads(two_versions(tmp_path, family, **changes))
     assert colds[0][1] != colds[1][1]
     report = alone(_a_b_a, tmp_path, colds, True)
@@ -91,12 +89,14 @@ def _refusals(folder):
     refused(RefusedError, "model.norm.weight gets nothing", "model.norm.weight")
     refused(RefusedError, "model.layers.0.stray.weight", **{"model.layers.0.stray.weight": torch.ones(3)})
     refused(RefusedError, r"lm_head.weight \[900, 384\]", **{"lm_head.weight": tensors["lm_head.weight"][:900]})
+    engine.inspect("poison")
     assert Bridge(TensorSource(tensors), [VllmLLM(engine.llm)]).sync().version == 2
+    assert engine.inspect("bits") == before
 
 
 @pytest.mark.both_vllms
 def test_a_model_that_does_not_fill_the_engine_changes_nothing(tmp_path):
-    """S2, L6."""
+    """A scale, an expert, a fused part or a norm is missing; a tensor is extra; the vocabulary is too short."""
     two_versions(tmp_path, "qwen3_moe")
     alone(_refusals, tmp_path)
 
@@ -108,7 +108,7 @@ def _refused_at_connect(folder, quantization, match):
 
 
 def test_a_router_in_fp8_is_reported_at_connect_time(tmp_path):
-    """P6."""
+    """The router is missing from the engine's ignore list, and the error says how to mend that."""
     two_versions(tmp_path, "qwen3_moe")
     quantization = config_for(tmp_path / "a") | {"ignored_layers": ["lm_head"]}
     alone(_refused_at_connect, tmp_path, quantization, "router model.layers.0.mlp.gate in FP8.*ignored_layers")
@@ -147,7 +147,8 @@ def test_a_server_is_written_cleared_and_left_running(moe, server, handle):
 
 @contextlib.contextmanager
 def routes_called(before_a_loan=lambda: None):
-    routes, request = [], VllmServer._request
+    routes = []
+    request = VllmServer._request
 
     def spy(engine, method, route, timeout, body=None):
         routes.append(route.partition("?")[0])
@@ -179,29 +180,63 @@ def test_a_request_under_way_gets_its_pause_however_late_it_came(moe, server, la
     """With `wait`, all its tokens are the old version's. A `late` one comes after the engine was seen idle."""
     folder, colds = moe
     send(server, folder / "a")
-    expected, asked = server.generate([5, 6, 7], 150), []
+    expected = server.generate([5, 6, 7], 150)
+    asked = []
 
     def ask_once():
         if not asked:
-            body = {"prompt": [5, 6, 7], "max_tokens": 150, "temperature": 0, "ignore_eos": True, "stream": True}
-            answer = requests.post(f"{server.url}/v1/completions", json=body | {"return_token_ids": True}, stream=True)
-            events = (json.loads(line[6:]) for line in answer.iter_lines(None) if line.startswith(b"data: {"))
-            asked.append(itertools.chain([next(events)], events))
+            asked.append(server.start_generating([5, 6, 7], 150))
 
     with Bridge(CheckpointSource(folder / "b"), [VllmServer(server.url)], in_flight="wait") as bridge:
         if not late:
             ask_once()
         with routes_called(ask_once) as routes:
             bridge.sync()
-    assert routes == [LOAN] * late + ["/is_paused", "/sleep", LOAN, "/wake_up"]
-    assert [token for event in asked[0] for token in event["choices"][0]["token_ids"]] == expected[0]
+    if late:
+        assert routes.pop(0) == LOAN  # the try without a pause
+    assert routes == ["/is_paused", "/sleep", LOAN, "/wake_up"]
+    assert list(asked[0]) == expected[0]
     assert server.generate() == colds["b"][1]
 
 
-def test_a_subclass_keeps_its_pause(moe, server):
+@pytest.mark.both_vllms
+def test_a_request_that_makes_progress_may_outlast_the_timeout(moe, server):
+    folder, colds = moe
+    send(server, folder / "a")
+    expected, _ = server.generate([5, 6, 7], 20)
+    with Bridge(CheckpointSource(folder / "b"), [VllmServer(server.url)], in_flight="wait", timeout=2) as bridge:
+        with server.slowed(seconds_a_step=0.3):
+            tokens = server.start_generating([5, 6, 7], 20)
+            report = bridge.sync()
+    assert report.engines[0].paused_seconds > 4
+    assert list(tokens) == expected
+    assert server.inspect("bits") == colds["b"][0] and not server.paused
+
+
+@pytest.mark.both_vllms
+@pytest.mark.parametrize("is_paused", [False, True])
+def test_a_caller_who_pauses_gets_no_pause_or_resume_yet_no_cached_token_survives(moe, server, is_paused):
+    folder, colds = moe
+    send(server, folder / "a")
+    server.generate()
+    assert server.generate() == colds["a"][1] and server.cached_tokens > 0
+    if is_paused:
+        server.post("/pause?mode=keep&clear_cache=false")
     with routes_called() as routes:
-        send(server, moe[0] / "a", AlwaysPaused)
+        send(server, folder / "b", pause="caller")
+    assert set(routes) == {LOAN, "/get_world_size"}
+    assert server.paused == is_paused
+    server.post("/resume")
+    assert server.inspect("bits") == colds["b"][0]
+    assert server.generate() == colds["b"][1] and server.cached_tokens == 0
+
+
+def test_a_subclass_keeps_its_pause(moe, server):
+    folder, colds = moe
+    with routes_called() as routes:
+        send(server, folder / "a", AlwaysPaused)
     assert "/sleep" in routes
+    assert server.inspect("bits") == colds["a"][0]
 
 
 @with_and_without_a_pause
@@ -240,7 +275,8 @@ def test_a_partly_written_server_serves_nothing_until_healed(moe, server, handle
     version = send(server, folder / "a").version
     with wrong_digests(), pytest.raises(VerificationError):
         send(server, folder / "b", handle)
-    assert fp8sync("status", server.url, "--json", status=1).json() == {"version": version, "whole": False}
+    status = fp8sync("status", server.url, "--json", status=1).json()
+    assert (status["version"], status["whole"]) == (version, False)
     assert server.paused
     with ThreadPoolExecutor(1) as pool:
         waiting = pool.submit(server.generate)
@@ -250,6 +286,7 @@ def test_a_partly_written_server_serves_nothing_until_healed(moe, server, handle
                 server.generate(timeout=1)
         assert send(server, folder / "a", handle).version == version + 1
         assert waiting.result() == colds["a"][1] and not server.paused
+    assert server.inspect("bits") == colds["a"][0]
 
 
 def test_a_staged_sync_that_fails_leaves_the_old_version_serving(moe, server):
@@ -262,7 +299,7 @@ def test_a_staged_sync_that_fails_leaves_the_old_version_serving(moe, server):
 
 @pytest.mark.parametrize("in_flight", ["keep", "wait"])
 def test_requests_during_syncs_are_not_lost_and_see_whole_versions(moe, server, in_flight):
-    """S9. A request for one token is one forward pass."""
+    """A request for one token is one forward pass, so its answer must be that of one version."""
     folder, _ = moe
     live, expected, stop = tensors_of(folder / "a"), [], threading.Event()
 
@@ -315,7 +352,7 @@ def _sharded(folder, sizes, other_url):
 
 @pytest.mark.parametrize("expert_parallel", [None, True])
 def test_two_engines_of_different_layouts_in_one_sync(moe, server, expert_parallel):
-    """L8: one KV head reaches both ranks. S2: another rank's experts are not missing."""
+    """The one KV head reaches both ranks, and another rank's experts do not count as missing."""
     folder, colds = moe
     send(server, folder / "a")
     sizes = {"tensor_parallel_size": 2, "enable_expert_parallel": expert_parallel}

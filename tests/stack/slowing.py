@@ -1,0 +1,13 @@
+"""A vLLM worker extension that can also make forward passes slow, so that a request lasts as long as a test needs."""
+
+import time
+
+from tests.stack.inspection import Inspector
+
+
+class SlowableInspector(Inspector):
+    def inspect_slow_down(self, seconds):
+        self._slowing_hook = self.get_model().register_forward_pre_hook(lambda *_: time.sleep(float(seconds)))
+
+    def inspect_speed_up(self):
+        self._slowing_hook.remove()

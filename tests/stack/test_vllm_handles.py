@@ -1,0 +1,113 @@
+"""The handles on vLLM, against stand-ins that misbehave as a real engine seldom does on demand."""
+
+import contextlib
+import http.server
+import socket
+import threading
+import time
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+
+from fp8sync.adapters.vllm import VllmActor, VllmLLM, VllmServer
+from fp8sync.adapters.vllm.discovery import Announcement
+from fp8sync.bridge import InputError, Network, PeerError, SyncTimeout
+
+ROLL_CALL = "/init_weight_transfer_engine"
+HANG_UP = "hang up"
+SILENCE = "silence"
+
+
+@contextlib.contextmanager
+def serving(statuses):
+    """Answers each route as `statuses` says, or with 200. Yields its URL and the list of routes that were called."""
+    routes = []
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        protocol_version = "HTTP/1.1"
+
+        def do_POST(self):
+            self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            routes.append(self.path.partition("?")[0])
+            status = statuses.get(routes[-1], 200)
+            if status == SILENCE:
+                time.sleep(0.5)
+            if status in (HANG_UP, SILENCE):
+                self.close_connection = True
+                return
+            self.send_response(status)
+            self.send_header("Content-Length", "2")
+            self.send_header("Location", "/elsewhere")
+            self.end_headers()
+            self.wfile.write(b"{}")
+
+        do_GET = do_POST
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}", routes
+        finally:
+            server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("status", "kind"), [(HANG_UP, PeerError), (SILENCE, SyncTimeout), (503, PeerError), (307, PeerError)]
+)
+def test_a_pause_that_fails_is_not_sent_again(status, kind):
+    with serving({"/sleep": status}) as (url, routes), pytest.raises(PeerError) as raised:
+        VllmServer(url).pause(True, "keep", 0.3)
+    assert raised.type is kind
+    assert routes == ["/sleep"]
+
+
+@pytest.mark.parametrize(
+    ("statuses", "kind"),
+    [({ROLL_CALL: 404}, InputError), ({ROLL_CALL: 500}, InputError), ({ROLL_CALL: 500, "/is_paused": 500}, PeerError)],
+)
+def test_a_server_without_the_plug_in_is_told_from_a_dead_one(statuses, kind):
+    with serving(statuses) as (url, _), pytest.raises(kind):
+        VllmServer(url).locate(Network(), 5)
+
+
+def test_a_server_that_is_not_listening_yet_is_waited_for():
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        began = time.monotonic()
+        with pytest.raises(PeerError, match=r"cannot reach.*refused"):
+            VllmServer(f"http://127.0.0.1:{reserved.getsockname()[1]}").locate(Network(), 1)
+    assert time.monotonic() - began > 0.7
+
+
+def test_a_probe_of_a_server_makes_no_roll_call_and_uses_no_proxy(monkeypatch):
+    with serving({}) as (url, routes), serving({}) as (proxy, proxied):
+        monkeypatch.setenv("http_proxy", proxy)
+        monkeypatch.setenv("no_proxy", "")
+        VllmServer(url).probe(Network(), 5)
+    assert routes == ["/is_paused"] and not proxied
+
+
+def test_a_probe_of_an_actor_makes_no_roll_call():
+    actor = SimpleNamespace(collective_rpc=None, reset_prefix_cache=None, __ray_ready__=mock.Mock())
+    with mock.patch("ray.get"):
+        VllmActor(actor).probe(Network(), 5)
+    actor.__ray_ready__.remote.assert_called_once_with()
+
+
+def llm_with(executor, world_size):
+    parallel = SimpleNamespace(distributed_executor_backend=executor, world_size=world_size)
+    return SimpleNamespace(llm_engine=SimpleNamespace(vllm_config=SimpleNamespace(parallel_config=parallel)))
+
+
+def test_two_engines_of_two_ranks_each_are_told_apart():
+    with mock.patch("torch.distributed.get_rank", side_effect=range(4)):
+        handles = [VllmLLM(llm_with("external_launcher", 2)) for _ in range(4)]
+    assert handles[0].part_of == handles[1].part_of != handles[2].part_of == handles[3].part_of
+    assert {handle.parts for handle in handles} == {2}
+
+
+def test_one_worker_of_two_is_too_few_without_the_external_launcher():
+    with mock.patch("fp8sync.adapters.vllm.client.base.roll_call", return_value=[Announcement("", rank=0, ranks=2)]):
+        with pytest.raises(PeerError, match="not all of the engine's workers"):
+            VllmLLM(llm_with("mp", 2)).locate(Network(), 5)
