@@ -16,12 +16,13 @@ from fp8sync.adapters.models.quantization import fused_groups, quantization_conf
 from fp8sync.bridge import kernels
 from fp8sync.bridge.errors import InputError
 from fp8sync.bridge.formats import FP8, Recipe, Region, TensorSpec
-from fp8sync.bridge.interfaces import Pulse, Source, recipe_of
+from fp8sync.bridge.heartbeat import Pulse
+from fp8sync.bridge.interfaces import Source, recipe_of
 from fp8sync.bridge.kernels.tiles import Tiles
 from fp8sync.bridge.layout import Held, Layout
 from fp8sync.bridge.options import Options
 from fp8sync.bridge.plan.catalog import Catalog, build_catalog
-from fp8sync.bridge.plan.planner import Problem, Way, plan
+from fp8sync.bridge.plan.planner import Move, Problem, Way, plan
 from fp8sync.bridge.protocol.messages import Piece
 from fp8sync.bridge.sender.assembly import Assembly, assembled
 from fp8sync.bridge.sender.route import Route
@@ -39,10 +40,12 @@ def export_checkpoint(
     shard_bytes: int = SHARD_BYTES,
     timeout: float = 600.0,
 ) -> None:
-    """Call it on every rank. Each writes its own part through one 32 MiB buffer, so all must see `folder`.
+    """Write the source's weights into `folder`, as an FP8 checkpoint. `folder` appears only once it is whole.
+
+    Call it on every rank. Each writes its own part through one 32 MiB buffer, so all must see `folder`.
 
     Tensors that the trainer lacks are copied from the checkpoint `base`. A model with no FP8 parameter is
-    quantized, but for the modules in `ignore`. `folder` appears only once it is whole.
+    quantized, but for the modules in `ignore`.
     """
     folder = Path(folder).absolute()
     partial = folder.with_name(f".{folder.name}.fp8sync-partial")
@@ -50,7 +53,9 @@ def export_checkpoint(
     async def export(assembly: Assembly) -> None:
         team, layout, catalog, pulse = assembly
         original = CheckpointSource(base) if base else None
-        files = {**source.files(), **(original.files() if original else {})}
+        files = dict(source.files())
+        if original:
+            files.update(original.files())
         config = json.loads(files.get("config.json", b"{}"))
         own = _as_exported([entry.spec for entry in catalog.entries], ignore)
         extra = _lacking(original.specs if original else [], own, config)
@@ -73,10 +78,12 @@ def export_checkpoint(
         try:
             await assembly.on_first_rank(create)
             paths = [partial / name for name in blueprint.names]
-            _write(layout, catalog, team.rank, blueprint.held[: len(own)], paths, recipe_of(source), pulse)
+            own_places = blueprint.held[: len(own)]
+            extra_places = blueprint.held[len(own) :]
+            _write(layout, catalog, team.rank, own_places, paths, recipe_of(source), pulse)
             if original and extra and team.rank == 0:
                 theirs = build_catalog([[Region(spec, spec.box) for spec in original.specs]])
-                _write(original.layout(), theirs, 0, blueprint.held[len(own) :], paths, Recipe(), pulse)
+                _write(original.layout(), theirs, 0, extra_places, paths, Recipe(), pulse)
             await assembly.on_first_rank(publish)
         except BaseException:
             if team.rank == 0:
@@ -87,36 +94,47 @@ def export_checkpoint(
 
 
 def _as_exported(specs: list[TensorSpec], ignore: Iterable[str]) -> list[TensorSpec]:
+    """`specs`, with FP8 as the format of each linear layer that the checkpoint's config does not ignore."""
     ignored = set(quantization_config(specs, ignore)["ignored_layers"])
-    modules = {spec.name: module for group in fused_groups(specs) for module, spec in group.items()}
-    return [
-        TensorSpec(spec.name, spec.shape, FP8) if modules.get(spec.name, "lm_head") not in ignored else spec
-        for spec in specs
-    ]
+    quantized = {spec.name for group in fused_groups(specs) for module, spec in group.items() if module not in ignored}
+    return [TensorSpec(spec.name, spec.shape, FP8) if spec.name in quantized else spec for spec in specs]
 
 
 def _lacking(theirs: Sequence[TensorSpec], own: Sequence[TensorSpec], config: dict[str, object]) -> list[TensorSpec]:
-    """Not a tied head or stacked experts, which would be stale twins of tensors that the trainer has."""
-    known = {spec.name for spec in own} | ({"lm_head.weight"} if config.get("tie_word_embeddings") else set())
-    for parent in {spec.name.partition(".experts.")[0] for spec in own if ".experts." in spec.name}:
-        known |= {f"{parent}.experts.{kind}_proj{end}" for kind in ("gate_up", "down") for end in ("", ".weight")}
+    """The tensors of the base checkpoint that the trainer lacks.
+
+    A tied head and stacked experts do not count: they would be stale twins of tensors that the trainer has.
+    """
+    known = {spec.name for spec in own}
+    if config.get("tie_word_embeddings"):
+        known.add("lm_head.weight")
+    layers_with_experts = {spec.name.partition(".experts.")[0] for spec in own if ".experts." in spec.name}
+    for layer in layers_with_experts:
+        for stack in (f"{layer}.experts.gate_up_proj", f"{layer}.experts.down_proj"):
+            known |= {stack, f"{stack}.weight"}
     return [spec for spec in theirs if spec.name not in known]
+
+
+def _moves_of(rank: int, catalog: Catalog, held: Sequence[Held]) -> list[Move]:
+    """This rank's part in filling `held`. Files cannot convert what arrives, so each piece must leave finished."""
+    whole_plan = plan(catalog, [part.region for part in held])
+    for move in whole_plan.moves:
+        if move.way not in (Way.EXACT, Way.QUANTIZE_AT_SOURCE):
+            reason = f"no one rank can write it, as it must be {move.way.value}; send it instead"
+            whole_plan.problems.append(Problem(move.piece.spec.name, reason))
+    whole_plan.require_sound()
+    return [move for move in whole_plan.moves if move.sender == rank]
 
 
 def _write(
     layout: Layout, catalog: Catalog, rank: int, held: Sequence[Held], paths: list[Path], recipe: Recipe, pulse: Pulse
 ) -> None:
-    moves = plan(catalog, [part.region for part in held])
-    moves.problems += [
-        Problem(move.piece.spec.name, f"no one rank can write it, as it must be {move.way.value}; send it instead")
-        for move in moves.moves
-        if move.way not in (Way.EXACT, Way.QUANTIZE_AT_SOURCE)
-    ]
-    moves.require_sound()
-    own = [move for move in moves.moves if move.sender == rank]
-    route = Route([Piece(m.piece.spec.name, m.piece.box, m.way is not Way.EXACT) for m in own], layout, *recipe)
+    """Write this rank's pieces to their places in the files, as if those were a receiver's memory."""
+    moves = _moves_of(rank, catalog, held)
+    pieces = [Piece(move.piece.spec.name, move.piece.box, quantize=move.way is not Way.EXACT) for move in moves]
+    route = Route(pieces, layout, recipe.power_of_two, recipe.compute_dtype)
     route.prepare(layout, layout.locate(), verify=True, snapshot=False, pulse=pulse)
-    tiles = Tiles([held[move.target].part(move.piece.box) for move in own], torch.device("cpu"))
+    tiles = Tiles([held[move.target].part(move.piece.box) for move in moves], torch.device("cpu"))
     places = tiles.bind(np.arange(len(paths)) << _FILE_BITS).array
     buffer = torch.empty(_BUFFER_BYTES, dtype=torch.uint8, device=layout.device)
     with contextlib.ExitStack() as stack:
@@ -132,9 +150,16 @@ def _write(
 
 
 def _write_tile(files: list[int], address: int, stride: int, rows: int, width: int, *, packed: np.ndarray) -> None:
-    """With plain writes, not a map: ranks on other machines write the rest of the same pages."""
+    """Write the tile that `packed` starts with.
+
+    It takes plain writes, not a map: ranks on other machines write the rest of the same pages.
+    """
     file, offset = divmod(address, 1 << _FILE_BITS)
-    rows, width = (1, rows * width) if stride == width else (rows, width)
+    if stride == width:
+        # With no gaps between the rows, one write does for all.
+        width *= rows
+        rows = 1
     for row in range(rows):
-        if os.pwrite(files[file], packed[row * width : (row + 1) * width].data, offset + row * stride) != width:
+        data = packed[row * width : (row + 1) * width].data
+        if os.pwrite(files[file], data, offset + row * stride) != width:
             raise OSError("a write was cut short: is the disk full?")

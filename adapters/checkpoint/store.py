@@ -13,13 +13,15 @@ import torch
 from fp8sync.adapters.checkpoint.writer import SHARD_BYTES, Blueprint, flush
 from fp8sync.bridge.errors import InputError
 from fp8sync.bridge.formats import TensorSpec
-from fp8sync.bridge.heartbeat import patiently
-from fp8sync.bridge.interfaces import Pulse, Sink
+from fp8sync.bridge.heartbeat import Pulse, patiently
+from fp8sync.bridge.interfaces import Sink
 from fp8sync.bridge.layout import Layout
 from fp8sync.transport.files import lock
 
 _VERSION = re.compile(r"version-(\d{6,})")
-_PARTIAL, _NEXT_LINK, _LOCK = ".fp8sync-partial", ".fp8sync-next", ".fp8sync-lock"
+_PARTIAL = ".fp8sync-partial"  # the version that is being written
+_NEXT_LINK = ".fp8sync-next"  # the link that is about to replace `current`
+_LOCK = ".fp8sync-lock"
 
 
 class CheckpointSink(Sink):
@@ -31,8 +33,11 @@ class CheckpointSink(Sink):
     def __init__(self, folder: str | os.PathLike[str], *, keep: int = 2, shard_bytes: int = SHARD_BYTES) -> None:
         if keep < 1:
             raise InputError(f"at least one version must be kept, not {keep}")
-        self.folder, self._keep, self._shard_bytes = Path(folder).absolute(), keep, shard_bytes
-        self.current, self._partial = self.folder / "current", self.folder / _PARTIAL
+        self.folder = Path(folder).absolute()
+        self.current = self.folder / "current"
+        self._partial = self.folder / _PARTIAL
+        self._keep = keep
+        self._shard_bytes = shard_bytes
         self._buffers: list[torch.Tensor] = []
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
@@ -46,17 +51,20 @@ class CheckpointSink(Sink):
         except BaseException:
             self.close()
             raise
+        # A receiver that crashed may have left half a version behind.
         self.abort()
 
     def _read_version(self) -> int:
+        """The version to count on from: the one that `current` names or, with no such link, the highest one stored."""
         if not os.path.lexists(self.current):
             return max(self._stored(), default=0)
-        match = self.current.is_symlink() and _VERSION.fullmatch(os.readlink(self.current))
+        match = _VERSION.fullmatch(os.readlink(self.current)) if self.current.is_symlink() else None
         if not match or not self.current.is_dir():
             raise InputError(f"{self.current} is not a link to a version that fp8sync stored: move it away")
         return int(match[1])
 
     def _stored(self) -> dict[int, Path]:
+        """The folder of each version on disk, by its number."""
         return {int(match[1]): path for path in self.folder.iterdir() if (match := _VERSION.fullmatch(path.name))}
 
     def layout(self, offered: Sequence[TensorSpec], pulse: Pulse) -> Layout:
@@ -75,9 +83,12 @@ class CheckpointSink(Sink):
             raise
 
     def recall(self, pulse: Pulse) -> None:
+        """Start the new files as copies of the current version's, for a delta to be applied to."""
+
         def copy() -> None:
             for name, header, buffer in zip(self._blueprint.names, self._blueprint.headers, self._buffers, strict=True):
                 with contextlib.suppress(FileNotFoundError), (self.current / name).open("rb") as file:
+                    # With the same header, each tensor lies at the same place.
                     if file.read(len(header)) == header:
                         file.readinto(buffer.numpy()[len(header) :].data)
 
@@ -88,7 +99,9 @@ class CheckpointSink(Sink):
         flush(*self._partial.iterdir(), self._partial, pulse=pulse)
 
     def commit(self, version: int) -> None:
-        target, link = self.folder / f"version-{version:06}", self.folder / _NEXT_LINK
+        """Give the new version its name, and swap `current` over to it in one atomic step."""
+        target = self.folder / f"version-{version:06}"
+        link = self.folder / _NEXT_LINK
         shutil.rmtree(target, ignore_errors=True)  # left by a crash just before the link was swapped
         link.unlink(missing_ok=True)
         link.symlink_to(target.name)
@@ -96,8 +109,12 @@ class CheckpointSink(Sink):
         link.replace(self.current)
         self.version = version
         flush(self.folder)
-        older = [path for number, path in sorted(self._stored().items(), reverse=True) if number <= version]
-        for path in older[self._keep :]:
+        self._remove_old_versions()
+
+    def _remove_old_versions(self) -> None:
+        stored = sorted(self._stored().items(), reverse=True)
+        newest_first = [path for number, path in stored if number <= self.version]
+        for path in newest_first[self._keep :]:
             patiently(functools.partial(shutil.rmtree, path, ignore_errors=True), self._pulse)
 
     def abort(self) -> None:

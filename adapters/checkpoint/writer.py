@@ -6,72 +6,108 @@ import os
 import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 from fp8sync.adapters.checkpoint.reader import CODES, INDEX, MAX_FILES, is_side_file
 from fp8sync.bridge.errors import RefusedError, SyncError
-from fp8sync.bridge.formats import DTYPES, TensorSpec, matrix
-from fp8sync.bridge.interfaces import Pulse
+from fp8sync.bridge.formats import DTYPES, TensorSpec, matrix, round_up
+from fp8sync.bridge.heartbeat import Pulse
 from fp8sync.bridge.layout import Held, Place
 
 SHARD_BYTES = 5 * 10**9
 _FLUSH_BYTES = 64 << 20
+_LENGTH_BYTES = 8  # a file starts with the length of its JSON header
+_DATA_ALIGNMENT = 64  # the header is padded with spaces, so that the tensors start at a multiple of this
+
+
+class _FileTensor(NamedTuple):
+    """A tensor as a file lists it. A weight and its scales are two of these."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+
+
+def _into_shards(specs: Sequence[TensorSpec], shard_bytes: int) -> list[list[TensorSpec]]:
+    """Fill one file after another. A tensor that is larger than `shard_bytes` gets a file of its own."""
+    shards: list[list[TensorSpec]] = [[]]
+    room = shard_bytes
+    for spec in specs:
+        if spec.name == "__metadata__":
+            raise RefusedError("safetensors cannot store a tensor named __metadata__")
+        if shards[-1] and spec.nbytes > room:
+            shards.append([])
+            room = shard_bytes
+        shards[-1].append(spec)
+        room -= spec.nbytes
+    return shards
+
+
+def _file_names(count: int) -> list[str]:
+    if count == 1:
+        return ["model.safetensors"]
+    return [f"model-{number:05}-of-{count:05}.safetensors" for number in range(1, count + 1)]
+
+
+def _header(entries: Mapping[str, object]) -> bytes:
+    """All that comes before a file's tensors."""
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    length = round_up(_LENGTH_BYTES + len(text), _DATA_ALIGNMENT) - _LENGTH_BYTES
+    return length.to_bytes(_LENGTH_BYTES, "little") + text.ljust(length)
 
 
 class Blueprint:
     """The files of a checkpoint of `specs`. In `held`, a place's buffer is the index of its file."""
 
     def __init__(self, specs: Sequence[TensorSpec], shard_bytes: int = SHARD_BYTES) -> None:
-        shards: list[list[TensorSpec]] = [[]]
-        room = shard_bytes
-        for spec in specs:
-            if spec.name == "__metadata__":
-                raise RefusedError("safetensors cannot store a tensor named __metadata__")
-            if shards[-1] and spec.nbytes > room:
-                shards.append([])
-                room = shard_bytes
-            shards[-1].append(spec)
-            room -= spec.nbytes
-        count = len(shards)
-        numbered = [f"model-{number:05}-of-{count:05}.safetensors" for number in range(1, count + 1)]
-        self.names = numbered if count > 1 else ["model.safetensors"]
+        shards = _into_shards(specs, shard_bytes)
+        # By file.
+        self.names = _file_names(len(shards))
         self.sizes: list[int] = []
         self.headers: list[bytes] = []
-        self._places: dict[str, Place] = {}
+
+        self._places: dict[str, Place] = {}  # by the name in the checkpoint
         self._payload = sum(spec.nbytes for spec in specs)
         for shard in shards:
             self._add_file(shard)
-        self.held = [
-            Held(
-                spec,
-                spec.box,
-                self._places[spec.name],
-                spec.format.block and self._places[spec.name + spec.scale_suffix],
-            )
-            for spec in specs
-        ]
+        self.held = [self._hold(spec) for spec in specs]
+
+    def _hold(self, spec: TensorSpec) -> Held:
+        scale = self._places[spec.name + spec.scale_suffix] if spec.format.block else None
+        return Held(spec, spec.box, self._places[spec.name], scale)
 
     def _add_file(self, specs: list[TensorSpec]) -> None:
-        tensors = [(spec.name, spec.shape, spec.format.dtype) for spec in specs]
-        tensors += [(s.name + s.scale_suffix, s.scale_shape, s.format.scale) for s in specs if s.format.scale]
-        tensors.sort(key=lambda tensor: -DTYPES[tensor[2]].itemsize)  # keeps every element aligned, with no gaps
+        """Lay out the next file: its header, its size, and the place of each tensor."""
+        tensors = [_FileTensor(spec.name, spec.shape, spec.format.dtype) for spec in specs]
+        for spec in specs:
+            if spec.format.scale:
+                tensors.append(_FileTensor(spec.name + spec.scale_suffix, spec.scale_shape, spec.format.scale))
+        # The format allows no gaps. With the widest types first, every element is aligned all the same.
+        tensors.sort(key=lambda tensor: -DTYPES[tensor.dtype].itemsize)
+
         entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
-        starts, end = [], 0
+        after_header: dict[str, Place] = {}
+        end = 0
         for name, shape, dtype in tensors:
-            width = matrix(shape).cols * DTYPES[dtype].itemsize
-            start, end = end, end + matrix(shape).rows * width
+            box = matrix(shape)
+            width = box.cols * DTYPES[dtype].itemsize
+            start = end
+            end = start + box.rows * width
             entries[name] = {"dtype": CODES[dtype], "shape": shape, "data_offsets": (start, end)}
-            starts.append((name, start, width))
-        text = json.dumps(entries, separators=(",", ":")).encode()
-        text += b" " * (-(8 + len(text)) % 64)
-        self._places |= {name: Place(len(self.sizes), 8 + len(text) + start, width) for name, start, width in starts}
-        self.headers.append(len(text).to_bytes(8, "little") + text)
-        self.sizes.append(8 + len(text) + end)
+            after_header[name] = Place(len(self.sizes), start, width)
+        header = _header(entries)
+        for name, place in after_header.items():
+            self._places[name] = place._replace(offset=len(header) + place.offset)
+        self.headers.append(header)
+        self.sizes.append(len(header) + end)
 
     def require_room(self, folder: Path) -> None:
-        if sum(self.sizes) > (free := shutil.disk_usage(folder).free):
-            raise SyncError(f"no space left in {folder}: {sum(self.sizes):,} bytes are needed and {free:,} are free")
+        needed = sum(self.sizes)
+        free = shutil.disk_usage(folder).free
+        if needed > free:
+            raise SyncError(f"no space left in {folder}: {needed:,} bytes are needed and {free:,} are free")
 
     def create(self, folder: Path, files: Mapping[str, bytes], pulse: Pulse) -> None:
         """Write all but the tensors. Their space is reserved now: through a map, a full disk would kill the process."""
@@ -92,6 +128,7 @@ class Blueprint:
             pulse()
 
     def map(self, folder: Path) -> list[torch.Tensor]:
+        """The bytes of each file that `create` made, as the buffers of `held`."""
         buffers = []
         for name in self.names:
             with (folder / name).open("r+b") as file:
