@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from fp8sync.adapters.models.fusion import FUSED_INTO
 from fp8sync.adapters.schemes import unsupported
@@ -15,15 +15,25 @@ from fp8sync.bridge.formats import BLOCK
 from fp8sync.bridge.plan.catalog import MAX_TENSORS
 
 _IGNORE_KEYS = ("ignored_layers", "modules_to_not_convert", "ignore")
+_TENSORS_PER_EXPERT = 3  # gate, up and down
+_COUNT_LIMIT = 1 << 31
+
+
+class _Limit(NamedTuple):
+    keys: re.Pattern[str]  # the settings that it applies to
+    most: int
+
+
 # Describing a model takes time and memory for each of these, so sizes far beyond any real model's are refused.
 _LIMITS = {
-    "heads": (re.compile(r"(^|_)(n|num)_(\w+_)?heads?$"), 2048),
-    "layers": (re.compile(r"(^|_)(n|num)_(\w+_)?layers?$|^depth$|^(en|de)coder_layers$"), 1024),
-    "experts": (re.compile(r"(^|_)(n|num)_(\w+_)?experts$"), 1 << 16),
+    "heads": _Limit(re.compile(r"(^|_)(n|num)_(\w+_)?heads?$"), 2048),
+    "layers": _Limit(re.compile(r"(^|_)(n|num)_(\w+_)?layers?$|^depth$|^(en|de)coder_layers$"), 1024),
+    "experts": _Limit(re.compile(r"(^|_)(n|num)_(\w+_)?experts$"), 1 << 16),
 }
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """The JSON object in a file. Any failure is an `InputError` that names the file."""
     try:
         value = json.loads(path.read_bytes())
     except OSError as error:
@@ -42,7 +52,7 @@ class IgnoreList:
         self.entries = list(entries)
         self._plain = {entry.removesuffix(".weight").rstrip(".") for entry in self.entries}
         self._last_parts = {entry.rpartition(".")[2] for entry in self._plain}
-        patterns = [entry[3:] for entry in self.entries if entry.startswith("re:")]
+        patterns = [entry.removeprefix("re:") for entry in self.entries if entry.startswith("re:")]
         patterns += [fnmatch.translate(entry) for entry in self.entries if "*" in entry and not entry.startswith("re:")]
         try:
             self._patterns = [re.compile(pattern) for pattern in patterns]
@@ -55,6 +65,7 @@ class IgnoreList:
         last = module.rpartition(".")[2]
         names = [module]
         if last in FUSED_INTO:
+            # The list may name the fused layer that this module is a part of.
             names.append(module.removesuffix(last) + FUSED_INTO[last])
         return any(self._is_named(name) or any(pattern.match(name) for pattern in self._patterns) for name in names)
 
@@ -88,11 +99,12 @@ class ModelConfig:
         lists = [quantization.get(key) or [] for key in _IGNORE_KEYS]
         if not all(isinstance(names, list) and all(isinstance(name, str) for name in names) for names in lists):
             raise InputError(f"{where}: the ignore list must be a list of module names")
-        self.ignored = IgnoreList(dict.fromkeys(name for names in lists for name in names))
+        without_repeats = dict.fromkeys(name for names in lists for name in names)
+        self.ignored = IgnoreList(without_repeats)
 
     @classmethod
     def read(cls, location: str | os.PathLike[str]) -> "ModelConfig":
-        """`location` is a model's folder, or its `config.json`."""
+        """Read the config at `location`, which is a model's folder or its `config.json`."""
         path = Path(location) if Path(location).is_file() else Path(location, "config.json")
         return cls(read_json(path), str(path))
 
@@ -111,21 +123,23 @@ class ModelConfig:
                 if value > limit:
                     raise InputError(f"{self.where}: {key} is {value:,}, which is over the limit of {limit:,} {what}")
                 most[what] = max(most[what], int(value))
-        if most["layers"] * 3 * most["experts"] > MAX_TENSORS:
+        if most["layers"] * _TENSORS_PER_EXPERT * most["experts"] > MAX_TENSORS:
             sizes = f"{most['layers']:,} layers of {most['experts']:,} experts"
             raise InputError(f"{self.where}: {sizes} are over the limit of {MAX_TENSORS:,} tensors")
 
     def get(self, key: str, default: Any = None) -> Any:
+        """A setting, or `default` if it is missing or null."""
         value = self._text.get(key)
         return default if value is None else value
 
     def count(self, *keys: str, default: int | None = None, least: int = 1) -> int:
-        """The first of `keys` that is set."""
+        """The value of the first of `keys` that is set. It must be a whole number, from `least` up."""
         key = next((key for key in keys if self.get(key) is not None), keys[0])
         value = self.get(key, default)
         if value is None:
             raise InputError(f"{self.where} has no {key}")
-        if isinstance(value, bool) or not isinstance(value, int | float) or not least <= value < 1 << 31 or value % 1:
+        is_number = isinstance(value, int | float) and not isinstance(value, bool)
+        if not (is_number and least <= value < _COUNT_LIMIT and value % 1 == 0):
             raise InputError(f"{self.where}: {key} must be a whole number from {least} up, not {value!r}")
         return int(value)
 
@@ -151,7 +165,9 @@ def _foreign_scheme(quantization: dict[str, Any]) -> str | None:
     if method == "compressed-tensors":
         groups = quantization.get("config_groups")
         schemes = [_compressed_scheme(group) for group in groups.values()] if isinstance(groups, dict) else []
-        return next(filter(None, schemes), None if schemes else "compressed-tensors with no config_groups")
+        if not schemes:
+            return "compressed-tensors with no config_groups"
+        return next((scheme for scheme in schemes if scheme), None)
     if method != "fp8":
         algorithm = str(quantization.get("quant_algo") or method or "an unnamed quant_method")
         return algorithm.upper() if "fp" in algorithm.lower() else algorithm
@@ -163,10 +179,13 @@ def _foreign_scheme(quantization: dict[str, Any]) -> str | None:
 
 
 def _compressed_scheme(group: object) -> str | None:
+    """Like `_foreign_scheme`, for one of compressed-tensors' `config_groups`."""
     weights = group.get("weights") if isinstance(group, dict) else None
     if not isinstance(weights, dict):
         return "compressed-tensors with no weight scheme"
-    kind, bits, size = weights.get("type"), weights.get("num_bits"), weights.get("group_size")
+    kind = weights.get("type")
+    bits = weights.get("num_bits")
+    size = weights.get("group_size")
     if (kind, bits) == ("float", 4):
         return "MXFP4" if size == 32 else "NVFP4"
     if (kind, bits) != ("float", 8):
@@ -177,9 +196,12 @@ def _compressed_scheme(group: object) -> str | None:
 
 
 def _block_scheme(block: object) -> str | None:
+    """Like `_foreign_scheme`, for E4M3 with this block shape."""
     if block is None:
         return "per-tensor FP8"
     if block == [BLOCK, BLOCK]:  # also if written as 128.0
         return None
     sizes = "x".join(map(str, block)) if isinstance(block, list) else str(block)
-    return {f"{BLOCK}x{BLOCK}": None, "1x32": "MXFP8"}.get(sizes, f"FP8 in {sizes} blocks")
+    if sizes == f"{BLOCK}x{BLOCK}":
+        return None
+    return "MXFP8" if sizes == "1x32" else f"FP8 in {sizes} blocks"

@@ -1,15 +1,14 @@
 """Predicted layouts: the regions that each Megatron rank and each vLLM rank holds."""
 
-import itertools
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, fields
 from typing import ClassVar, Self
 
 from fp8sync.adapters.models.families import LAST, Band, Model, Parameter, Weight, cut
 from fp8sync.bridge.errors import InputError
-from fp8sync.bridge.formats import ALIGNED, BLOCK, Box, Region, TensorSpec
+from fp8sync.bridge.formats import ALIGNED, BLOCK, Box, Region, TensorSpec, ceil_div, round_up
 
 MAX_RANKS = 1 << 14
 MAX_REGIONS = 1 << 23  # over all ranks of one side
@@ -18,6 +17,8 @@ _VOCABULARY_MULTIPLE = 64  # vLLM pads to this before it cuts
 
 @dataclass(frozen=True)
 class _Sizes:
+    """The sizes of tensor, pipeline, expert and data parallelism on one side."""
+
     side: ClassVar[str]
     tp: int = 1
     pp: int = 1
@@ -26,12 +27,15 @@ class _Sizes:
 
     @classmethod
     def parse(cls, *texts: str) -> Self:
-        """From, say, `tp=2,ep=4`. Several texts are merged."""
+        """Read sizes from, say, `tp=2,ep=4`. Several texts are merged."""
         keys = [field.name for field in fields(cls)]
         sizes: dict[str, int] = {}
-        for item in filter(None, (item.strip() for item in ",".join(texts).split(","))):
+        for item in map(str.strip, ",".join(texts).split(",")):
+            if not item:
+                continue
             key, _, value = (part.strip().lower() for part in item.partition("="))
-            if key not in keys or not re.fullmatch(r"[0-9]{1,9}", value) or not 0 < int(value) <= MAX_RANKS:
+            is_size = re.fullmatch(r"[0-9]{1,9}", value) and 0 < int(value) <= MAX_RANKS
+            if key not in keys or not is_size:
                 raise InputError(
                     f"cannot read {item!r}: the {cls.side} takes {', '.join(keys)}, "
                     f"each from 1 to {MAX_RANKS:,}, as in tp=2,ep=4"
@@ -43,7 +47,7 @@ class _Sizes:
 
 @dataclass(frozen=True)
 class TrainerSizes(_Sizes):
-    """`etp` defaults to `tp`. There are as many replicas as `dp` and `cp` ask for, or as `ep` needs."""
+    """Megatron's sizes. `etp` defaults to `tp`. There are as many replicas as `dp` and `cp` ask for, or `ep` needs."""
 
     side = "trainer"
     etp: int = 0
@@ -60,7 +64,7 @@ class TrainerSizes(_Sizes):
 
 @dataclass(frozen=True)
 class RolloutSizes(_Sizes):
-    """Without expert parallelism, vLLM cuts each expert across all `tp * dp` ranks."""
+    """vLLM's sizes. Without expert parallelism, it cuts each expert across all `tp * dp` ranks."""
 
     side = "rollout"
 
@@ -81,77 +85,109 @@ Sizes = TrainerSizes | RolloutSizes
 
 
 def _region(spec: TensorSpec, along_rows: bool, start: int, stop: int, offset: int = 0) -> Region:
-    """`offset` is how far into the rank's own parameter the region starts; blocks are counted from there."""
-    whole, phase = spec.box, (start - offset) % BLOCK if spec.format.block else 0
+    """A range of a tensor's rows or columns.
+
+    `offset` is how far into the rank's own parameter the region starts; blocks are counted from there.
+    """
+    phase = (start - offset) % BLOCK if spec.format.block else 0
     if along_rows and len(spec.shape) > 1:
-        return Region(spec, Box(start, 0, stop, whole.cols), (phase, 0))
-    return Region(spec, Box(0, start, whole.rows, stop), (0, phase))
+        return Region(spec, Box(start, 0, stop, spec.box.cols), (phase, 0))
+    return Region(spec, Box(0, start, spec.box.rows, stop), (0, phase))
 
 
 def _length(parameter: Parameter, weight: Weight) -> int:
+    """The size of `weight` along the dimension that is cut."""
     return weight.spec.shape[-1 if parameter.split == "cols" else 0]
 
 
 def _require_divisible(parameter: Parameter, tp: int, side: str) -> None:
     for weight in parameter.weights:
         units = weight.heads or math.gcd(_length(parameter, weight), *weight.sections)
-        if units % tp and not (weight.shared_heads and tp % units == 0):
+        can_replicate = weight.shared_heads and tp % units == 0
+        if units % tp and not can_replicate:
             what = "heads" if weight.heads else parameter.split.replace("cols", "columns")
             raise InputError(f"the {side} cannot cut the {units} {what} of {weight.spec.name} across {tp} ranks")
 
 
 def _vocabulary(spec: TensorSpec, rank: int, rows: int) -> list[Region]:
-    start, stop = rank * rows, min(spec.shape[0], (rank + 1) * rows)
+    """A rank's part of a table of which each rank has `rows` rows. The last ranks may hold only padding."""
+    start = rank * rows
+    stop = min(spec.shape[0], start + rows)
     return [_region(spec, True, start, stop)] if start < stop else []
 
 
+def _joined(bands: Iterable[Band]) -> list[Band]:
+    """`bands`, with those that continue each other in one weight made into one."""
+    joined: list[Band] = []
+    for band in bands:
+        if joined and joined[-1].weight == band.weight and joined[-1].stop == band.start:
+            joined[-1] = joined[-1]._replace(stop=band.stop)
+        else:
+            joined.append(band)
+    return joined
+
+
 def trainer_regions(parameter: Parameter, rank: int, tp: int) -> list[Region]:
+    """What one of Megatron's `tp` tensor-parallel ranks holds of `parameter`."""
     specs = [weight.spec for weight in parameter.weights]
     if parameter.split == "whole":
         return [Region(spec, spec.box, ALIGNED) for spec in specs]
     if parameter.split == "vocabulary":
-        return _vocabulary(specs[0], rank, -(-specs[0].shape[0] // tp))
+        (table,) = specs
+        return _vocabulary(table, rank, ceil_div(table.shape[0], tp))
     _require_divisible(parameter, tp, "trainer")
     bands = parameter.bands(tp) if parameter.bands else [Band(0, 0, _length(parameter, parameter.weights[0]))]
-    joined: list[Band] = []
-    for band in cut(bands, rank, tp):
-        if joined and (joined[-1].weight, joined[-1].stop) == band[:2]:
-            band = band._replace(start=joined.pop().start)
-        joined.append(band)
-    offsets = itertools.accumulate((band.stop - band.start for band in joined), initial=0)
-    along_rows = parameter.split == "rows"
-    return [_region(specs[b.weight], along_rows, b.start, b.stop, at) for b, at in zip(joined, offsets, strict=False)]
+    regions = []
+    offset = 0
+    for weight, start, stop in _joined(cut(bands, rank, tp)):
+        regions.append(_region(specs[weight], parameter.split == "rows", start, stop, offset))
+        offset += stop - start
+    return regions
 
 
 def rollout_regions(parameter: Parameter, rank: int, tp: int) -> list[Region]:
+    """What one of vLLM's `tp` tensor-parallel ranks holds of `parameter`."""
     if parameter.split == "whole":
         return [Region(weight.spec, weight.spec.box) for weight in parameter.weights]
     if parameter.split == "vocabulary":
         spec = parameter.weights[0].spec
-        padded = -(-spec.shape[0] // _VOCABULARY_MULTIPLE) * _VOCABULARY_MULTIPLE
-        return _vocabulary(spec, rank, -(-padded // tp))
+        padded = round_up(spec.shape[0], _VOCABULARY_MULTIPLE)
+        return _vocabulary(spec, rank, ceil_div(padded, tp))
     _require_divisible(parameter, tp, "rollout")
     regions = []
     for weight in parameter.weights:
-        parts, start = min(tp, weight.heads or tp), 0
+        # With fewer heads than ranks, several ranks get the same part.
+        parts = min(tp, weight.heads or tp)
+        own_part = rank * parts // tp
+        section_start = 0
         for length in weight.sections or (_length(parameter, weight),):
-            low = start + rank * parts // tp * (length // parts)
-            regions.append(_region(weight.spec, parameter.split == "rows", low, low + length // parts))
-            start += length
+            part_length = length // parts
+            start = section_start + own_part * part_length
+            regions.append(_region(weight.spec, parameter.split == "rows", start, start + part_length))
+            section_start += length
     return regions
 
 
 def _owners(count: int, ranks: int) -> list[int]:
     """The rank of each of `count` things; earlier ranks take the remainder."""
-    return [rank for rank in range(ranks) for _ in range(count // ranks + (rank < count % ranks))]
+    each, remainder = divmod(count, ranks)
+    owners = []
+    for rank in range(ranks):
+        taken = each + 1 if rank < remainder else each
+        owners += [rank] * taken
+    return owners
 
 
 def _stages(model: Model, pp: int, tied_twice: bool) -> list[list[Parameter]]:
-    owners, stages = _owners(model.layers, pp), [list[Parameter]() for _ in range(pp)]
+    """The parameters of each pipeline stage. With `tied_twice`, the last stage also holds a tied embedding."""
+    stage_of_layer = _owners(model.layers, pp)
+    stages: list[list[Parameter]] = [[] for _ in range(pp)]
     for parameter in model.parameters:
-        stages[owners[LAST if parameter.layer == LAST else parameter.layer]].append(parameter)
+        stage = stage_of_layer[-1] if parameter.layer == LAST else stage_of_layer[parameter.layer]
+        stages[stage].append(parameter)
     if model.tied and tied_twice and pp > 1:
-        stages[-1].append(model.parameters[0])
+        embedding = model.parameters[0]
+        stages[-1].append(embedding)
     return stages
 
 
@@ -183,11 +219,17 @@ def layouts(model: Model, sizes: Sizes) -> Iterator[list[Region]]:
     regions_of = rollout_regions if rollout else trainer_regions
     owners = _owners(model.experts, sizes.ep)
     for stage in _stages(model, sizes.pp, tied_twice=rollout):
-        dense = [[r for p in stage if p.expert is None for r in regions_of(p, t, sizes.tp)] for t in range(sizes.tp)]
+        dense: list[list[Region]] = [[] for _ in range(sizes.tp)]
+        for rank, regions in enumerate(dense):
+            for parameter in stage:
+                if parameter.expert is None:
+                    regions += regions_of(parameter, rank, sizes.tp)
         experts: list[list[Region]] = [[] for _ in range(sizes.ep * sizes.expert_tp)]
         for parameter in stage:
-            for rank in range(sizes.expert_tp) if parameter.expert is not None else ():
-                index = owners[parameter.expert or 0] * sizes.expert_tp + rank
-                experts[index] += regions_of(parameter, rank, sizes.expert_tp)
+            if parameter.expert is not None:
+                first = owners[parameter.expert] * sizes.expert_tp
+                for rank in range(sizes.expert_tp):
+                    experts[first + rank] += regions_of(parameter, rank, sizes.expert_tp)
+        # Further ranks of the stage are replicas of these.
         for rank in range(sizes.stage_ranks):
             yield dense[rank % sizes.tp] + experts[rank % len(experts)]
