@@ -1,4 +1,4 @@
-"""fp8sync bench"""
+"""`fp8sync bench`: what sending FP8 as it is saves, against dequantizing it and quantizing it again."""
 
 import os
 import time
@@ -33,13 +33,16 @@ def bench(
     if device not in ("cpu", "cuda") or (device == "cuda" and not torch.cuda.is_available()):
         raise InputError(f"there is no device {device!r} here")
     options: dict[str, Any] = {"link": link, "verify": verify, "timeout": 600.0}
-    Options(**options)
+    Options(**options)  # refuses a bad link before the model is built
     if plot:
         chart.require_drawable(plot)
     with common.progress_bar("measuring", in_bytes=False) as progress:
         progress(0, 1)
         result = _measure(shape, torch.device(device), repeats, options, progress)
-    common.print_json(result) if as_json else _show(result)
+    if as_json:
+        common.print_json(result)
+    else:
+        _show(result)
     if plot:
         routes = {"copy floor": "floor", "direct FP8": "fp8", "BF16 round trip": "bf16"}
         seconds = {label: result[f"{key}_seconds"] for label, key in routes.items()}
@@ -49,30 +52,36 @@ def bench(
 def _measure(
     shape: str, device: torch.device, repeats: int, options: dict[str, Any], progress: Callable[[int, int], None]
 ) -> dict[str, Any]:
+    """Time both routes into a child process. Returns the fields that `--json` prints."""
     model = BenchModel(shape, device, pow2=True, copies=2)
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{os.cpu_count()} CPU cores"
     result: dict[str, Any] = {"shape": shape, "hardware": hardware, "repeats": repeats, "verify": options["verify"]}
     with child("fp8sync.cli.bench_model", shape, device.type) as ask:
         model.randomize()
-        for index, (route, address) in enumerate(zip(("fp8", "bf16"), ask("addresses"), strict=True)):
-            with Bridge(Trainer(model, round_trip=bool(index)), [Remote(address)], **options) as bridge:
+        routes = "fp8", "bf16"
+        syncs = repeats + 1  # the first one also connects, and is not timed
+        for index, (route, address) in enumerate(zip(routes, ask("addresses"), strict=True)):
+            with Bridge(Trainer(model, round_trip=route == "bf16"), [Remote(address)], **options) as bridge:
                 reports = []
-                for step in range(repeats + 1):
+                for step in range(syncs):
                     reports.append(bridge.sync())
-                    progress(index * (repeats + 1) + step, 2 * repeats + 2)
+                    progress(index * syncs + step, len(routes) * syncs)
+            first, *timed = reports
             result |= {
-                f"{route}_seconds": median(report.seconds for report in reports[1:]),
-                f"{route}_transfer_seconds": median(report.phases["copy"] for report in reports[1:]),
-                f"{route}_bytes": reports[0].bytes_sent,
-                "link": reports[0].engines[0].links[0],
+                f"{route}_seconds": median(report.seconds for report in timed),
+                f"{route}_transfer_seconds": median(report.phases["copy"] for report in timed),
+                f"{route}_bytes": first.bytes_sent,
+                "link": first.engines[0].links[0],
             }
-        result["bf16_conversion_seconds"] = median(model.seconds[-repeats:]) + median(ask("seconds")[-repeats:])
+        dequantizing = median(model.seconds[-repeats:])
+        quantizing = median(ask("seconds")[-repeats:])
+        result["bf16_conversion_seconds"] = dequantizing + quantizing
         result["values_changed"], result["values"] = ask("changes")
     return result | {"floor_seconds": floor_seconds(model.buffers[0], model.buffers[1], repeats)}
 
 
 def floor_seconds(source: torch.Tensor, target: torch.Tensor, repeats: int) -> float:
-    """One contiguous copy of the bytes of `source`."""
+    """The median time of one contiguous copy of the bytes of `source`, which no sync can beat."""
     times = []
     for _ in range(repeats + 1):
         began = time.perf_counter()
@@ -89,7 +98,8 @@ def _show(result: dict[str, Any]) -> None:
     table = Table("", box=None)
     for heading in ("total ms", "convert ms", "transfer ms", "bytes", "values changed"):
         table.add_column(heading, justify="right")
-    fp8, bf16 = common.size(result["fp8_bytes"]), common.size(result["bf16_bytes"])
+    fp8 = common.size(result["fp8_bytes"])
+    bf16 = common.size(result["bf16_bytes"])
     changed = f"{result['values_changed'] / result['values']:.1%}"
     table.add_row("direct FP8", ms("fp8"), "0.0", ms("fp8_transfer"), fp8, "0")
     table.add_row("BF16 round trip", ms("bf16"), ms("bf16_conversion"), ms("bf16_transfer"), bf16, changed)

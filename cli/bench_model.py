@@ -11,7 +11,7 @@ from fp8sync.adapters.tensors import require_memory
 from fp8sync.bridge import Receiver, Sink, Source, kernels
 from fp8sync.bridge.formats import BF16, Region, TensorSpec
 from fp8sync.bridge.formats.fp8_block import dequantize
-from fp8sync.bridge.interfaces import Pulse
+from fp8sync.bridge.heartbeat import Pulse
 from fp8sync.bridge.kernels.quantizer import Quantizer
 from fp8sync.bridge.layout import Arena, Held, Layout
 from fp8sync.cli.child import answer
@@ -21,18 +21,26 @@ class BenchModel:
     """A model in FP8, and room for its FP8 tensors in BF16. Its other tensors belong to both."""
 
     def __init__(self, shape: str, device: torch.device, *, pow2: bool, copies: int = 1) -> None:
-        specs = families.describe(shapes.named(shape)).specs
-        arenas = Arena(0), Arena(1)
-        fp8 = [arenas[0].hold(Region(spec, spec.box)) for spec in specs]
-        bf16 = [
-            arenas[1].hold(Region(TensorSpec(h.spec.name, h.spec.shape, BF16), h.box)) if h.scale else h for h in fp8
-        ]
-        arenas[1].size = max(arenas[1].size, arenas[0].size)  # it is also the target of the floor's copy
-        require_memory(copies * (arenas[0].size + arenas[1].size), device, f"the benchmark of {shape}")
-        self.buffers = [arena.allocate(device).zero_() for arena in arenas]
+        fp8_arena = Arena(0)
+        bf16_arena = Arena(1)
+        fp8_model = []
+        bf16_model = []
+        self._twins: list[tuple[Held, Held]] = []  # each FP8 tensor in BF16, and as it is
+        for spec in families.describe(shapes.named(shape)).specs:
+            held = fp8_arena.hold(Region(spec, spec.box))
+            twin = held
+            if spec.format.block:
+                twin = bf16_arena.hold(Region(TensorSpec(spec.name, spec.shape, BF16), spec.box))
+                self._twins.append((twin, held))
+            fp8_model.append(held)
+            bf16_model.append(twin)
+        bf16_arena.size = max(bf16_arena.size, fp8_arena.size)  # it is also the target of the floor's copy
+        require_memory(copies * (fp8_arena.size + bf16_arena.size), device, f"the benchmark of {shape}")
+        self.buffers = [arena.allocate(device).zero_() for arena in (fp8_arena, bf16_arena)]
         self.device = self.buffers[0].device
-        self.fp8, self.bf16 = (Layout(held, lambda: self.buffers, self.device) for held in (fp8, bf16))
-        self._quantizer = Quantizer([(b, f) for b, f in zip(bf16, fp8, strict=True) if f.scale], self.device, pow2)
+        self.fp8 = Layout(fp8_model, lambda: self.buffers, self.device)
+        self.bf16 = Layout(bf16_model, lambda: self.buffers, self.device)
+        self._quantizer = Quantizer(self._twins, self.device, pow2)
         self.seconds: list[float] = []  # of each conversion
 
     def randomize(self) -> None:
@@ -43,6 +51,7 @@ class BenchModel:
         self.convert(reverse=False)
 
     def convert(self, reverse: bool, pulse: Pulse = lambda: None) -> None:
+        """Quantize the BF16 twins into the FP8 tensors or, with `reverse`, dequantize those. Notes the time."""
         began = time.perf_counter()
         self._quantizer.run(self.fp8.locate(), pulse, reverse=reverse)
         kernels.synchronize(self.device)
@@ -50,18 +59,22 @@ class BenchModel:
 
     def count_changes(self) -> tuple[int, int]:
         """How many FP8 values differ from their BF16 twins, and how many there are."""
-
-        def views(held: Held) -> list[torch.Tensor]:
-            return [plane.view(self.buffers) for plane in held.planes()]
-
-        pairs = [(views(f), views(b)[0]) for f, b in zip(self.fp8.held, self.bf16.held, strict=True) if f.scale]
-        changed = sum((dequantize(data, scales) != twin).sum() for (data, scales), twin in pairs)
-        return int(changed), sum(twin.numel() for _, twin in pairs)
+        changed = 0
+        total = 0
+        for twin, held in self._twins:
+            (values,) = twin.views(self.buffers)
+            data, scales = held.views(self.buffers)
+            changed += int((dequantize(data, scales) != values).sum())
+            total += values.numel()
+        return changed, total
 
 
 class Trainer(Source):
+    """Offers the model in FP8 or, for the `round_trip`, dequantizes it before each sync."""
+
     def __init__(self, model: BenchModel, round_trip: bool) -> None:
-        self._model, self._round_trip = model, round_trip
+        self._model = model
+        self._round_trip = round_trip
 
     def layout(self) -> Layout:
         if self._round_trip:
@@ -70,8 +83,12 @@ class Trainer(Source):
 
 
 class Rollout(Sink):
+    """Takes the model in FP8 or, for the `round_trip`, in BF16, which it quantizes after each sync."""
+
     def __init__(self, model: BenchModel, round_trip: bool) -> None:
-        self._model, self._round_trip, self.device = model, round_trip, model.device
+        self._model = model
+        self._round_trip = round_trip
+        self.device = model.device
 
     def layout(self, offered: Sequence[TensorSpec], pulse: Pulse) -> Layout:
         return self._model.bf16 if self._round_trip else self._model.fp8

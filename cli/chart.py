@@ -5,14 +5,18 @@ from pathlib import Path
 
 from fp8sync.bridge import InputError
 
+_OURS = "#1a7f5a"
+_OTHERS = "#9aa3ad"
+
 
 def require_drawable(path: Path) -> None:
-    """Before the measuring, so that none is lost."""
+    """Raise if `draw` could not write `path`. Call it before the measuring, so that none is lost."""
     try:
         from matplotlib.backends.backend_agg import FigureCanvasAgg
     except ImportError:
         raise InputError("drawing needs matplotlib: install fp8sync's `plot` extra") from None
-    if path.suffix[1:].lower() not in FigureCanvasAgg.get_supported_filetypes() or not path.parent.is_dir():
+    file_type = path.suffix.removeprefix(".").lower()
+    if file_type not in FigureCanvasAgg.get_supported_filetypes() or not path.parent.is_dir():
         raise InputError(f"cannot draw {path}: name a .png, .svg or .pdf file in a folder that exists")
 
 
@@ -25,9 +29,12 @@ def draw(panels: Mapping[str, Mapping[str, float]], path: Path) -> None:
     row = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
     for axes, (title, seconds) in zip(row, panels.items(), strict=True):
         times = [seconds.get(route, 0) * 1e3 for route in routes]
-        colours = ["#1a7f5a" if route.startswith(("fp8sync", "direct")) else "#9aa3ad" for route in routes]
-        axes.bar_label(axes.barh(routes, times, color=colours), [f"{t:,.1f}" if t else "" for t in times], padding=3)
-        axes.set(title=title, xlabel="median ms per sync", xlim=(0, max(times) * 1.25), ylim=(len(routes) - 0.5, -0.5))
+        colours = [_OURS if route.startswith(("fp8sync", "direct")) else _OTHERS for route in routes]
+        bars = axes.barh(routes, times, color=colours)
+        axes.bar_label(bars, [f"{time:,.1f}" if time else "" for time in times], padding=3)
+        axes.set(title=title, xlabel="median ms per sync")
+        axes.set_xlim(0, max(times) * 1.25)  # leaves room for the labels
+        axes.set_ylim(len(routes) - 0.5, -0.5)  # puts the first route on top
         axes.locator_params("x", nbins=4)
         axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=110)

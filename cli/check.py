@@ -1,7 +1,8 @@
-"""fp8sync check"""
+"""`fp8sync check`: whether a model's blocks line up between given parallel sizes."""
 
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Annotated
 
 import typer
@@ -42,14 +43,15 @@ def check(
         )
     else:
         _explain(verdict)
-    raise typer.Exit(int(not verdict.exact))
+    raise typer.Exit(0 if verdict.exact else 1)
 
 
 def _explain(verdict: Verdict) -> None:
     print("Exact: every tensor goes across byte for byte." if verdict.exact else "Not exact:")
+    # A problem that repeats in every layer or expert is told once.
     alike: dict[tuple[str, str], list[str]] = defaultdict(list)
     for tensor, reason in verdict.problems:
-        alike[re.sub(r"\.\d+\.", ".*.", tensor), re.sub(r"\.\d+\.", ".*.", reason)].append(tensor)
+        alike[_without_numbers(tensor), _without_numbers(reason)].append(tensor)
     for (_, reason), tensors in alike.items():
         others = f" and {len(tensors) - 1:,} like it" if len(tensors) > 1 else ""
         print(f"  {tensors[0]}{others}\n    {reason}")
@@ -57,12 +59,17 @@ def _explain(verdict: Verdict) -> None:
         print("How this model is sharded is not known. The verdict assumes, from its layers' names:")
     for assumption in verdict.assumptions:
         print(f"  {assumption}")
-    for side, verb, sizes in (
-        ("trainer", "sends", verdict.bytes_sent),
-        ("rollout", "receives", verdict.bytes_received),
-    ):
-        low = common.size(min(sizes))
-        high = common.size(max(sizes))
-        amount = low if low == high else f"{low} to {high}"
-        who = f"Each of {len(sizes):,} {side} ranks" if len(sizes) > 1 else f"The {side}"
-        print(f"{who} {verb} {amount}.")
+    print(_traffic("trainer", "sends", verdict.bytes_sent))
+    print(_traffic("rollout", "receives", verdict.bytes_received))
+
+
+def _without_numbers(text: str) -> str:
+    return re.sub(r"\.\d+\.", ".*.", text)
+
+
+def _traffic(side: str, verb: str, bytes_by_rank: Sequence[int]) -> str:
+    low = common.size(min(bytes_by_rank))
+    high = common.size(max(bytes_by_rank))
+    amount = low if low == high else f"{low} to {high}"
+    who = f"Each of {len(bytes_by_rank):,} {side} ranks" if len(bytes_by_rank) > 1 else f"The {side}"
+    return f"{who} {verb} {amount}."

@@ -31,7 +31,7 @@ def child(module: str, *arguments: str) -> Iterator[Callable[[str], Any]]:
 
 
 def answer(**questions: Callable[[], object]) -> None:
-    """Until the parent closes the stream."""
+    """In the child: answer each question by the function of that name, until the parent closes the stream."""
     with contextlib.suppress(KeyboardInterrupt):
         for line in sys.stdin:
             print(json.dumps(questions[line.strip()]()), flush=True)

@@ -20,10 +20,12 @@ Insecure = Annotated[bool, typer.Option("--insecure", help="Allow addresses beyo
 
 
 def network(insecure: bool) -> Network:
+    """The network settings from the environment. `--insecure` can only loosen them."""
     return Network(insecure=True) if insecure else Network()
 
 
 def engine_at(address: str, network: Network, link: Link | None = None) -> Engine:
+    """The vLLM server or the plain receiver at `address`."""
     if address.startswith(("http://", "https://")):
         return VllmServer(address, link=link)
     if not address.startswith(("tcp://", "ipc://")):
@@ -42,7 +44,7 @@ def size(count: float) -> str:
 
 @contextlib.contextmanager
 def progress_bar(label: str, *, in_bytes: bool = True) -> Iterator[Callable[[int, int], None]]:
-    """On standard error, if that is a terminal, and only while there is work left."""
+    """Give a `progress(done, total)` that draws on standard error, if that is a terminal, while work is left."""
     console = Console(stderr=True)
     rates = (DownloadColumn(), TransferSpeedColumn()) if in_bytes else ()
     columns = TextColumn(label, markup=False), BarColumn(), *rates, TimeRemainingColumn()

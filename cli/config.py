@@ -1,4 +1,4 @@
-"""fp8sync config"""
+"""`fp8sync config`: which of a model's layers the engine should hold in FP8."""
 
 from collections.abc import Sequence
 from typing import Annotated
@@ -40,12 +40,19 @@ def config(
 
 
 def _pass_on_the_models_list(ignored: list[str], model: ModelConfig) -> None:
-    """It may name layers that the config does not describe, such as those of multi-token prediction."""
+    """Add the plain names on the model's own ignore list to `ignored`.
+
+    That list may name layers that the config does not describe, such as those of multi-token prediction.
+    """
     known = set(ignored)
-    ignored += [name for name in model.ignored.entries if name not in known and not {"*", ":"} & set(name)]
+    for name in model.ignored.entries:
+        is_pattern = "*" in name or ":" in name
+        if name not in known and not is_pattern:
+            ignored.append(name)
 
 
 def _require_matches(entries: Sequence[str], specs: Sequence[TensorSpec]) -> None:
+    """Raise for an `--ignore` that matches nothing, which is most likely a typing error."""
     modules = ["lm_head", *map(module_of, specs)]  # a tied head has no tensor
     for entry in entries:
         pattern = IgnoreList([entry])

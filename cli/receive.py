@@ -1,4 +1,4 @@
-"""fp8sync receive"""
+"""`fp8sync receive`: a receiver that stores each version as a checkpoint folder."""
 
 import contextlib
 import signal
@@ -14,6 +14,8 @@ from fp8sync.cli import common
 
 
 class _Announcing(CheckpointSink):
+    """Prints a line for each version that it has stored."""
+
     def commit(self, version: int) -> None:
         super().commit(version)
         with contextlib.suppress(OSError):  # a closed pipe or a full log must not fail a version that is stored
@@ -30,6 +32,7 @@ def receive(
     """Store each version that a sender sends."""
     network = common.network(insecure)
     network.check(listen)
+    # Leave by an exception, so that a half-written version is removed.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     with contextlib.closing(_Announcing(out, keep=keep)) as sink, common.progress_bar("receiving") as progress:
         receiver = Receiver(sink, listen, network=network, progress=progress)

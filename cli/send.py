@@ -1,15 +1,16 @@
-"""fp8sync send"""
+"""`fp8sync send`: syncs checkpoint folders to receivers and engines."""
 
+import contextlib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, cast
+from typing import Annotated
 
 import typer
 
 from fp8sync.adapters.checkpoint import CheckpointSource
 from fp8sync.bridge import Bridge, Source
 from fp8sync.bridge.layout import Layout
-from fp8sync.bridge.protocol.messages import Link
+from fp8sync.bridge.report import SyncReport
 from fp8sync.cli import common
 
 
@@ -46,21 +47,42 @@ def send(
     """Send each checkpoint folder in turn, as one version."""
     network = common.network(insecure)
     engines = [common.engine_at(address, network) for address in to]
-    sources = [CheckpointSource(folder) for folder in checkpoints]  # names any damage before anything is sent
-    source, failed = _InTurn(sources[0]), False
-    options = {"timeout": timeout, "link": cast(Link | None, link), "regrid": regrid, "staged": staged, "delta": delta}
+    # Opening them all first names any damage before anything is sent.
+    sources = [CheckpointSource(folder) for folder in checkpoints]
+    in_turn = _InTurn(sources[0])
+    any_failed = False
     with common.progress_bar("sending") as progress:
-        names = {"accept_config": accept_config, "leave_out": leave_out}
-        bridge = Bridge(source, engines, progress=progress, network=network, **options, **names)
-        try:
-            for folder, source.current in zip(checkpoints, sources, strict=True):
+        bridge = Bridge(
+            in_turn,
+            engines,
+            progress=progress,
+            network=network,
+            timeout=timeout,
+            link=link,
+            regrid=regrid,
+            staged=staged,
+            delta=delta,
+            accept_config=accept_config,
+            leave_out=leave_out,
+        )
+        with contextlib.closing(bridge):
+            for folder, source in zip(checkpoints, sources, strict=True):
+                in_turn.current = source
                 report = bridge.sync()
-                failed |= bool(report.failed)
+                if report.failed:
+                    any_failed = True
                 if as_json:
-                    line = {"version": report.version, "bytes_sent": report.bytes_sent, "seconds": report.seconds}
-                    common.print_json(line | {"converted": len(report.converted), "failed": report.failed})
+                    common.print_json(_as_json(report))
                 else:
                     print(f"{folder}: {report}", flush=True)
-        finally:
-            bridge.close()
-    raise typer.Exit(int(failed))
+    raise typer.Exit(1 if any_failed else 0)
+
+
+def _as_json(report: SyncReport) -> dict[str, object]:
+    return {
+        "version": report.version,
+        "bytes_sent": report.bytes_sent,
+        "seconds": report.seconds,
+        "converted": len(report.converted),
+        "failed": report.failed,
+    }

@@ -1,10 +1,10 @@
-"""fp8sync status"""
+"""`fp8sync status`: asks an engine what it holds."""
 
 from typing import Annotated
 
 import typer
 
-from fp8sync.bridge import Options, status_of
+from fp8sync.bridge import Options, Status, status_of
 from fp8sync.cli import common
 
 
@@ -17,13 +17,31 @@ def status(
     """Show the version that a receiver holds, and whether it is whole."""
     options = Options(timeout=timeout, network=common.network(insecure))
     state = status_of(common.engine_at(address, options.network), options)
-    version, whole = state.version, state.whole
     if as_json:
-        common.print_json({"version": version, "whole": whole} | ({"dummy": True} if state.dummy else {}))
-    elif whole and state.dummy:
-        print("version 0: nothing has been synced yet, and it serves noise from dummy weights")
-    elif whole:
-        print(f"version {version}, whole" if version else "version 0: nothing has been synced yet")
+        common.print_json(_as_json(state))
     else:
-        print(f"NOT whole: an update after version {version} is under way or has failed; a full sync heals it")
-    raise typer.Exit(int(not whole))
+        print(_in_words(state))
+    raise typer.Exit(0 if state.whole else 1)
+
+
+def _as_json(state: Status) -> dict[str, object]:
+    """`dummy` and `step` appear only where they apply."""
+    fields: dict[str, object] = {"version": state.version, "whole": state.whole}
+    if state.dummy:
+        fields["dummy"] = True
+    if state.step is not None:
+        fields["step"] = state.step
+    return fields
+
+
+def _in_words(state: Status) -> str:
+    version = f"version {state.version}"
+    if state.step is not None:
+        version += f" (step {state.step})"
+    if not state.whole:
+        return f"NOT whole: an update after {version} is under way or has failed; a full sync heals it"
+    if state.dummy:
+        return "version 0: nothing has been synced yet, and it serves noise from dummy weights"
+    if state.version == 0:
+        return "version 0: nothing has been synced yet"
+    return f"{version}, whole"

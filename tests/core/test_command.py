@@ -18,10 +18,12 @@ from fp8sync.adapters.tensors import TensorSource
 from fp8sync.bridge import Bridge, InputError, Receiver, RefusedError, Remote, SyncError, status_of
 from tests import oracle
 from tests.commands import COMMAND, fp8sync, free_address, read_checkpoint, running, write_checkpoint
+from tests.rigs import Collector
 
 
 @pytest.fixture
 def two(tmp_path):
+    """The checkpoints of two steps: the first in one file, the second in three."""
     return [
         write_checkpoint(tmp_path / f"step{seed}", oracle.small_model(seed), shards=1 + 2 * seed) for seed in (0, 1)
     ]
@@ -34,13 +36,16 @@ def test_the_demo_learns_and_both_sides_agree():
 def test_the_benchmark_reports_bytes_and_changed_values(tmp_path):
     result = fp8sync("bench", "--json", "--repeats=1", "--plot", tmp_path / "chart.svg").json()
     assert "BF16 round trip" in (tmp_path / "chart.svg").read_text()
-    assert 1.7 < result["bf16_bytes"] / result["fp8_bytes"] < 2 and 0 < result["values_changed"] <= result["values"]
-    assert min(result[f"{row}_seconds"] for row in ("fp8", "bf16", "floor")) > 0 and result["link"] == "tcp"
+    assert 1.7 < result["bf16_bytes"] / result["fp8_bytes"] < 2
+    assert 0 < result["values_changed"] <= result["values"]
+    assert min(result[f"{row}_seconds"] for row in ("fp8", "bf16", "floor")) > 0
+    assert result["link"] == "tcp"
     assert "GB on cpu" in fp8sync("bench", "--shape=deepseek-v3", "--device=cpu", status=2).err
 
 
 def test_checkpoints_arrive_whole_at_two_receivers_and_versions_survive_a_restart(tmp_path, two):
-    addresses, outs = [free_address(), f"ipc://{tmp_path}/socket"], [tmp_path / "by-tcp", tmp_path / "by-ipc"]
+    addresses = [free_address(), f"ipc://{tmp_path}/socket"]
+    outs = [tmp_path / "by-tcp", tmp_path / "by-ipc"]
     size = sum(tensor.nbytes for tensor in oracle.small_model(0).values())
     for first in (1, 3):
         with running("receive", "--listen", addresses[0], "--out", outs[0], "--versions=2") as one:
@@ -54,8 +59,20 @@ def test_checkpoints_arrive_whole_at_two_receivers_and_versions_survive_a_restar
         assert sorted(path.name for path in out.glob("[!.]*")) == ["current", "version-000003", "version-000004"]
 
 
-def test_delta_status_and_garbage(tmp_path, two):
-    tensors, address = oracle.small_model(1), free_address()
+def test_status_shows_the_trainers_step_only_where_one_was_given():
+    tensors = oracle.small_model(0)
+    with Collector() as collector, Bridge(TensorSource(tensors), [collector.engine]) as bridge:
+        bridge.sync()
+        assert fp8sync("status", collector.address, "--json").json() == {"version": 1, "whole": True}
+        bridge.sync(step=0)
+        assert fp8sync("status", collector.address, "--json").json() == {"version": 2, "whole": True, "step": 0}
+        assert fp8sync("status", collector.address).out == "version 2 (step 0), whole\n"
+    oracle.assert_same(collector.latest, tensors)
+
+
+def test_a_receiver_tells_its_status_outlives_garbage_and_then_takes_a_delta(tmp_path, two):
+    tensors = oracle.small_model(1)
+    address = free_address()
     tensors["b.down_proj.weight"].view(torch.uint8)[::50, ::9] ^= 0x80
     later = write_checkpoint(tmp_path / "later", tensors)
     with running("receive", "--listen", address, "--out", tmp_path / "out", stderr=subprocess.PIPE) as receiver:
@@ -64,12 +81,16 @@ def test_delta_status_and_garbage(tmp_path, two):
         with socket.create_connection(("127.0.0.1", int(address.rpartition(":")[2]))) as raw:
             raw.sendall(b"GET / HTTP/1.1\r\n\r\n" + os.urandom(5000))
         with zmq.Context() as context, context.socket(zmq.DEALER) as dealer:
+            dealer.linger = 20_000  # closing waits until the garbage has left
             dealer.connect(address)
             for frames in ([b""], [b"x" * 99999], [b"fp8sync/1 0", b"\xc1"], [b"a"] * 9):
                 dealer.send_multipart(frames)
         full, delta = fp8sync("send", two[1], later, "--to", address, "--delta", "--json").lines()
         receiver.terminate()
-        assert receiver.wait(20) == 0 and b"Traceback" not in receiver.stderr.read()
+        assert receiver.wait(20) == 0
+        log = receiver.stderr.read()
+    assert b"dropped a message" in log
+    assert b"Traceback" not in log
     assert delta["bytes_sent"] < 0.015 * full["bytes_sent"]
     oracle.assert_same(read_checkpoint(tmp_path / "out/current"), tensors)
     assert "timed out" in fp8sync("status", address, "--timeout=0.3", status=1).err
@@ -82,7 +103,8 @@ def test_a_full_disk_fails_one_sync_and_loses_nothing(tmp_path, two):
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         resource.setrlimit(resource.RLIMIT_FSIZE, (2 << 20, 2 << 20))
 
-    address, out = free_address(), tmp_path / "out"
+    address = free_address()
+    out = tmp_path / "out"
     large = write_checkpoint(tmp_path / "large", {"w": torch.ones(1 << 20)})
     with running(
         "receive",
@@ -99,12 +121,14 @@ def test_a_full_disk_fails_one_sync_and_loses_nothing(tmp_path, two):
         assert not (out / ".fp8sync-partial").exists()
         with Bridge(CheckpointSource(two[1]), [Remote(address)]) as bridge:
             assert bridge.sync().version == 2
+        oracle.assert_same(read_checkpoint(out / "current"), oracle.small_model(1))
 
 
 def test_a_disk_with_no_room_is_refused_at_once(tmp_path):
     with Receiver(CheckpointSink(tmp_path)) as receiver, mock.patch("shutil.disk_usage", lambda _: mock.Mock(free=5)):
         with pytest.raises(SyncError, match="no space left"):
             Bridge(TensorSource(oracle.small_model(0)), [Remote(receiver.address)]).sync()
+    assert [path.name for path in tmp_path.iterdir()] == [".fp8sync-lock"]
 
 
 def truncate(folder):
@@ -148,6 +172,7 @@ def test_nothing_is_sent_if_a_later_checkpoint_is_damaged(tmp_path, two):
     with Receiver(CheckpointSink(tmp_path / "out")) as receiver:
         assert "damaged" in fp8sync("send", *two, "--to", receiver.address, status=2).err
         assert status_of(Remote(receiver.address)).version == 0
+    assert not read_checkpoint(tmp_path / "out/current")
 
 
 @pytest.mark.parametrize(
@@ -164,7 +189,8 @@ def test_a_large_model_is_stored_in_shards_with_an_index(tmp_path):
     with Receiver(CheckpointSink(tmp_path, shard_bytes=200_000)) as receiver:
         Bridge(TensorSource(oracle.small_model(0)), [Remote(receiver.address)]).sync()
     listed = json.loads((tmp_path / "current/model.safetensors.index.json").read_text())["weight_map"]
-    assert len(set(listed.values())) > 2 and sorted(listed) == sorted(oracle.small_model(0))
+    assert len(set(listed.values())) > 2
+    assert sorted(listed) == sorted(oracle.small_model(0))
     oracle.assert_same(read_checkpoint(tmp_path / "current"), oracle.small_model(0))
 
 
@@ -180,9 +206,8 @@ def test_a_folder_in_use_or_with_a_strangers_current_is_left_alone(tmp_path):
 
 def test_bad_arguments_exit_with_2(tmp_path, two):
     assert "not an address" in fp8sync("send", two[0], "--to", "localhost:5555", status=2).err
-    assert (
-        "beyond loopback" in fp8sync("receive", "--listen", "tcp://0.0.0.0:5555", "--out", tmp_path / "x", status=2).err
-    )
+    exposed = fp8sync("receive", "--listen", "tcp://0.0.0.0:5555", "--out", tmp_path / "x", status=2)
+    assert "beyond loopback" in exposed.err
     assert not (tmp_path / "x").exists()
 
 
@@ -199,15 +224,18 @@ def two_hosts():
             pytest.skip("this machine does not allow network namespaces")
         assert ip(f"link add cable netns {names[0]} type veth peer name cable netns {names[1]}")
         for number, name in enumerate(names, 1):
-            assert ip(f"-n {name} addr add 192.0.2.{number}/24 dev cable") and ip(f"-n {name} link set cable up")
+            assert ip(f"-n {name} addr add 192.0.2.{number}/24 dev cable")
+            assert ip(f"-n {name} link set cable up")
         yield [["ip", "netns", "exec", name] for name in names]
     finally:
-        for name in names if shutil.which("ip") else ():
-            ip(f"netns del {name}")
+        if shutil.which("ip"):
+            for name in names:
+                ip(f"netns del {name}")
 
 
 def test_between_two_hosts_with_a_secret(tmp_path, two, two_hosts):
-    address, environment = "tcp://192.0.2.2:5555", os.environ | {"FP8SYNC_SECRET": "a secret of the right length"}
+    address = "tcp://192.0.2.2:5555"
+    environment = os.environ | {"FP8SYNC_SECRET": "a secret of the right length"}
     with running(
         "receive", "--listen", address, "--out", tmp_path / "out", "--versions=2", prefix=two_hosts[1], env=environment
     ) as receiver:
