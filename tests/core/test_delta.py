@@ -1,3 +1,7 @@
+"""Syncs that send only the bytes that have changed."""
+
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -15,6 +19,7 @@ def model(seed=0):
 
 
 def change(tensors, share, seed=0):
+    """Flip the top bit of about this share of the bytes, which never makes a NaN of these weights."""
     generator = torch.Generator().manual_seed(seed)
     for tensor in tensors.values():
         if tensor.dtype in (oracle.E4M3, torch.bfloat16):
@@ -24,7 +29,8 @@ def change(tensors, share, seed=0):
 
 @pytest.mark.parametrize("options", [{"link": "tcp"}, {"link": "shm"}, {"link": "tcp", "staged": True}], ids=str)
 def test_few_changes_cost_little_and_many_cost_no_more_than_a_full_sync(options):
-    tensors, served = model(), model(1)
+    tensors = model()
+    served = model(1)
     strided = torch.zeros(3000, 2100, dtype=oracle.E4M3)
     served["big"] = strided[:, 3:2003]
     with (
@@ -35,50 +41,65 @@ def test_few_changes_cost_little_and_many_cost_no_more_than_a_full_sync(options)
     ):
         full = bridge.sync().bytes_sent
         assert full == sum(tensor.nbytes for tensor in tensors.values())
-        for seed, (share, most) in enumerate([(0.003, 0.015), (0, 0.001), (1, 1.02), (0.003, 0.015), (0.16, 1.02)]):
+        # The share of the bytes that change, and the most that may be sent, as a share of a full sync.
+        steps = [(0.003, 0.015), (0, 0.001), (1, 1.02), (0.003, 0.015), (0.16, 1.02)]
+        for seed, (share, most) in enumerate(steps):
             change(tensors, share, seed)
             assert bridge.sync().bytes_sent <= most * full
             oracle.assert_same(served, tensors)
-    assert not strided.view(torch.uint8)[:, :3].any() and not strided.view(torch.uint8)[:, 2003:].any()
+    assert not strided.view(torch.uint8)[:, :3].any()
+    assert not strided.view(torch.uint8)[:, 2003:].any()
 
 
 def test_a_receiver_on_another_base_gets_a_full_sync():
-    tensors, served = model(), model(1)
+    tensors = model()
+    served = model(1)
     with Receiver(ShardSink(shards_of(served))) as receiver, Collector() as steady, Collector() as late:
         with Bridge(TensorSource(tensors), [Remote(receiver.address), steady.engine], link="tcp", delta=True) as bridge:
             full = bridge.sync().engines[0].bytes_received
             served["norm.weight"][5] += 1
             change(tensors, 0.003)
             bridge.add(late.engine)
-            sizes = [engine.bytes_received for engine in bridge.sync().engines]
-    assert sizes[0] == sizes[2] == full > 60 * sizes[1]
+            to_altered, to_steady, to_late = (engine.bytes_received for engine in bridge.sync().engines)
+    assert to_altered == to_late == full
+    assert 60 * to_steady < full
     for got in (served, steady.latest, late.latest):
         oracle.assert_same(got, tensors)
 
 
-def test_the_whole_result_is_verified(monkeypatch):
+def test_a_patch_that_is_lost_fails_verification_and_the_next_sync_heals():
     tensors = model()
     with Collector() as collector, Bridge(TensorSource(tensors), [collector.engine], link="tcp", delta=True) as bridge:
         bridge.sync()
         change(tensors, 0.003)
-        with monkeypatch.context() as patched, pytest.raises(VerificationError):
-            patched.setattr(delta, "apply", lambda *_: None)
+        with mock.patch.object(delta, "apply") as lose_patch, pytest.raises(VerificationError):
             bridge.sync()
+        assert lose_patch.called
+        assert list(collector.versions) == [1]
         assert bridge.sync().version == 2
     oracle.assert_same(collector.latest, tensors)
 
 
 def test_no_patch_writes_outside_its_tiles():
+    """Patches of two random changes, some cut short, to the first four rectangles of a buffer."""
     buffer, tiles, table, views = tables.scatter(0, "cpu", aligned=False)
-    before, chance, applied = buffer.clone(), np.random.default_rng(0), 0
+    before = buffer.clone()
+    chance = np.random.default_rng(0)
+    applied = 0
+    refused = 0
     for _ in range(400):
         offsets = chance.integers(0, 700, 2).astype(np.uint16)
         patch = np.array([2], np.uint32).tobytes() + offsets.tobytes() + chance.bytes(2)
+        length = chance.choice([10, 10, 10, 7, 3])
         try:
-            delta.apply(memoryview(patch[: chance.choice([10, 10, 10, 7, 3])]), range(4), tiles, table)
+            delta.apply(memoryview(patch[:length]), range(4), tiles, table)
             applied += 1
         except PeerError:
-            pass
+            refused += 1
+    assert applied > 20
+    assert refused > 20
+    assert not torch.equal(buffer, before)
+    # With those four put back, nothing may differ.
     for view, original in zip(views()[:4], views(before), strict=False):
         view.copy_(original)
-    assert applied > 20 and torch.equal(buffer, before)
+    assert torch.equal(buffer, before)

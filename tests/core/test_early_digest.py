@@ -20,7 +20,11 @@ def rig():
         with Bridge(TensorSource(tensors), [collector.engine]) as bridge:
             bridge.sync()
             with mock.patch.object(Digester, "advance", autospec=True, side_effect=Digester.advance) as advance:
-                yield tensors, bridge, collector, lambda: [call.args[1] for call in advance.call_args_list]
+
+                def stops():
+                    return [stop for (_, stop), _ in advance.call_args_list]
+
+                yield tensors, bridge, collector, stops
 
 
 def test_each_batch_is_digested_once_its_addresses_are_known(rig):
@@ -53,6 +57,7 @@ def test_a_nan_is_found_in_any_batch_and_then_forgotten(rig, name):
     tensors[name][7, 7] = torch.nan
     with pytest.raises(DivergedError, match=name):
         bridge.sync()
+    assert list(collector.versions) == [1]
     tensors[name][7, 7] = 0
     bridge.sync()
     oracle.assert_same(collector.latest, tensors)

@@ -1,11 +1,14 @@
+"""The CPU's copy, digest and quantize kernels, against slicing and plain arithmetic."""
+
 import numpy as np
 import pytest
 import torch
 
-from fp8sync.adapters.tensors import TensorSource
-from fp8sync.bridge import kernels
+from fp8sync.adapters.tensors import TensorSource, named_tensors
+from fp8sync.bridge import RefusedError, kernels
 from fp8sync.bridge.formats import fp8_block
 from fp8sync.bridge.kernels.tiles import Tiles
+from fp8sync.bridge.layout import Held
 from tests import oracle, tables
 
 
@@ -61,7 +64,7 @@ def keep_a_stale_tensor(data, scales):
     "damage",
     [flip_a_bit, flip_the_top_bits_of_two_words, swap_two_blocks, swap_two_tiles, zero_a_scale, keep_a_stale_tensor],
 )
-def test_the_digest_notices(damage):
+def test_damage_changes_the_digest_of_that_tensor_and_of_no_other(damage):
     tensors = oracle.small_model(0)
     before = digests(tensors)
     damage(tensors["b.down_proj.weight"], tensors["b.down_proj.weight_scale_inv"])
@@ -86,9 +89,33 @@ def test_dequantizing_equals_the_oracle(dtype, pow2):
     tables.check_dequantize("cpu", dtype, pow2)
 
 
-def test_a_weight_that_is_zero_but_for_one_element():
-    """P8."""
+def test_a_weight_that_is_zero_but_for_one_element_has_finite_scales_and_exact_zeros():
     weight = tables.awkward_weights(torch.bfloat16)["one element"]
     data, scales = fp8_block.quantize(weight)
-    assert np.isfinite(scales.numpy()).all() and (scales > 0).all()
+    assert np.isfinite(scales.numpy()).all()
+    assert (scales > 0).all()
     assert torch.equal(fp8_block.dequantize(data, scales) != 0, weight != 0)
+
+
+def fp8_layout():
+    data, scales = oracle.quantize(torch.ones(128, 128))
+    return TensorSource({"w": data, "w_scale_inv": scales}).layout()
+
+
+def test_a_third_plane_is_refused_and_not_dropped(monkeypatch):
+    """A format with a second level of scales would have one."""
+    layout = fp8_layout()
+    data, scales = layout.held[0].planes()
+    monkeypatch.setattr(Held, "planes", lambda _: [data, scales, scales])
+    with pytest.raises(RefusedError, match="w has 3 planes"):
+        Tiles(layout.held, layout.device)
+    with pytest.raises(RefusedError, match="w has 3 planes"):
+        next(named_tensors(layout))
+
+
+def test_scales_that_cannot_be_checked_for_nan_are_refused(monkeypatch):
+    layout = fp8_layout()
+    data, scales = layout.held[0].planes()
+    monkeypatch.setattr(Held, "planes", lambda _: [data, scales._replace(dtype="uint8")])
+    with pytest.raises(RefusedError, match="uint8 scales of w cannot be checked"):
+        Tiles(layout.held, layout.device)

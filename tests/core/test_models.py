@@ -63,7 +63,7 @@ def test_a_shards_bytes_by_hand():
         ("glm-4.7", "tp=4,ep=8", "tp=4"),
     ],
 )
-def test_exact_layouts(shape, trainer, rollout):
+def test_usual_layouts_are_exact_and_send_what_is_received(shape, trainer, rollout):
     result = verdict(config(shape), trainer, rollout)
     assert result.exact and sum(result.bytes_sent) == sum(result.bytes_received)
 
@@ -251,12 +251,12 @@ def test_fused_parts_must_agree(shape, listed, other):
     assert any(name.startswith(f"model.layers.0.{other}") for name in widened)
 
 
-def test_the_commands(tmp_path):
+def test_check_and_config_work_from_a_config_file_alone(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(SHAPES["qwen3-30b-a3b"] | {"num_hidden_layers": 1}), "utf-8-sig")
     result = fp8sync("check", tmp_path, "--rollout", "tp=4", "--json", status=1).json()
-    assert (
-        not result["exact"] and set(result["problems"][0]) == {"tensor", "reason"} and result["max_bytes_per_receiver"]
-    )
+    assert not result["exact"]
+    assert set(result["problems"][0]) == {"tensor", "reason"}
+    assert result["max_bytes_per_receiver"]
     merged = fp8sync("check", tmp_path, "--trainer", "ep=4", "--trainer", "dp=8", "--rollout", "tp=4,ep=4").out
     assert "Exact" in merged and "Each of 8 trainer ranks" in merged
     assert fp8sync("config", tmp_path).json()["ignored_layers"] == ["model.layers.0.mlp.gate", "lm_head"]
@@ -298,7 +298,8 @@ def test_compressed_tensors_with_bf16_scales_are_stored_unchanged(tmp_path):
     oracle.assert_same(collector.latest, tensors)
 
 
-FP8_DATA, NIBBLES = torch.zeros(256, 512, dtype=oracle.E4M3), torch.zeros(256, 256, dtype=torch.uint8)
+FP8_DATA = torch.zeros(256, 512, dtype=oracle.E4M3)
+NIBBLES = torch.zeros(256, 256, dtype=torch.uint8)
 
 
 @pytest.mark.parametrize(
@@ -343,11 +344,11 @@ def test_other_schemes_are_refused_by_name(tmp_path, tensors, match):
         ),
     ],
 )
-def test_so_are_their_configs(quantization, match):
+def test_configs_of_other_schemes_are_refused_by_name(quantization, match):
     with pytest.raises(InputError, match=match):
         config("qwen3-8b", quantization_config=quantization)
 
 
-def test_so_are_experts_whose_format_is_named_beside_the_quantization_config():
+def test_experts_whose_format_is_named_beside_the_quantization_config_are_refused():
     with pytest.raises(InputError, match="MXFP4"):
         config("deepseek-v3", quantization_config=BLOCKWISE, expert_dtype="fp4")

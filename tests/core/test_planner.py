@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import random
 
 import pytest
@@ -19,13 +20,17 @@ from tests.rigs import on_ranks
 
 
 def random_grid(chance, spec, unit):
-    def cuts(length):
-        inner = range(unit, length, unit)
-        return list(
-            itertools.pairwise([0, *sorted(chance.sample(inner, min(len(inner), chance.randrange(3)))), length])
-        )
+    """Boxes that tile the tensor, with up to two cuts each way at multiples of `unit`."""
 
-    return [Box(top, left, bottom, right) for top, bottom in cuts(spec.box.rows) for left, right in cuts(spec.box.cols)]
+    def ranges(length):
+        places = range(unit, length, unit)
+        cuts = chance.sample(places, min(len(places), chance.randrange(3)))
+        return list(itertools.pairwise([0, *sorted(cuts), length]))
+
+    boxes = []
+    for top, bottom in ranges(spec.box.rows):
+        boxes += [Box(top, left, bottom, right) for left, right in ranges(spec.box.cols)]
+    return boxes
 
 
 def random_layout(chance, specs, ranks, unit=128):
@@ -61,10 +66,15 @@ def test_every_element_comes_once_from_a_rank_that_holds_it(chance, senders, rec
             assert not count.any()
 
 
-@given(st.lists(st.tuples(*[st.integers(0, 2)] * 2, *[st.integers(1, 3)] * 2), max_size=5))
+STARTS = st.integers(0, 2)
+LENGTHS = st.integers(1, 3)
+
+
+@given(st.lists(st.tuples(STARTS, STARTS, LENGTHS, LENGTHS), max_size=5))
 @settings(max_examples=400)
 def test_cover_once_agrees_with_counting(corners):
-    boxes, counts = [Box(t, l, t + h, l + w) for t, l, h, w in corners], torch.zeros(5, 5)  # noqa: E741
+    boxes = [Box(top, left, top + rows, left + cols) for top, left, rows, cols in corners]
+    counts = torch.zeros(5, 5)
     for box in boxes:
         counts[box.top : box.bottom, box.left : box.right] += 1
     counts[:2, :3] -= 1
@@ -73,7 +83,8 @@ def test_cover_once_agrees_with_counting(corners):
 
 def test_a_gap_an_overlap_and_another_shape_are_problems():
     spec = TensorSpec("w", (256, 128), FP8)
-    top, whole = Region(spec, Box(0, 0, 128, 128)), Region(spec, spec.box)
+    top = Region(spec, Box(0, 0, 128, 128))
+    whole = Region(spec, spec.box)
     other = TensorSpec("w", (128, 256), FP8)
     for manifests, reason in (
         ([[top]], "exactly once"),
@@ -88,10 +99,12 @@ def test_a_gap_an_overlap_and_another_shape_are_problems():
 @pytest.mark.parametrize("replicas", [2, 3, 8, 16])
 def test_replicas_share_the_sending_evenly(replicas):
     specs = [TensorSpec("embedding", (151936, 256), BF16), *(TensorSpec(f"w{i}", (1024, 256), FP8) for i in range(5))]
-    regions, sent = [Region(spec, spec.box) for spec in specs], [0] * replicas
+    regions = [Region(spec, spec.box) for spec in specs]
+    sent = [0] * replicas
     for move in plan(build_catalog([regions] * replicas), regions).moves:
         sent[move.sender] += move.piece.box.nbytes(move.piece.spec.format)
-    assert sum(sent) == sum(spec.nbytes for spec in specs) and max(sent) <= 1.2 * sum(sent) / replicas
+    assert sum(sent) == sum(spec.nbytes for spec in specs)
+    assert max(sent) <= 1.2 * sum(sent) / replicas
 
 
 def sliced(tensors, region):
@@ -101,19 +114,31 @@ def sliced(tensors, region):
     if region.spec.format.block is None:
         return Shard(region, data)
     scales = tensors[region.spec.name + "_scale_inv"]
-    return Shard(region, data, scales[top // 128 : -(-bottom // 128), left // 128 : -(-right // 128)])
+    return Shard(region, data, scales[top // 128 : math.ceil(bottom / 128), left // 128 : math.ceil(right / 128)])
+
+
+def tensors_in(shard):
+    return [shard.data] if shard.scale is None else [shard.data, shard.scale]
+
+
+def assert_same_shard(got, expected):
+    for tensor, reference in zip(tensors_in(got), tensors_in(expected), strict=True):
+        assert oracle.same_bits(tensor, reference)
 
 
 def poisoned(region):
+    """A shard full of NaN, in which any element that a sync misses shows."""
     shard = Shard.empty(region, torch.device("cpu"))
-    for tensor in shard[1:]:
-        if tensor is not None:
-            tensor.view(torch.uint8).fill_(0xFF)
+    for tensor in tensors_in(shard):
+        tensor.view(torch.uint8).fill_(0xFF)
     return shard
 
 
 def sync_between(trainer, engines, **options):
-    """`trainer` has the shards of each rank, and `engines` those of each rank of each engine."""
+    """Sync twice, and return the last report.
+
+    `trainer` has the shards of each rank, and `engines` those of each rank of each engine.
+    """
     with contextlib.ExitStack() as stack:
         receivers = [[stack.enter_context(Receiver(ShardSink(shards))) for shards in engine] for engine in engines]
         remotes = [Remote(*(receiver.address for receiver in engine)) for engine in receivers]
@@ -127,12 +152,14 @@ def sync_between(trainer, engines, **options):
     for report in reports:
         if isinstance(report, Exception):
             raise report
-    assert not reports[0].failed and all(report.engines == reports[0].engines for report in reports)
+    assert not reports[0].failed
+    assert all(report.engines == reports[0].engines for report in reports)
     return reports[0]
 
 
 def random_values(specs, seed):
-    generator, tensors = torch.Generator().manual_seed(seed), {}
+    generator = torch.Generator().manual_seed(seed)
+    tensors = {}
     for spec in specs:
         tensors[spec.name] = oracle.blocky(*spec.shape, generator)
         if spec.format.block:
@@ -141,22 +168,20 @@ def random_values(specs, seed):
 
 
 def check_random_sync(seed, link, replicas=1, **options):
+    """Sync between random layouts. Each shard must equal its slice of the whole, and no byte may come twice."""
     chance = random.Random(seed)
     specs = random_specs(chance)
     tensors = random_values(specs, seed)
-    trainer = [
-        [sliced(tensors, region) for region in rank] for rank in random_layout(chance, specs, chance.randint(1, 4))
-    ]
+    trainer_layout = random_layout(chance, specs, chance.randint(1, 4))
+    trainer = [[sliced(tensors, region) for region in rank] for rank in trainer_layout]
     layouts = [random_layout(chance, specs, chance.randint(1, 3)) for _ in range(chance.randint(1, 2))]
     engines = [[[poisoned(region) for region in rank] for rank in layout] for layout in layouts * replicas]
     report = sync_between(trainer, engines, link=link, staging_bytes=1 << 20, **options)
     for engine, engine_report in zip(engines, report.engines, strict=True):
         shards = [shard for rank in engine for shard in rank]
         for shard in shards:
-            expected = sliced(tensors, shard.region)
-            assert oracle.same_bits(shard.data, expected.data)
-            assert shard.scale is None or oracle.same_bits(shard.scale, expected.scale)
-        assert engine_report.bytes_received == sum(t.nbytes for shard in shards for t in shard[1:] if t is not None)
+            assert_same_shard(shard, sliced(tensors, shard.region))
+        assert engine_report.bytes_received == sum(tensor.nbytes for shard in shards for tensor in tensors_in(shard))
     return report
 
 
@@ -164,3 +189,16 @@ def check_random_sync(seed, link, replicas=1, **options):
 @pytest.mark.parametrize("seed", range(12))
 def test_random_pairs_of_layouts(seed, link):
     check_random_sync(seed, link, staged=seed % 3 == 0)
+
+
+def test_replicas_cut_a_region_between_the_blocks_of_its_own_grid():
+    """Its blocks start at rows 448, 576 and so on. A cut at a multiple of 128 would split one between two senders."""
+    region = Region(TensorSpec("w", (896, 256), FP8), Box(448, 0, 896, 256), grid=(64, 0))
+    values = oracle.blocky(448, 256, torch.Generator().manual_seed(0))
+    source = Shard(region, *oracle.quantize(values, pow2=False))
+    target = poisoned(region)
+    report = sync_between([[source], [source]], [[[target]]], link="tcp")
+    assert report.exact
+    assert_same_shard(target, source)
+    assert all(report.bytes_by_rank), "both replicas must send, or nothing was cut"
+    assert report.bytes_sent == source.data.nbytes + source.scale.nbytes

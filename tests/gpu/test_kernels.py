@@ -1,3 +1,5 @@
+"""The Triton kernels, against the CPU's and against Transformer Engine."""
+
 import numpy as np
 import pytest
 import torch
@@ -27,24 +29,20 @@ def test_both_quantizers_equal_transformer_engine(dtype, pow2):
     from transformer_engine.pytorch.tensor.float8_blockwise_tensor import Float8BlockQuantizer, tex
 
     quantizer = Float8BlockQuantizer(tex.DType.kFloat8E4M3, rowwise=True, columnwise=False, force_pow_2_scales=pow2)
-    weights, differ = tables.awkward_weights(dtype), []
+    weights = tables.awkward_weights(dtype)
+    differ = []
     for device in ("cuda", "cpu"):
         for name, (data, scales) in tables.quantize_with_kernel(weights, device, pow2).items():
             theirs = quantizer(weights[name].cuda().to(torch.bfloat16 if dtype == torch.float32 else dtype))
-            their_data, their_scales = theirs._rowwise_data.cpu(), theirs._rowwise_scale_inv[:, : scales.shape[1]].cpu()
+            their_data = theirs._rowwise_data.cpu()
+            their_scales = theirs._rowwise_scale_inv[:, : scales.shape[1]].cpu()  # less their padding
+            data = data.view(torch.uint8)
             if device == "cpu":  # there, a NaN keeps its sign
-                data = data.view(torch.uint8).where(data.view(torch.uint8) != 0xFF, 0x7F)
-            if not (torch.equal(data.view(torch.uint8), their_data) and oracle.same_bits(scales, their_scales)):
+                data = data.where(data != 0xFF, 0x7F)
+            if not (torch.equal(data, their_data) and oracle.same_bits(scales, their_scales)):
+                wrong_bytes = int((data != their_data).sum())
                 unequal = scales != their_scales
-                differ.append(
-                    (
-                        device,
-                        name,
-                        int((data.view(torch.uint8) != their_data).sum()),
-                        scales[unequal][:3],
-                        their_scales[unequal][:3],
-                    )
-                )
+                differ.append((device, name, wrong_bytes, scales[unequal][:3], their_scales[unequal][:3]))
     assert not differ
 
 

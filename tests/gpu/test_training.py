@@ -21,16 +21,22 @@ DEEPGEMM_TOLERANCE = 0.05  # in log-probability: its cold load may re-encode blo
 
 
 def decoded(tensors):
+    """A checkpoint's tensors, with each FP8 weight dequantized and its scales gone."""
     scaled = {name for name in tensors if name + "_scale_inv" in tensors}
     values = {name: oracle.dequantize(tensors[name], tensors[name + "_scale_inv"]) for name in scaled}
     return values | {name: t for name, t in tensors.items() if name not in scaled and not name.endswith("_scale_inv")}
 
 
 def train_and_sync(folder, servers, settings, options, steps=3, reference="export"):
-    """Each step's export is saved for a cold load. Returns what each server held and said after each step."""
+    """Train and sync. After each step, compare each server's bytes with the trainer's export, and save that.
+
+    Returns what each server held and said after each step, the last report, and the source's ignore list.
+    """
     trainer = Trainer(folder / "bf16", **settings)
-    source, seen = MegatronSource(trainer.model, trainer.bridge), []
-    ignored, first = quantization_config(source)["ignored_layers"], os.environ["RANK"] == "0"
+    source = MegatronSource(trainer.model, trainer.bridge)
+    ignored = quantization_config(source)["ignored_layers"]
+    first = os.environ["RANK"] == "0"
+    seen = []
     addresses = [server.ready().inspect("addresses") for server in servers]
     with Bridge(source, [VllmServer(server.url) for server in servers], timeout=120, **options) as bridge:
         for step in range(steps):
@@ -39,7 +45,8 @@ def train_and_sync(folder, servers, settings, options, steps=3, reference="expor
             exported = trainer.export() if reference == "export" else oracle.quantize_all(trainer.export("bf16"))
             if not first:
                 continue
-            assert not report.failed and [server.inspect("addresses") for server in servers] == addresses
+            assert not report.failed
+            assert [server.inspect("addresses") for server in servers] == addresses
             view = decoded if reference == "values" else dict
             for server in servers:
                 oracle.assert_same(view(served_tensors(server, folder / "bf16")), view(exported))
@@ -49,6 +56,7 @@ def train_and_sync(folder, servers, settings, options, steps=3, reference="expor
 
 
 def assert_equal_to_cold_loads(folder, seen):
+    """After each step, the first server held and said what a cold load of that step does, and no two steps agree."""
     colds = cold_loads([folder / str(step) for step in range(len(seen))], **CUTLASS)
     for (bits, output), (cold_bits, cold_output) in zip((step[0] for step in seen), colds, strict=True):
         assert_same_ranks(bits, cold_bits)
@@ -62,7 +70,10 @@ def config_of(folder, *ignore):
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_moe"])
 def test_three_steps_equal_the_export_and_a_cold_load(tmp_path, family):
-    """L1, L2, S1, on CUTLASS and Triton, and on DeepGEMM."""
+    """On CUTLASS and Triton, and on DeepGEMM.
+
+    From a dummy start, each step's bytes arrive with that step's scales, less their padding, and no address changes.
+    """
     tiny.write(tmp_path / "bf16", family)
     deep = {"moe_backend": "deep_gemm"} if family == "qwen3_moe" and GPU else {}
     config = config_of(tmp_path)
@@ -70,18 +81,21 @@ def test_three_steps_equal_the_export_and_a_cold_load(tmp_path, family):
         seen, report, _ = alone(train_and_sync, tmp_path, [plain, default], {}, {})
         kernels = plain.inspect("kernels") + default.inspect("kernels")
     print("MEASURED", family, kernels, report, report.engines[0].links)
-    assert report.exact and not any(engine.notes for engine in report.engines)
-    assert (
-        "Cutlass" in str(kernels[0]) and "DeepGemm" in str(kernels[1]) and report.engines[0].links == ("cuda_ipc",)
-    ) or not GPU
+    assert report.exact
+    assert not any(engine.notes for engine in report.engines)
+    if GPU:
+        assert "Cutlass" in str(kernels[0])
+        assert "DeepGemm" in str(kernels[1])
+        assert report.engines[0].links == ("cuda_ipc",)
     assert_equal_to_cold_loads(tmp_path, seen)
     colds = cold_loads([tmp_path / str(step) for step in range(3)], **deep)
-    for (_, (tokens, logprobs)), (_, (cold_tokens, cold_logprobs)) in zip(
-        (step[1] for step in seen), colds, strict=True
-    ):
+    for (_, on_deepgemm), cold in zip(seen, colds, strict=True):
+        _, (tokens, logprobs) = on_deepgemm
+        _, (cold_tokens, cold_logprobs) = cold
         gap = max(abs(a - b) for a, b in zip(logprobs, cold_logprobs, strict=True))
         print("MEASURED DeepGEMM against its cold load:", family, gap)
-        assert tokens == cold_tokens and gap <= DEEPGEMM_TOLERANCE
+        assert tokens == cold_tokens
+        assert gap <= DEEPGEMM_TOLERANCE
 
 
 @pytest.mark.parametrize(
@@ -90,24 +104,26 @@ def test_three_steps_equal_the_export_and_a_cold_load(tmp_path, family):
     ids=["tp2-ep2", "pp2", "dp2-overlap"],
 )
 def test_two_trainer_ranks_over_nccl(tmp_path, settings):
-    """S3, for the last: `sync()` comes straight after `optimizer.step()`."""
+    """`sync()` comes straight after `optimizer.step()`. With an overlapped gather, both halves must still be new."""
     tiny.write(tmp_path / "bf16", "qwen3_moe")
     options = {"link": "nccl" if GPU else "tcp", "staging_bytes": 1 << 20}
     with Server(tmp_path / "bf16", config_of(tmp_path), **CUTLASS) as server:
         seen, report, _ = Ranks(2, train_and_sync, tmp_path, [server], settings, options, 2).results()[0]
     print("MEASURED", settings, report, report.bytes_by_rank)
-    assert report.exact and report.engines[0].links == (options["link"],)
+    assert report.exact
+    assert report.engines[0].links == (options["link"],)
     assert max(report.bytes_by_rank) <= 1.2 * sum(report.bytes_by_rank) / 2
     assert_equal_to_cold_loads(tmp_path, seen)
 
 
-def test_first_and_last_layers_in_bf16(tmp_path):
-    """P4."""
+def test_first_and_last_layers_in_bf16_arrive_exactly_beside_the_fp8_ones(tmp_path):
     tiny.write(tmp_path / "bf16", "qwen3_moe", num_hidden_layers=3)
     config = config_of(tmp_path, "model.layers.0", "model.layers.2")
     with Server(tmp_path / "bf16", config, **CUTLASS) as server:
         seen, report, ignored = alone(train_and_sync, tmp_path, [server], {"first_last_layers_bf16": True}, {}, 1)
-    assert report.exact and not report.engines[0].notes and sorted(ignored) == sorted(config["ignored_layers"])
+    assert report.exact
+    assert not report.engines[0].notes
+    assert sorted(ignored) == sorted(config["ignored_layers"])
     assert_equal_to_cold_loads(tmp_path, seen)
 
 
@@ -121,7 +137,10 @@ def test_bf16_parameters_are_quantized_at_the_source(tmp_path):
 
 
 def test_heads_of_64_are_regridded_on_request(tmp_path):
-    """P1. Megatron-Bridge cannot export this model in FP8, so the reference is its BF16 export, quantized."""
+    """K and V share a block in the trainer.
+
+    Megatron-Bridge cannot export this model in FP8, so the reference is its BF16 export, quantized.
+    """
     tensors = tiny.write(tmp_path / "bf16", "qwen3", **tiny.HEAD_64)
     with Server(tmp_path / "bf16", config_of(tmp_path), **CUTLASS) as server:
         seen, report, _ = alone(train_and_sync, tmp_path, [server], {}, {"regrid": True}, 1, "values")

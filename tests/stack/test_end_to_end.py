@@ -19,6 +19,7 @@ from tests.stack.trainer import Trainer
 
 
 def prepare(folder, family, **changes):
+    """Write a BF16 model, and return the folder of its FP8 checkpoint for a cold load."""
     tensors = tiny.write(folder / "bf16", family, **changes)
     return tiny.save(folder / "cold", folder / "bf16", oracle.quantize_all(tensors))
 
@@ -30,13 +31,14 @@ def _sync(folder, settings, url):
 
 
 def test_tied_embeddings_with_two_pipeline_stages_on_both_sides(tmp_path):
-    """L7."""
+    """The last stage's head changes with the embedding, and nothing is reported missing."""
     cold = prepare(tmp_path, "qwen3", tie_word_embeddings=True)
     with Server(tmp_path / "bf16", config_for(cold), pipeline_parallel_size=2) as server:
         server.ready().inspect("poison")
         report = Ranks(2, _sync, tmp_path, {"pp": 2}, server.url).results()[0]
         bits = server.inspect("bits")
-    assert report.exact and not report.left_out
+    assert report.exact
+    assert not report.left_out
     assert_same_ranks(bits, cold_loads([cold], generate=False, pipeline_parallel_size=2)[0][0])
 
 
@@ -59,5 +61,6 @@ def test_the_readmes_lines_reach_both_replicas_of_a_data_parallel_server(tmp_pat
         assert status_of(VllmServer(server.url)).version == report.version == 2
         server.inspect("save_by_replica", str(tmp_path))
     assert report.bytes_sent == pytest.approx(2 * (cold / "model.safetensors").stat().st_size, rel=0.01)
-    ((bits,), _), files = cold_loads([cold], generate=False)[0], sorted(tmp_path.glob("replica-*.json"))
+    (bits,), _ = cold_loads([cold], generate=False)[0]
+    files = sorted(tmp_path.glob("replica-*.json"))
     assert [json.loads(path.read_text()) for path in files] == [bits, bits]

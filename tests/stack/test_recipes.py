@@ -47,15 +47,21 @@ def _family(folder, colds, tp):
     ids=["glm4_moe", "deepseek_v3", "qwen3_next"],
 )
 def test_parameters_and_derived_tensors_equal_a_cold_load(tmp_path, family, changes):
-    """P3, P7, P11, S8, at TP 2. These models need more compiled operators than the stand-ins cover, so none runs."""
+    """At TP 2, with MLA's partial last block and derived tensors, FP32 router biases, and a layer that is left out.
+
+    These models need more compiled operators than the stand-ins cover, so none runs.
+    """
     versions = two_versions(tmp_path, family, lambda name: "in_proj_ba" in name, **changes)
     colds = cold_loads(versions, generate=False, tensor_parallel_size=2)
     report = alone(_family, tmp_path, colds, 2)
     in_fp32 = {"glm4_moe": ["model.layers.1.mlp.gate.weight"], "qwen3_next": ["model.layers.0.linear_attn.A_log"]}
-    assert report.converted == dict.fromkeys(in_fp32.get(family, []), "cast") and not report.engines[0].notes
+    assert report.converted == dict.fromkeys(in_fp32.get(family, []), "cast")
+    assert not report.engines[0].notes
     weights = [name for name in tensors_of(versions[0]) if not name.endswith("_scale_inv")]
     assert sorted(report.left_out) == sorted(name for name in weights if ".layers.2." in name)
-    assert family != "deepseek_v3" or any("W_UK_T" in name for name in colds[0][0][0])
+    if family == "deepseek_v3":
+        bits_by_rank, _ = colds[0]
+        assert any("W_UK_T" in name for name in bits_by_rank[0]), "the comparison must cover the derived tensors"
 
 
 def _mixed(folder, tensors, ignored):
@@ -65,7 +71,7 @@ def _mixed(folder, tensors, ignored):
 
 
 def test_each_pairing_of_fp8_and_bf16_is_judged_by_itself(tmp_path):
-    """P4. The trainer's layers 0 and 3 are BF16, and the engine's layers 0 and 1."""
+    """The trainer's layers 0 and 3 are BF16, and the engine's layers 0 and 1."""
     plain = tiny.write(tmp_path / "bf16", "qwen3", num_hidden_layers=4)
     trainer = oracle.quantize_all(plain, lambda name: ".0." in name or ".3." in name)
     expected = oracle.quantize_all(plain, lambda name: ".0." in name or ".1." in name)
@@ -74,7 +80,8 @@ def test_each_pairing_of_fp8_and_bf16_is_judged_by_itself(tmp_path):
     report, bits = alone(_mixed, tmp_path, trainer, ["model.layers.0", "model.layers.1"])
     assert_same_ranks(bits, cold_loads([tiny.save(tmp_path / "cold", tmp_path / "bf16", expected)])[0][0])
     ways = {"1": "dequantized", "3": "quantized"}
-    assert report.converted == {n: ways[n.split(".")[2]] for n in plain if "proj" in n and n.split(".")[2] in ways}
+    layers = {name: name.split(".")[2] for name in plain if "proj" in name}
+    assert report.converted == {name: ways[layer] for name, layer in layers.items() if layer in ways}
 
 
 def _with_backend(backend, function, *arguments):
@@ -88,7 +95,7 @@ def _cold_bits(folder):
 
 @pytest.mark.both_vllms
 def test_a_kernel_that_swaps_the_halves_of_w13_is_written_in_place(tmp_path):
-    """P10, with vLLM's own post-processing for FlashInfer's CUTLASS kernel."""
+    """With vLLM's own post-processing for FlashInfer's CUTLASS kernel. Each sync is compared, as two swaps cancel."""
     versions = two_versions(tmp_path, "qwen3_moe")
     colds = [alone(_with_backend, "FLASHINFER_CUTLASS", _cold_bits, folder) for folder in versions]
     assert colds[0][0] != cold_loads(versions[:1])[0][0]
@@ -123,7 +130,9 @@ def _cold(folder):
 def test_an_unknown_kernel_goes_through_vllms_reload_and_says_so(tmp_path):
     colds = [alone(_unknown_kernel, _cold, folder) for folder in two_versions(tmp_path, "qwen3_moe")]
     (note,) = alone(_unknown_kernel, _a_b_a, tmp_path, colds, True).engines[0].notes
-    assert "vLLM's own reload" in note and "Mirroring" in note and "--linear-backend cutlass" in note
+    assert "vLLM's own reload" in note
+    assert "Mirroring" in note
+    assert "--linear-backend cutlass" in note
 
 
 def _unaligned_experts(folder):
@@ -133,7 +142,7 @@ def _unaligned_experts(folder):
 
 
 def test_experts_that_the_engine_cuts_inside_a_block_are_refused(tmp_path):
-    """P2."""
+    """The error names the parallel sizes that would work."""
     two_versions(tmp_path, "qwen3_moe", moe_intermediate_size=384)
     alone(_unaligned_experts, tmp_path)
 
@@ -162,10 +171,8 @@ def test_a_sharded_trainer_exports_a_checkpoint_that_vllm_loads(tmp_path, fp8):
 def _smollm(name):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    model, tokenizer = (
-        AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16),
-        AutoTokenizer.from_pretrained(name),
-    )
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
+    tokenizer = AutoTokenizer.from_pretrained(name)
     source = ModuleSource(model)
     engine = InProcess(name, quantization_config(source))
     with Bridge(source, [VllmLLM(engine.llm)]) as bridge:
@@ -183,7 +190,8 @@ def test_a_real_model_from_transformers_answers_sensibly():
     report, answer, mean_gap, largest_gap = alone(_smollm, "HuggingFaceTB/SmolLM2-135M-Instruct")
     print(f"MEASURED {answer!r}; log-probability gap to BF16: mean {mean_gap:.4f}, largest {largest_gap:.4f}")
     assert sorted(report.converted) == sorted(f"model.layers.{layer}.mlp.down_proj.weight" for layer in range(30))
-    assert "Paris" in answer and largest_gap < 0.5
+    assert "Paris" in answer
+    assert largest_gap < 0.5
 
 
 def _transformers_moe(folder):
