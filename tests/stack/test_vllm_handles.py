@@ -41,6 +41,9 @@ def serving(statuses):
             self.send_header("Location", "/elsewhere")
             self.end_headers()
             self.wfile.write(b"{}")
+            if status == 500:  # vLLM then hangs up, a moment later
+                time.sleep(0.1)
+                self.close_connection = True
 
         do_GET = do_POST
 

@@ -95,9 +95,10 @@ class VllmServer(VllmEngine):
     def _request(self, method: str, route: str, timeout: float, body: object = None) -> dict[str, Any]:
         """Call a route, and return the JSON object that it answers with."""
         status, text = self._send(method, route, timeout, body)
-        if status == 404:
-            raise InputError(f"{self.name} does not take weights: {_HOW_TO_START}")
         if status != 200:
+            self._pool = None  # after an error, vLLM may close the connection without notice
+            if status == 404:
+                raise InputError(f"{self.name} does not take weights: {_HOW_TO_START}")
             kind = _RouteFailed if status in (400, 500) else PeerError
             raise kind(f"{self.name} answered {route} with {status}: {text[:500]}")
         try:
@@ -130,10 +131,12 @@ class VllmServer(VllmEngine):
     def _fresh_pool(self) -> urllib3.HTTPConnectionPool:
         """Connections that have lain idle are given up: the server might close one just as a request goes out."""
         now = time.monotonic()
-        if self._pool is None or now - self._pool_used_at > _KEEP_ALIVE_SECONDS:
-            self._pool = urllib3.connection_from_url(self._url, maxsize=_KEPT_CONNECTIONS)
+        pool = self._pool  # read once, since calls come from several threads
+        if pool is None or now - self._pool_used_at > _KEEP_ALIVE_SECONDS:
+            pool = urllib3.connection_from_url(self._url, maxsize=_KEPT_CONNECTIONS)
+            self._pool = pool
         self._pool_used_at = now
-        return self._pool
+        return pool
 
 
 def _is_server_url(url: str) -> bool:
