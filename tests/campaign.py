@@ -355,7 +355,7 @@ class Trial:
         return {None: "serves nothing", FAULTY: "serves the new version"}.get(served[0], "serves the old version")
 
     def _heal(self):
-        """The next sync succeeds. Beside a healthy engine, a silent one has only a moment to answer, so it gets three."""
+        """The next sync succeeds. Beside a healthy engine, a silent one has only a moment, so it gets three tries."""
         for _ in range(3 if self._fault.second_engine else 1):
             outcomes = self._sync(HEALED)
             assert not any(isinstance(outcome, str) for outcome in outcomes), outcomes

@@ -1,7 +1,7 @@
 """The planner: which pieces of the catalog fill a rank's regions, from whom, and how. Pure, and local to a rank."""
 
 import enum
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from fp8sync.bridge.plan.catalog import Catalog, Share
 
 
 class Way(enum.Enum):
-    """How a region is filled. The value is the word that reports use."""
+    """How a region is filled, from the mildest way on. The value is the word that reports use."""
 
     EXACT = "exact"
     WIDEN_SCALES = "scales widened"  # the bytes as they are; 16-bit scales become FP32
@@ -20,6 +20,16 @@ class Way(enum.Enum):
     REGRID = "re-gridded"
     DEQUANTIZE = "dequantized"
     CAST = "cast"
+
+
+def summarize_ways(ways: Iterable[tuple[str, str]]) -> dict[str, str]:
+    """One word for each tensor, from pairs of name and word. Where its regions differ, the least mild counts."""
+    order = {way.value: index for index, way in enumerate(Way)}
+    summary: dict[str, str] = {}
+    for name, way in ways:
+        if name not in summary or order.get(way, len(order)) > order.get(summary[name], len(order)):
+            summary[name] = way
+    return summary
 
 
 class Move(NamedTuple):

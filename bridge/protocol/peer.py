@@ -28,6 +28,7 @@ class Peer:
         self.guard: Future | None = None  # if this call fails, there is no point in waiting on
         self._unconfirmed: deque[str] = deque()
         self._hurry_until = 0.0
+        self._missed_an_answer = False
 
     def hurry(self) -> None:
         """For a moment, poll for answers instead of sleeping, which saves some 0.2 ms on each but takes a core."""
@@ -74,10 +75,13 @@ class Peer:
             if self.guard and self.guard.done():
                 self.guard.result()
             if is_late:
+                self._missed_an_answer = True
                 raise self.channel.silence(self.timeout)
 
     def require_quiet(self) -> None:
         """Take the confirmations that have come. Raises if the receiver is gone, or has said anything else."""
+        if self._missed_an_answer:  # later answers could no longer be matched with their requests
+            raise self.channel.silence(self.timeout)
         while (message := self.channel.take()) is not None:
             if not isinstance(message, m.Alive):
                 self._take_confirmation(message)

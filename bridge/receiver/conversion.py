@@ -8,7 +8,7 @@ import torch
 from fp8sync.bridge.formats import BLOCK, DTYPES, Grid, Recipe, Region, forward_dtype, fp8_block
 from fp8sync.bridge.heartbeat import Pulse
 from fp8sync.bridge.layout import Arena, Held, Layout, Memory
-from fp8sync.bridge.plan.planner import Move, Plan, Way
+from fp8sync.bridge.plan.planner import Move, Plan, Way, summarize_ways
 from fp8sync.bridge.protocol.messages import Piece
 
 _SCRATCH = -1  # the index of the scratch buffer, which is appended to the layout's
@@ -25,7 +25,8 @@ class Conversions:
         self._recipe = recipe
         self.wanted: dict[int, list[Piece]] = defaultdict(list)  # by sender
         self.places: dict[int, list[Held]] = defaultdict(list)  # where each of those lands
-        self.converted: dict[str, str] = {}  # how, by tensor
+        inexact = (move for move in plan.moves if move.way is not Way.EXACT)
+        self.converted = summarize_ways((move.piece.spec.name, move.way.value) for move in inexact)
         # The pieces in scratch memory, by the index of the region that they fill and the way.
         self._pending: dict[tuple[int, Way], list[Held]] = defaultdict(list)
         arena = Arena(_SCRATCH)
@@ -36,8 +37,6 @@ class Conversions:
             on_arrival = move.way is Way.QUANTIZE_ON_ARRIVAL
             self.wanted[move.sender].append(Piece(name, move.piece.box, at_source, place.transposed, on_arrival))
             self.places[move.sender].append(place)
-            if move.way is not Way.EXACT:
-                self.converted[name] = move.way.value
         self._scratch = arena.allocate(layout.device)
 
     @property

@@ -11,7 +11,7 @@ from fp8sync.bridge.formats import Recipe, forward_dtype
 from fp8sync.bridge.links.base import Pair
 from fp8sync.bridge.options import Options
 from fp8sync.bridge.plan.catalog import Catalog, build_catalog, without
-from fp8sync.bridge.plan.planner import Way
+from fp8sync.bridge.plan.planner import Way, summarize_ways
 from fp8sync.bridge.protocol import messages as m
 from fp8sync.bridge.sender import claims
 from fp8sync.bridge.sender.handles import Located
@@ -81,7 +81,7 @@ class Offers:
         """Check the receivers' plans against each other, and sum them up for all trainer ranks."""
         catalog = self._trainer.catalog
         claims.require_whole_reads(catalog, plans)
-        converted = {name: way for plan in plans for name, way in plan.converted.items()}
+        converted = summarize_ways(pair for plan in plans for pair in plan.converted.items())
         self._require_rounding(converted)
         endpoints = [self._endpoint(index, plan) for index, plan in enumerate(plans)]
         unclaimed = set.intersection(*(set(plan.unclaimed) for plan in plans))

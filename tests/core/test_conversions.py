@@ -8,6 +8,7 @@ import torch
 from fp8sync.adapters.tensors import Shard
 from fp8sync.bridge import RefusedError
 from fp8sync.bridge.formats import BF16, E4M3, FP8, FP32, Box, Format, Region, TensorSpec
+from fp8sync.bridge.plan.planner import summarize_ways
 from tests import oracle
 from tests.core.test_planner import assert_same_shard, poisoned, random_grid, sliced, sync_between
 
@@ -97,3 +98,8 @@ def test_regridding_changes_values_only_where_they_underflow():
     assert not change[values.abs() >= smallest_normal].any()
     assert report.converted == {"w": "re-gridded"}
     assert report.engines[0].max_errors == {"w": change.max().item()}
+
+
+def test_a_tensor_whose_regions_are_converted_in_different_ways_is_reported_by_the_least_mild():
+    ways = [("w", "re-gridded"), ("w", "scales widened"), ("v", "quantized"), ("v", "quantized on arrival")]
+    assert summarize_ways(ways) == summarize_ways(ways[::-1]) == {"w": "re-gridded", "v": "quantized on arrival"}

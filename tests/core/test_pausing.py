@@ -8,6 +8,8 @@ import pytest
 from fp8sync.adapters.tensors import TensorSource
 from fp8sync.bridge import Bridge, Options, SyncError, SyncTimeout, status_of
 from fp8sync.bridge.links import tcp
+from fp8sync.bridge.protocol.messages import Done
+from fp8sync.transport.channel import Listener
 from tests import oracle
 from tests.core.test_bridge import become
 from tests.serving import assert_serves, engine_here
@@ -63,6 +65,21 @@ def test_a_resume_that_fails_leaves_the_engine_updated_and_still_paused(engine):
         assert_serves(engine, 0)
         become(tensors, 1)
         assert not bridge.sync().engines[0].still_paused and not engine.paused
+    assert_serves(engine, 1)
+
+
+def test_a_lost_answer_to_the_record_of_a_resume_does_not_fail_the_next_sync(engine):
+    tensors, send, lost = oracle.small_model(0), Listener.send, []
+
+    def lose_it(listener, peer, message):
+        if message == Done("Pausing") and "resume" in engine.calls and not lost:
+            return lost.append(message)
+        return send(listener, peer, message)
+
+    with mock.patch.object(Listener, "send", lose_it), bridge_to(engine, tensors, timeout=1) as bridge:
+        assert bridge.sync().version == 1 and lost
+        become(tensors, 1)
+        assert bridge.sync().version == 2 and not engine.paused
     assert_serves(engine, 1)
 
 

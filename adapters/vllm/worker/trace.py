@@ -196,8 +196,9 @@ class Trace(TorchDispatchMode):
 
     def _note_computed(self, target: Target) -> None:
         target.computed = True
-        sources = [write.source for write in target.writes] or [self._current]
-        self.computed += [spec.name for spec in sources if spec]
+        self.computed += [write.source.name for write in target.writes]
+        if not target.writes and self._current:
+            self.computed.append(self._current.name)
 
 
 def _misfit(spec: TensorSpec, target: Target, detail: str) -> RefusedError:
