@@ -48,7 +48,7 @@ def become(tensors, seed):
 
 @pytest.mark.parametrize("link", ["local", "shm", "tcp"])
 def test_each_version_arrives_bit_for_bit(collector, link):
-    """L2, L3, P3, P7. The tensors change in place, then move, then change their shapes."""
+    """The tensors change in place, then move, then change their shapes."""
     tensors = oracle.small_model(0)
     others = {"turned": torch.randn(40, 30).T, "every other": torch.arange(10)[::2], "none": torch.zeros(0, 4)}
     with Bridge(TensorSource(tensors), [collector.engine], link=link) as bridge:
@@ -66,7 +66,6 @@ def test_each_version_arrives_bit_for_bit(collector, link):
 
 
 def test_scale_padding_is_never_read(collector):
-    """L1."""
     data, scales = oracle.quantize(oracle.blocky(2048, 768, torch.Generator()))
     padded = torch.cat([scales, torch.full((16, 2), torch.nan)], 1)
     with Bridge(TensorSource({"w": data, "w_scale_inv": padded[:, :6]}), [collector.engine]) as bridge:
@@ -76,7 +75,6 @@ def test_scale_padding_is_never_read(collector):
 
 @pytest.mark.parametrize("link", ["shm", "tcp"])
 def test_a_tensor_larger_than_the_staging_memory_is_split(collector, link):
-    """L10."""
     tensors, staging = {"embedding": torch.randn(4096, 1024)}, 4 << 20
     with Bridge(TensorSource(tensors), [collector.engine], link=link, staging_bytes=staging) as bridge:
         bridge.sync()
@@ -87,7 +85,6 @@ def test_a_tensor_larger_than_the_staging_memory_is_split(collector, link):
 
 @pytest.mark.parametrize("link", ["shm", "tcp"])
 def test_a_slow_rank_still_reads_what_was_meant_for_it(link):
-    """F1."""
     tensors, unpack = {"w": torch.randn(2048, 1024)}, Unpacker.take
     copies = [{"w": torch.zeros(2048, 1024)} for _ in range(2)]
     with Receiver(ShardSink(shards_of(copies[0]))) as quick, Receiver(ShardSink(shards_of(copies[1]))) as slow:
@@ -122,10 +119,10 @@ def test_a_transfer_may_outlast_the_timeout_while_it_makes_progress(collector):
     with mock.patch.object(tcp._Sender, "pack", slowly), Collector() as idle:
         reports = on_ranks(2, work)
     assert all(report.seconds > 2 and not report.failed for report in reports)
+    oracle.assert_same(collector.latest, {"w0": torch.ones(1, 1024), "w1": torch.ones(2048, 1024)})
 
 
 def test_freed_storage_is_an_error_and_new_storage_is_followed(collector):
-    """S5."""
     tensors = oracle.small_model(0)
     with Bridge(TensorSource(tensors), [collector.engine]) as bridge:
         bridge.sync()
@@ -164,7 +161,6 @@ def test_a_diverged_rank_fails_the_sync_on_all_ranks_before_any_write(name, valu
 
 
 def test_a_receivers_error_reaches_every_rank_and_the_next_sync_works(collector):
-    """F2."""
     collector.error = OSError("the disk is on fire")
 
     def work(group):
@@ -176,6 +172,7 @@ def test_a_receivers_error_reaches_every_rank_and_the_next_sync_works(collector)
             return bridge.sync().version
 
     assert on_ranks(3, work) == [1, 1, 1]
+    oracle.assert_same(collector.latest, oracle.small_model(0))
 
 
 def test_a_rank_that_never_syncs_is_named_and_the_next_round_works(collector):
@@ -188,6 +185,7 @@ def test_a_rank_that_never_syncs_is_named_and_the_next_round_works(collector):
             return bridge.sync().version
 
     assert on_ranks(3, work) == [1, 1, 1]
+    oracle.assert_same(collector.latest, oracle.small_model(0))
 
 
 @pytest.mark.parametrize("verdict", range(3))
@@ -238,7 +236,6 @@ def test_engines_die_restart_join_and_leave(collector):
 
 
 def test_a_newer_sender_takes_over_and_the_late_frames_of_the_old_one_are_ignored():
-    """F3."""
     served, pack, frames = oracle.small_model(9), tcp._Sender.pack, []
 
     def overtaken(*arguments):
@@ -272,7 +269,7 @@ def test_training_goes_on_while_a_snapshot_travels(collector):
 
 @pytest.mark.parametrize("link", ["local", "shm", "tcp"])
 def test_memory_descriptors_and_threads_are_flat(link):
-    """F4, with a new session every tenth sync."""
+    """With a new session every tenth sync."""
     process, samples, tensors = psutil.Process(), [], oracle.small_model(0)
     with Receiver(ShardSink(shards_of(oracle.small_model(1)))) as receiver:
         for session in range(30):

@@ -1,5 +1,6 @@
 """A GPU engine's life: long runs, sleep, dead trainers, other kernels."""
 
+import json
 import os
 import signal
 import threading
@@ -15,7 +16,9 @@ from fp8sync.adapters.checkpoint import CheckpointSource
 from fp8sync.adapters.tensors import TensorSource
 from fp8sync.adapters.vllm import VllmLLM, VllmServer
 from fp8sync.bridge import Bridge, RefusedError, status_of
-from fp8sync.bridge.sender.connection import Outlet
+from fp8sync.bridge.sender.engine_update import EngineUpdate
+from tests import oracle
+from tests.stack import architectures, tiny, zoo
 from tests.stack.engines import CUTLASS, InProcess, Server, assert_same_ranks, cold_loads
 from tests.stack.processes import GPU, Ranks, alone
 from tests.stack.test_vllm import _a_b_a, config_for, tensors_of, two_versions
@@ -69,12 +72,11 @@ def long_run(folder, server, syncs):
 
 def die_after_the_copy(folder, server):
     weights = Weights(folder)
-    with mock.patch.object(Outlet, "seal", lambda _: os.kill(os.getpid(), signal.SIGKILL)):
+    with mock.patch.object(EngineUpdate, "_verify", lambda _: os.kill(os.getpid(), signal.SIGKILL)):
         Bridge(TensorSource(weights), [VllmServer(server.url)]).sync()
 
 
 def test_a_server_through_a_long_run_sleep_and_a_dead_trainer(tmp_path):
-    """F3, F4, S7, S9."""
     folders = two_versions(tmp_path, "qwen3_moe")
     with Server(tmp_path / "bf16", config_for(folders[0]), enable_sleep_mode=GPU or None, **CUTLASS) as server:
         colds = dict(zip("ab", cold_loads(folders, **CUTLASS), strict=True))
@@ -112,6 +114,7 @@ def test_a_server_through_a_long_run_sleep_and_a_dead_trainer(tmp_path):
             future = bridge.start_sync()
             weights.become("b")
             assert future.result().exact and server.generate() == colds["a"][1]
+            assert_same_ranks(server.inspect("bits"), colds["a"][0])
         with Bridge(TensorSource(weights), [VllmServer(server.url, reload=True)]) as bridge:
             assert "reload" in sync(bridge, "b").engines[0].notes[0]
 
@@ -125,7 +128,7 @@ def _deepgemm(folder):
 
 
 def test_deepgemm_reads_scales_that_are_not_powers_of_two(tmp_path):
-    """P9, into an in-process LLM. Rounded scales beside these bytes would be off by up to a factor of two."""
+    """Into an in-process LLM. Rounded scales beside these bytes would be off by up to a factor of two."""
     folders = two_versions(tmp_path, "qwen3")
     running = Ranks(1, _deepgemm, tmp_path)
     ((cold_bits, (cold_tokens, cold_logprobs)),) = cold_loads(folders[:1], **CUTLASS)
@@ -138,7 +141,7 @@ def test_deepgemm_reads_scales_that_are_not_powers_of_two(tmp_path):
 
 
 def test_mla_parameters_and_absorbed_weights_equal_a_cold_load(tmp_path):
-    """P3, P7, S8. It generates nothing, because MLA's prefill needs FlashAttention."""
+    """It generates nothing, because MLA's prefill needs FlashAttention."""
     colds = cold_loads(two_versions(tmp_path, "deepseek_v3"), generate=False, **MLA)
     assert any("W_UK_T" in name for name in colds[0][0][0])
     assert not alone(_a_b_a, tmp_path, colds, False, False, MLA).engines[0].notes
@@ -158,9 +161,66 @@ def _with_draft(folder, changes, cold):
 
 
 def test_an_mtp_draft_is_updated_with_its_target(tmp_path):
-    """P11."""
     two_versions(tmp_path, "deepseek_v3", num_nextn_predict_layers=1)
     speculation = {"method": "mtp", "num_speculative_tokens": 1, "attention_backend": "TRITON_MLA"}
     changes = {"speculative_config": speculation, **MLA}
     synced, cold = [Ranks(1, _with_draft, tmp_path, changes, cold) for cold in (False, True)]
+    assert_same_ranks(synced.results()[0], cold.results()[0])
+
+
+def _draft_that_the_trainer_lacks(folder, changes):
+    from vllm.v1.worker import gpu_worker
+
+    gpu_worker.warmup_kernels = lambda *_, **__: None
+    engine = InProcess(folder / "b", {}, load_format="auto", enable_sleep_mode=True, **changes)
+    target = {name: tensor for name, tensor in tensors_of(folder / "a").items() if ".layers.2." not in name}
+    loaded = engine.inspect("draft_bits")
+    with Bridge(TensorSource(target), [VllmLLM(engine.llm)]) as bridge:
+        assert "draft model is left out" in bridge.sync().engines[0].notes[0]
+        engine.llm.sleep(level=1), engine.llm.wake_up()
+        bridge.sync()
+        own = [name for name in loaded[0] if "mtp_block" in name]
+        assert own and all(engine.inspect("draft_bits")[0][name] == loaded[0][name] for name in own)
+        engine.llm.sleep(level=2), engine.llm.wake_up(tags=["weights"])
+        with pytest.raises(RefusedError, match="sleep level 2 discards"):
+            bridge.sync()
+
+
+def test_a_draft_that_sleep_has_discarded_is_not_served(tmp_path):
+    two_versions(tmp_path, "deepseek_v3", num_nextn_predict_layers=1)
+    speculation = {"method": "mtp", "num_speculative_tokens": 1, "attention_backend": "TRITON_MLA"}
+    alone(_draft_that_the_trainer_lacks, tmp_path, {"speculative_config": speculation, **MLA})
+
+
+def _glm5_on_the_gpu(folder, quantization):
+    """Its attention cannot run without CuTe DSL, so the engine only loads."""
+    from vllm.v1.worker import gpu_worker
+
+    gpu_worker.warmup_kernels = lambda *_, **__: None
+    gpu_worker.Worker.determine_available_memory = lambda worker: worker.cache_config.kv_cache_memory_bytes
+    with mock.patch("vllm.v1.worker.gpu.model_runner.GPUModelRunner._dummy_run", return_value=(None, None)):
+        options = MLA | {"attention_backend": None}
+        if quantization is None:
+            return InProcess(folder / "cold", **options).inspect("bits")
+        engine = InProcess(folder / "bf16", quantization, **options)
+    with Bridge(CheckpointSource(folder / "bf16"), [VllmLLM(engine.llm)]) as bridge:
+        assert not bridge.sync().engines[0].notes
+    return engine.inspect("bits")
+
+
+def _write_glm5(folder):
+    architectures.write(folder / "bf16", "glm_moe_dsa")
+    quantization = json.loads(zoo.run_config(folder / "bf16")[1])
+    listed = quantization["ignored_layers"]
+    tensors = tensors_of(folder / "bf16")
+    for name in [name for name, t in tensors.items() if t.dim() == 2 and "embed" not in name]:
+        if name.removesuffix(".weight") not in listed:
+            tensors[name], tensors[name + "_scale_inv"] = oracle.quantize(tensors[name])
+    tiny.save(folder / "cold", folder / "bf16", tensors)
+    return quantization
+
+
+def test_glm5s_parameters_equal_a_cold_load(tmp_path):
+    quantization = alone(_write_glm5, tmp_path)
+    synced, cold = [Ranks(1, _glm5_on_the_gpu, tmp_path, given) for given in (quantization, None)]
     assert_same_ranks(synced.results()[0], cold.results()[0])

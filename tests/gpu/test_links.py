@@ -15,7 +15,7 @@ from fp8sync.adapters.checkpoint import export_checkpoint
 from fp8sync.adapters.tensors import CallbackSink, TensorSource
 from fp8sync.bridge import Bridge, InputError, PeerError, Receiver, Remote, status_of
 from fp8sync.bridge.links.nccl import Rounds
-from fp8sync.bridge.protocol.loop import Peer
+from fp8sync.bridge.protocol.peer import Peer
 from tests import oracle
 from tests.commands import free_address
 from tests.stack.processes import GPU, Ranks, alone
@@ -70,13 +70,24 @@ def _three_syncs(rollout, links):
 
 
 def test_each_link(rollout):
-    """L10: the table is four times the staging memory."""
+    """The table is four times the staging memory."""
     alone(_three_syncs, rollout, ["cuda_ipc", "nccl", "shm", "tcp"] if GPU else ["shm", "tcp"])
 
 
 def test_expandable_segments_go_through_staging(rollout):
-    """F5."""
     alone(_three_syncs, rollout, ["cuda_ipc"], environment={"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"})
+
+
+def _blocking_nccl(rollout):
+    tensors = model(0)
+    with pytest.raises(InputError, match="NCCL_COMM_BLOCKING"):
+        Bridge(TensorSource(tensors), [Remote(rollout.address)], link="nccl").connect()
+    assert Bridge(TensorSource(tensors), [Remote(rollout.address)]).sync().engines[0].links == ("cuda_ipc",)
+    rollout.holds(tensors)
+
+
+def test_nccl_that_would_block_is_refused(rollout):
+    alone(_blocking_nccl, rollout, environment={"NCCL_COMM_BLOCKING": "1"})
 
 
 def _offload(rollout):
@@ -107,20 +118,20 @@ def _offload(rollout):
 
 
 def test_memory_that_the_trainer_frees_is_freed(rollout):
-    """S5. Verification would notice a stale mapping."""
+    """Verification would notice a stale mapping."""
     alone(_offload, rollout)
 
 
 def _die_during_the_pull(rollout):
-    def confirmation(_, request):
-        if request.__name__ == "Grant" and grants:
+    def post_and_die(peer, request, payload=None):
+        post(peer, request, payload)
+        if type(request).__name__ == "Grant" and grants:
             time.sleep(0.001)
             os.kill(os.getpid(), signal.SIGKILL)
-        return expect(_, request)
 
-    tensors, expect = model(0) | {"ballast": torch.ones(8 << 30, dtype=torch.uint8, device="cuda")}, Peer.confirmation
+    tensors, post = model(0) | {"ballast": torch.ones(8 << 30, dtype=torch.uint8, device="cuda")}, Peer.post
     with (
-        mock.patch.object(Peer, "confirmation", confirmation),
+        mock.patch.object(Peer, "post", post_and_die),
         Bridge(TensorSource(tensors), [Remote(rollout.address)]) as bridge,
     ):
         for grants in (0, 1):  # noqa: B007
@@ -172,7 +183,6 @@ def _relay_and_deaths(rollouts):
 
 
 def test_nccl_relays_to_replicas_and_outlives_dead_ones(tmp_path):
-    """F2."""
     with Rollout(tmp_path) as first, Rollout(tmp_path) as second, Rollout(tmp_path) as third:
         alone(_relay_and_deaths, [first, second, third])
 
