@@ -40,13 +40,21 @@ def start_rank(memory, folder, index, idle=False):
     (folder / f"thread-{index}").unlink(missing_ok=True)
     calls = Listener(str(folder / f"thread-{index}"), "AF_UNIX", backlog=16)
 
-    def take_loans():
-        while True:
-            with contextlib.suppress(OSError, EOFError), calls.accept() as call:
-                receiver.lend(call.recv())
-                call.send(None)
+    engine_thread = threading.Lock()
 
-    threading.Thread(target=take_loans, daemon=True).start()
+    def serve(call):
+        # As in a real server, a caller that stalls before its request is complete holds up nobody.
+        with contextlib.suppress(OSError, EOFError), call:
+            loan = call.recv()
+            with engine_thread:
+                receiver.lend(loan)
+            call.send(None)
+
+    def take_calls():
+        while True:
+            threading.Thread(target=serve, args=(calls.accept(),), daemon=True).start()
+
+    threading.Thread(target=take_calls, daemon=True).start()
     return receiver
 
 
