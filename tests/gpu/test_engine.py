@@ -193,16 +193,16 @@ def test_a_draft_that_sleep_has_discarded_is_not_served(tmp_path):
 
 
 def _glm5_on_the_gpu(folder, quantization):
-    """Its attention cannot run without CuTe DSL, so the engine only loads."""
-    from vllm.v1.worker import gpu_worker
+    """Its attention cannot run without FlashAttention, so the engine only loads."""
+    from vllm.v1.worker.gpu_worker import Worker
+    from vllm.v1.worker.worker_base import CompilationTimes
 
-    gpu_worker.warmup_kernels = lambda *_, **__: None
-    gpu_worker.Worker.determine_available_memory = lambda worker: worker.cache_config.kv_cache_memory_bytes
-    with mock.patch("vllm.v1.worker.gpu.model_runner.GPUModelRunner._dummy_run", return_value=(None, None)):
-        options = MLA | {"attention_backend": None}
-        if quantization is None:
-            return InProcess(folder / "cold", **options).inspect("bits")
-        engine = InProcess(folder / "bf16", quantization, **options)
+    Worker.compile_or_warm_up_model = lambda _: CompilationTimes(0.0, 0.0)
+    Worker.determine_available_memory = lambda worker: worker.cache_config.kv_cache_memory_bytes
+    options = MLA | {"attention_backend": None}
+    if quantization is None:
+        return InProcess(folder / "cold", **options).inspect("bits")
+    engine = InProcess(folder / "bf16", quantization, **options)
     with Bridge(CheckpointSource(folder / "bf16"), [VllmLLM(engine.llm)]) as bridge:
         assert not bridge.sync().engines[0].notes
     return engine.inspect("bits")
