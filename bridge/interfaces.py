@@ -118,6 +118,8 @@ class Engine(abc.ABC):
     """Whether to use TCP instead of shared memory even on one machine."""
     skips_idle_pause = False
     """Whether to leave out `is_running`, `pause` and `resume` when all its sinks are idle. Read after `locate`."""
+    calls_may_overlap = False
+    """Whether a sync may resume the engine, and end, while the answer to `lend` is still on its way."""
     in_process = False
     """Whether the engine lives in this rank's process. Then it is this rank's own, whatever its name."""
     part_of: str | None = None

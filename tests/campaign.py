@@ -248,6 +248,7 @@ class Rollout:
         self.ranks = [Child(stack, _receive, folder, index, part, fault) for index, part in enumerate(parts)]
         addresses = [rank.hear() for rank in self.ranks]
         self.handle = Served(folder, addresses, fault.idle) if ranks else Remote(*addresses)
+        self.handle.calls_may_overlap = fault.link == "tcp"  # either kind of handle, half the time
         (folder / "paused").unlink(missing_ok=True)
 
     @property

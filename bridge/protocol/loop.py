@@ -101,6 +101,7 @@ class Loop:
         self._bell, self._bell_pull = socket.socketpair()  # through which a future's thread ends a turn
         self._bell.setblocking(False)
         self._bell_pull.setblocking(False)
+        self._has_rung = False  # spares most turns a system call
 
     def run(self, coroutine: Async[T], each_turn: Callable[[], None] = lambda: None) -> T:
         """Run `coroutine` to its end. An error from `each_turn` cancels it."""
@@ -120,13 +121,16 @@ class Loop:
                 self._watched.add(future)
                 future.add_done_callback(self._ring)
         news = channel.wait(wait.channels, wait.seconds, [self._bell.fileno()])
-        with contextlib.suppress(BlockingIOError):
-            self._bell.recv(4096)
+        if self._has_rung:
+            self._has_rung = False
+            with contextlib.suppress(BlockingIOError):
+                self._bell.recv(4096)
         return news
 
     def _ring(self, _: Future) -> None:
         with contextlib.suppress(OSError):
             self._bell_pull.send(b"\0")
+        self._has_rung = True
 
     def close(self) -> None:
         self._bell.close()

@@ -41,8 +41,12 @@ class Peer:
 
     async def confirm(self, but_last: int = 0) -> None:
         """Wait for the confirmations of what was posted."""
-        while len(self._unconfirmed) > but_last:
-            self._take_confirmation(await self.receive())
+        try:
+            while len(self._unconfirmed) > but_last:
+                self._take_confirmation(await self.receive())
+        except Exception:
+            self._missed_an_answer = True
+            raise
 
     async def do(self, request: m.Message) -> None:
         """Send a request, and wait until it is confirmed."""
@@ -75,13 +79,12 @@ class Peer:
             if self.guard and self.guard.done():
                 self.guard.result()
             if is_late:
-                self._missed_an_answer = True
                 raise self.channel.silence(self.timeout)
 
     def require_quiet(self) -> None:
         """Take the confirmations that have come. Raises if the receiver is gone, or has said anything else."""
         if self._missed_an_answer:  # later answers could no longer be matched with their requests
-            raise self.channel.silence(self.timeout)
+            raise PeerError(f"an answer from {self.channel.address} was lost")
         while (message := self.channel.take()) is not None:
             if not isinstance(message, m.Alive):
                 self._take_confirmation(message)

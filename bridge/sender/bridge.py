@@ -48,6 +48,7 @@ class Bridge:
         self._progress = progress
         self._pid = os.getpid()
         self._closed = False
+        self._may_be_syncing = False  # an earlier call has left work with the worker
         self._rank = Rank(source.group, self.options, recipe_of(source))
         self._worker = Worker(functools.partial(_between_calls, self._rank))
         self._closing = Job(self._rank.close)
@@ -122,21 +123,27 @@ class Bridge:
 
     def _run(self, work: Callable[[], Any]) -> Any:
         """Have the worker do `work`, after all that it was given before."""
+        self._require_usable()
+        job = Job(work)
+        self._worker.submit(job)
+        self._worker.wait(job)
+        return job.result()
+
+    def _require_usable(self) -> None:
         if os.getpid() != self._pid:
             raise InputError("the bridge belongs to the process that made it: make another in a forked child")
         if self._closed:
             raise InputError("the bridge is closed")
         if self._worker.is_this_thread:
             raise InputError("a bridge cannot be called from one of its own callbacks")
-        job = Job(work)
-        self._worker.submit(job)
-        self._worker.wait(job)
-        return job.result()
 
     def _start(self, method: Method, step: int | None = None) -> Job:
         """Run a collective call until the trainer may go on. After Ctrl-C, it is over before that is raised."""
         step = None if step is None else whole_number("step", step)
-        self._run(lambda: None)  # an earlier sync may still be under way
+        self._require_usable()
+        if self._may_be_syncing:
+            self._run(lambda: None)
+        self._may_be_syncing = True
         call = Call(method, step, self._progress)
         job = Job(Sync(self._rank, call).run)
         call.release_trainer = job.release
@@ -152,6 +159,7 @@ class Bridge:
             with contextlib.suppress(InputError):
                 self._run(lambda: None)
             raise
+        self._may_be_syncing = not job.is_done
         if job.is_done and not call.is_snapshot_taken:
             job.result()
         return job

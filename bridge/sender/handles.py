@@ -26,6 +26,7 @@ class Located(NamedTuple):
     link: str | None
     networked: bool
     skips_idle_pause: bool
+    calls_may_overlap: bool
 
 
 class Handle:
@@ -50,7 +51,8 @@ class Handle:
                 raise SyncTimeout(f"timed out waiting for it to come back: {self._probe_error}")
             self._probe = None
         addresses = list(engine.locate(self._network, timeout))
-        return Located(addresses, engine.link, bool(engine.networked), bool(engine.skips_idle_pause))
+        flags = (engine.networked, engine.skips_idle_pause, engine.calls_may_overlap)
+        return Located(addresses, engine.link, *map(bool, flags))
 
     def watch(self, timeout: float) -> None:
         """Probe the engine until it answers. An in-process one is not, since it takes no call between syncs."""

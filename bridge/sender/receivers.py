@@ -85,9 +85,12 @@ class Receivers:
         for peer in self.peers:
             peer.guard = self._lent
 
-    async def threads_returned(self) -> None:
+    def stop_watching_loan(self) -> None:
         for peer in self.peers:
             peer.guard = None
+
+    async def threads_returned(self) -> None:
+        self.stop_watching_loan()
         if self._lent:
             await self._engine.result(self._lent)
 

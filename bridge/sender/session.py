@@ -41,6 +41,7 @@ class Session:
         self._receivers = Receivers(engine)
         self._pausing: PausePolicy = policy_for(options, False)(engine, self._receivers, options, debt)
         self._ready: list[m.Ready] = []
+        self._calls_may_overlap = False
 
     @property
     def peers(self) -> list[Peer]:
@@ -65,6 +66,7 @@ class Session:
         options, receivers = self._options, self._receivers
         located = await self._locate(patience)
         self.forces_link |= located.link is not None
+        self._calls_may_overlap = located.calls_may_overlap
         policy = policy_for(options, located.skips_idle_pause)
         self._pausing = policy(self._engine, receivers, options, self.debt)
         dial(located.addresses, options, receivers.peers)
@@ -118,8 +120,11 @@ class Session:
 
     async def _return_to_service(self) -> Failure | None:
         """The version is committed, whatever happens here. Returns why the engine is still paused, if it is."""
-        with contextlib.suppress(Exception):
-            await self._receivers.threads_returned()
+        # The commit has freed the engine's threads. The answer to `lend` follows a few milliseconds later.
+        self._receivers.stop_watching_loan()
+        if not self._calls_may_overlap:
+            with contextlib.suppress(Exception):
+                await self._receivers.threads_returned()
         try:
             await self._pausing.leave(self._options.timeout)
         except Exception as error:

@@ -1,5 +1,6 @@
 """An engine's pause state is left as it was found just before the write."""
 
+import threading
 import time
 from unittest import mock
 
@@ -68,18 +69,41 @@ def test_a_resume_that_fails_leaves_the_engine_updated_and_still_paused(engine):
     assert_serves(engine, 1)
 
 
-def test_a_lost_answer_to_the_record_of_a_resume_does_not_fail_the_next_sync(engine):
+@pytest.mark.parametrize("instead", [None, Done("Commit")])
+def test_a_lost_answer_to_the_record_of_a_resume_does_not_fail_the_next_sync(engine, instead):
     tensors, send, lost = oracle.small_model(0), Listener.send, []
 
     def lose_it(listener, peer, message):
         if message == Done("Pausing") and "resume" in engine.calls and not lost:
-            return lost.append(message)
-        return send(listener, peer, message)
+            lost.append(message)
+            message = instead
+        if message is not None:
+            send(listener, peer, message)
 
     with mock.patch.object(Listener, "send", lose_it), bridge_to(engine, tensors, timeout=1) as bridge:
         assert bridge.sync().version == 1 and lost
         become(tensors, 1)
         assert bridge.sync().version == 2 and not engine.paused
+    assert_serves(engine, 1)
+
+
+@pytest.mark.parametrize("may_overlap", [True, False])
+def test_the_answer_to_a_loan_is_awaited_unless_the_handles_calls_may_overlap(engine, may_overlap):
+    tensors, lend, resumed = oracle.small_model(0), engine.lend, threading.Event()
+
+    def answer_late(loan):
+        lend(loan)
+        resumed.wait(5 if may_overlap else 0.3)
+        engine.calls.append("answered")
+
+    engine.calls_may_overlap = may_overlap
+    with bridge_to(engine, tensors) as bridge:
+        bridge.sync()
+        become(tensors, 1)
+        with mock.patch.object(engine, "lend", answer_late):
+            bridge.sync()
+        assert engine.calls[-2:] == (["lend", "resume"] if may_overlap else ["answered", "resume"])
+        resumed.set()
     assert_serves(engine, 1)
 
 

@@ -32,6 +32,8 @@ class _RouteFailed(PeerError):
 class VllmServer(VllmEngine):
     """A `vllm serve` process."""
 
+    calls_may_overlap = True
+
     def __init__(self, url: str, *, api_key: str | None = None, link: Link | None = None, reload: bool = False) -> None:
         if not _is_server_url(url):
             raise InputError(f"{url!r} is not a server's URL, such as http://127.0.0.1:8000")
