@@ -23,7 +23,10 @@ CHECKS_CLAIMS = "checks-claims"  # the sender checks `Planned.claims`, and the r
 ATTACHES = "attaches"  # the receiver takes `Attach` and `TakeSeat`
 TRACKS_PAUSES = "tracks-pauses"  # the receiver takes `Pausing`
 KEEPS_FILES = "keeps-files"  # the receiver takes `File`, and keeps those from one update to the next
-FEATURES = (ROUNDS_FIRST, TRANSPOSES, CHECKS_CLAIMS, ATTACHES, TRACKS_PAUSES, KEEPS_FILES)
+LENDS_EARLY = "lends-early"  # the receiver takes an early loan, and answers with `Ready.loan_is_over`
+FEATURES = (ROUNDS_FIRST, TRANSPOSES, CHECKS_CLAIMS, ATTACHES, TRACKS_PAUSES, KEEPS_FILES, LENDS_EARLY)
+
+EARLY_LOAN = "early-"  # starts the token of a loan that may come before the `Begin` that names it
 
 
 class Message(msgspec.Struct, tag=True):
@@ -168,6 +171,7 @@ class Ready(Message):
     whole: bool
     owes_resume: bool
     idle: bool = False  # a moment ago
+    loan_is_over: bool = False  # it came early, and has been given back already
 
 
 class Open(Message):

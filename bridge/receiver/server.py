@@ -67,7 +67,7 @@ class Receiver:
         """Park the engine's thread until the step that `loan` names is over. Never raises, and always returns."""
         if self.sink.device.type == "cuda":
             torch.cuda.synchronize(self.sink.device)
-        self._state.loan.lend(loan)
+        self._state.loan.lend(loan, early=loan.startswith(m.EARLY_LOAN) and self.sink.is_idle())
 
     def start(self) -> Self:
         self._thread = threading.Thread(target=self.serve, daemon=True, name="fp8sync-receiver")

@@ -143,7 +143,13 @@ class Session:
         self._state.owes_resume |= message.pausing
         self._state.loan.expect(message.loan)
         self._update.reset()
-        return m.Ready(self._sink.version, self._state.whole, self._state.owes_resume, self._sink.is_idle())
+        return m.Ready(
+            version=self._sink.version,
+            whole=self._state.whole,
+            owes_resume=self._state.owes_resume,
+            idle=self._sink.is_idle(),
+            loan_is_over=self._state.loan.is_over(message.loan),
+        )
 
     def report_steps(self, envelope: Envelope) -> m.Drained:
         return m.Drained(self._sink.steps())

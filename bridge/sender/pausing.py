@@ -34,6 +34,9 @@ class PausePolicy(abc.ABC):
         self._receivers = receivers
         self._options = options
 
+    def anticipate(self) -> None:  # noqa: B027
+        """An update is about to be prepared. Waits for nothing, and need not be followed by `begin`."""
+
     async def begin(self) -> list[m.Ready]:
         """Start an update, while the engine still serves."""
         return await self._receivers.begin()
@@ -140,13 +143,29 @@ class Managed(PausePolicy):
 class IdleOrManaged(Managed):
     """An engine with no work needs no pause: its own guard holds back the requests that come."""
 
-    async def enter(self, ready: Sequence[m.Ready]) -> None:
-        if all(answer.idle for answer in ready):
+    _was_idle = False  # in the last update
+
+    def anticipate(self) -> None:
+        """The call that borrows an engine's thread takes milliseconds, which pass while the trainer prepares."""
+        if self._was_idle and self._receivers.have(m.LENDS_EARLY):
             self.entered_at = time.perf_counter()
-            if await self._receivers.open_if_idle():
-                return
-            await self._receivers.begin()  # the loan has ended
-        await super().enter(ready)
+            self._receivers.lend_early()
+
+    async def enter(self, ready: Sequence[m.Ready]) -> None:
+        if self._receivers.is_lent_early and not all(answer.idle and not answer.loan_is_over for answer in ready):
+            ready = await self._receivers.begin()  # the early loan is of no use, and this ends it on all ranks
+        self._was_idle = all(answer.idle for answer in ready) and await self._open_without_a_pause()
+        if not self._was_idle:
+            await super().enter(ready)
+
+    async def _open_without_a_pause(self) -> bool:
+        """Returns False, with nothing changed, if work has come since `begin`."""
+        if not self._receivers.is_lent_early:
+            self.entered_at = time.perf_counter()
+        if await self._receivers.open_if_idle():
+            return True
+        await self._receivers.begin()  # the loan has ended
+        return False
 
 
 def policy_for(options: Options, skips_idle_pause: bool) -> type[PausePolicy]:

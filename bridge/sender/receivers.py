@@ -25,6 +25,8 @@ class Receivers:
         self._engine = engine
         self._loan = ""
         self._lent: Future | None = None
+        self._early_loan: str | None = None  # lent, and not yet named by a `Begin`
+        self.is_lent_early = False  # the loan of the last `Begin` was asked for before it
         self._files: Mapping[str, bytes] = {}  # of the update under way, or the last one
 
     def have(self, feature: str) -> bool:
@@ -49,8 +51,16 @@ class Receivers:
         pairs = zip(self.peers, self.welcomes, strict=True)
         await gather(_send_files(peer, changed) for peer, welcome in pairs if _takes_file_parts(welcome))
 
+    def lend_early(self) -> None:
+        """Ask for the engine's threads before the next `Begin`. If that does not follow soon, they go back."""
+        self._early_loan = m.EARLY_LOAN + secrets.token_hex(8)
+        self._lent = self._engine.start("lend", self._early_loan)
+
     async def begin(self, *, pausing: bool = False) -> list[m.Ready]:
-        self._loan = secrets.token_hex(8)
+        """Also ends the loan of the `Begin` before."""
+        self.is_lent_early = self._early_loan is not None
+        self._loan = self._early_loan or secrets.token_hex(8)
+        self._early_loan = None
         self.marked = False
         pairs = zip(self.peers, self.welcomes, strict=True)
         return await gather(peer.ask(self._begin_for(welcome, pausing), m.Ready) for peer, welcome in pairs)
@@ -81,7 +91,8 @@ class Receivers:
         await gather(peer.do(request) for peer in self.peers)
 
     def _lend(self) -> None:
-        self._lent = self._engine.start("lend", self._loan)
+        if not self.is_lent_early:
+            self._lent = self._engine.start("lend", self._loan)
         for peer in self.peers:
             peer.guard = self._lent
 

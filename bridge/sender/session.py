@@ -87,6 +87,11 @@ class Session:
             raise InputError(f"its handle must name each of its receivers once, not {addresses}")
         return parts[0]._replace(addresses=addresses, skips_idle_pause=all(part.skips_idle_pause for part in parts))
 
+    def anticipate(self) -> None:
+        """An update is about to be prepared. If that fails, a call that this has started outlasts the sync."""
+        if self._calls_may_overlap:
+            self._pausing.anticipate()
+
     async def begin(self, files: Mapping[str, bytes]) -> None:
         """Start an update. The engine still serves."""
         self.phase = Phase.UPDATING

@@ -56,6 +56,7 @@ class Sync:
         if call.method is Method.CONNECT:
             await self._update_all(connected, write=False)
         elif call.method is Method.SYNC:
+            self._anticipate(connected)
             self._prepare(connected, snapshot=False)
             await self._update_all(connected, write=True)
         else:
@@ -100,6 +101,13 @@ class Sync:
             rank.drop(list(rank.connections))
             rank.routes.forget()
         return manifest
+
+    def _anticipate(self, names: list[str]) -> None:
+        """Let these engines get ready meanwhile. One in a cohort may not leave service before all have answered."""
+        rank = self._rank
+        for name in names:
+            if rank.number == 0 and not rank.connections[name].cohort_link:
+                rank.coordinator.session_of(name).anticipate()
 
     def _prepare(self, names: list[str], *, snapshot: bool) -> None:
         """Digest for all these engines before any is touched. An error here ends the call on all ranks."""

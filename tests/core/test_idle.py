@@ -1,12 +1,17 @@
 """An engine that has no work is written with no pause."""
 
+import contextlib
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
 
 from fp8sync.adapters.tensors import TensorSource, shards_of
-from fp8sync.bridge import Bridge, PeerError, Receiver, Remote, SyncError, status_of
+from fp8sync.bridge import Bridge, DivergedError, PeerError, Receiver, Remote, SyncError, status_of
+from fp8sync.bridge.protocol.messages import EARLY_LOAN
+from fp8sync.bridge.receiver import engine_thread
+from fp8sync.bridge.sender.route import Route
 from tests import oracle
 from tests.rigs import IdleSink
 
@@ -20,6 +25,7 @@ class Recorded(Remote):
         self.memory = [oracle.small_model(9) for _ in range(2)]
         self.ranks = [Receiver(IdleSink(shards_of(memory)), borrows=True).start() for memory in self.memory]
         self.calls, self.arrive = [], ()
+        self.asked, self.returned = threading.Event(), threading.Event()  # of an early loan
         super().__init__(*(rank.address for rank in self.ranks))
 
     def is_running(self, timeout):
@@ -31,10 +37,18 @@ class Recorded(Remote):
 
     def lend(self, loan):
         self.calls.append("lend")
+        is_early = loan.startswith(EARLY_LOAN)
+        if is_early:
+            self.asked.set()
         for index in self.arrive:
             self.ranks[index].sink.busy = True
         with ThreadPoolExecutor(2) as pool:
             list(pool.map(lambda rank: rank.lend(loan), self.ranks))
+        if is_early:
+            self.returned.set()
+
+    def require(self, event):
+        assert event.wait(30)
 
     def resume(self, timeout):
         self.calls.append("resume")
@@ -101,3 +115,65 @@ def test_other_engines_and_staged_syncs_always_pause(engine, skips, staged):
     engine.skips_idle_pause = skips
     with Bridge(TensorSource(oracle.small_model(0)), [engine], staged=staged) as bridge:
         assert engine.calls_of_a_sync(bridge, 1) == PAUSED
+
+
+@contextlib.contextmanager
+def after_an_idle_sync(engine):
+    """A bridge whose next sync asks for the engine's threads early."""
+    engine.calls_may_overlap = True
+    with Bridge(TensorSource(oracle.small_model(0)), [engine]) as bridge:
+        bridge.sync()
+        yield bridge
+
+
+def while_preparing(event):
+    prepare = Route.prepare
+
+    def delayed(*arguments, **keywords):
+        event()
+        prepare(*arguments, **keywords)
+
+    return mock.patch.object(Route, "prepare", delayed)
+
+
+def patient():
+    """So that a busy machine cannot end an early loan."""
+    return mock.patch.object(engine_thread, "_EARLY_SECONDS", 60)
+
+
+def test_an_engine_that_was_idle_lends_its_threads_while_the_trainer_prepares(engine):
+    with patient(), after_an_idle_sync(engine) as bridge:
+        with while_preparing(lambda: engine.require(engine.asked)):
+            assert engine.calls_of_a_sync(bridge, 1) == ["lend"]
+
+
+def test_an_early_loan_ends_by_itself_if_the_trainer_is_slow_and_is_then_made_again(engine):
+    with after_an_idle_sync(engine) as bridge:
+        with while_preparing(lambda: engine.require(engine.returned)):
+            assert engine.calls_of_a_sync(bridge, 1) == ["lend", "lend"]
+
+
+@pytest.mark.parametrize("busy_ranks", [(0,), (0, 1)])
+def test_an_engine_that_has_found_work_is_paused_after_all_and_not_asked_early_next_time(engine, busy_ranks):
+    with patient(), after_an_idle_sync(engine) as bridge:
+        for index in busy_ranks:
+            engine.ranks[index].sink.busy = True
+        with while_preparing(lambda: engine.require(engine.asked)):
+            assert engine.calls_of_a_sync(bridge, 1) == ["lend", *PAUSED]
+        assert engine.calls_of_a_sync(bridge, 2) == PAUSED
+
+
+def test_a_trainer_that_diverges_leaves_an_early_loan_to_end_and_the_engine_whole(engine):
+    with after_an_idle_sync(engine) as bridge:
+        bridge.source.tensors["embed.weight"][0, 0] = float("nan")
+        with pytest.raises(DivergedError):
+            bridge.sync()
+        engine.require(engine.returned)
+        assert status_of(engine).whole
+        for memory in engine.memory:
+            oracle.assert_same(memory, oracle.small_model(0))
+
+        bridge.source.tensors.update(oracle.small_model(1))
+        assert bridge.start_sync().result().version == 2  # it asks for no early loan, and must not count on that one
+        for memory in engine.memory:
+            oracle.assert_same(memory, oracle.small_model(1))
