@@ -147,12 +147,14 @@ class Bridge:
         call = Call(method, step, self._progress)
         job = Job(Sync(self._rank, call).run)
         call.release_trainer = job.release
+        records_gradients = torch.is_grad_enabled()
         try:
             self._read_source(call)
             self._worker.submit(job)
             self._worker.wait(job, until_released=True)
         except BaseException as interrupt:
             call.cancelled = True
+            torch.set_grad_enabled(records_gradients)  # an interrupt can skip the end of a `no_grad` block
             if call.layout is None:  # the other ranks are told, and need not wait for this one
                 call.source_error = interrupt
                 self._worker.submit(job)

@@ -11,6 +11,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+import torch
 
 from fp8sync.adapters.checkpoint import CheckpointSink
 from fp8sync.adapters.tensors import TensorSource
@@ -53,6 +54,7 @@ def test_a_retry_works_after_ctrl_c_at_any_line_of_the_calling_thread(tmp_path, 
             fired = []
             with interrupted_at_line(line, fired):
                 getattr(bridge, method)()
+            assert torch.is_grad_enabled()
             for name, tensor in versions[line % 3].items():
                 tensors[name].copy_(tensor)
             bridge.sync()
