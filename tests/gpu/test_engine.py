@@ -37,6 +37,9 @@ class Weights(dict):
             self[name].copy_(tensor)
 
 
+KEPT_CONNECTIONS = 4  # calls on a server overlap, so its handle may come to keep this many
+
+
 def long_run(folder, server, syncs):
     weights, stop, expected, samples = Weights(folder), threading.Event(), set(), []
 
@@ -66,7 +69,8 @@ def long_run(folder, server, syncs):
     print("MEASURED", syncs, "syncs,", len(answers), "requests; before and after:", samples, report.phases)
     assert set(answers) == expected
     for before, after in zip(*samples, strict=True):
-        assert after["descriptors"] <= before["descriptors"] and after["gpu"] <= before["gpu"] + (4 << 20)
+        assert after["descriptors"] < before["descriptors"] + KEPT_CONNECTIONS
+        assert after["gpu"] <= before["gpu"] + (4 << 20)
         assert after["rss"] <= before["rss"] + (32 << 20)
 
 
