@@ -18,6 +18,8 @@ from tests import oracle
 def install():
     os.environ.update(VLLM_TARGET_DEVICE="cpu", VLLM_CPU_OMP_THREADS_BIND="nobind", TORCHDYNAMO_DISABLE="1")
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+    # Where the processor has these, vLLM would repack weights with compiled operators.
+    torch.cpu._is_avx512_bf16_supported = torch.cpu._is_amx_tile_supported = lambda: False
     import vllm
 
     old = vllm.__version__.startswith("0.26")
