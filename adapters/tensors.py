@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from fp8sync.adapters.schemes import Stored, pair
-from fp8sync.adapters.views import Shard, is_rowwise, layout_of, named_tensors, place_of
+from fp8sync.adapters.views import Shard, is_rowwise, layout_of, named_tensors, place_of, require_plain
 from fp8sync.bridge.errors import InputError
 from fp8sync.bridge.formats import Region, TensorSpec, dtype_name
 from fp8sync.bridge.heartbeat import Pulse
@@ -34,10 +34,7 @@ __all__ = [
 def shards_of(tensors: Mapping[str, torch.Tensor]) -> list[Shard]:
     """Whole tensors under checkpoint names: an FP8 `X.weight` comes with its `X.weight_scale_inv`."""
     for name, tensor in tensors.items():
-        # A subclass, such as a sharded or a quantized tensor, need not keep its values at its own address.
-        is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_sparse
-        if not isinstance(name, str) or not is_plain:
-            raise InputError(f"{name!r} is a {type(tensor).__name__}, not a plain tensor under a name")
+        require_plain(name, tensor)
     specs = pair({name: Stored(tuple(tensor.shape), dtype_name(tensor.dtype)) for name, tensor in tensors.items()})
     scales = {spec.name: tensors[spec.name + spec.scale_suffix] for spec in specs if spec.format.block}
     return [Shard(Region(spec, spec.box), tensors[spec.name], scales.get(spec.name)) for spec in specs]

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import Module
 
-from fp8sync.adapters.moves import Conversion, Move, learn
+from fp8sync.adapters.module.moves import Conversion, Move, learn
+from fp8sync.adapters.module.state import Weight, keys_by_name, read_state
+from fp8sync.adapters.module.wrappers import body_of, lineage, own_class, own_name, unwrap
 from fp8sync.adapters.schemes import Stored, pair
-from fp8sync.adapters.state import keys_by_name, read_state
-from fp8sync.adapters.wrappers import body_of, lineage, own_class, own_name, unwrap
 from fp8sync.bridge.errors import InputError
 from fp8sync.bridge.formats import Format, TensorSpec, dtype_name
 
@@ -39,7 +39,7 @@ def saved_specs(model: Module) -> list[TensorSpec]:
     return describe(model, {name: state[key] for name, key in saved_keys(model, state).items()}).specs
 
 
-def saved_keys(model: Module, state: Mapping[str, torch.Tensor]) -> dict[str, str]:
+def saved_keys(model: Module, state: Mapping[str, Weight]) -> dict[str, str]:
     """The `state_dict` key of each tensor that is saved, by the model's own name for it."""
     body = body_of(model)
     keys = keys_by_name(model, state, copies=getattr(body, "all_tied_weights_keys", None) or ())
@@ -47,7 +47,7 @@ def saved_keys(model: Module, state: Mapping[str, torch.Tensor]) -> dict[str, st
     return {name: key for name, key in keys.items() if name not in unsaved}
 
 
-def describe(model: Module, tensors: Mapping[str, torch.Tensor]) -> Saved:
+def describe(model: Module, tensors: Mapping[str, Weight]) -> Saved:
     """How `tensors`, which are the model's under its own names, are saved. Their values are not read."""
     _refuse_quantizer(body_of(model))
     stored = {name: Stored(tuple(tensor.shape), dtype_name(tensor.dtype)) for name, tensor in tensors.items()}

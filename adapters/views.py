@@ -2,9 +2,9 @@
 
 import itertools
 import math
-from collections import defaultdict
+from collections import ChainMap, defaultdict
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -35,6 +35,13 @@ def _forms(region: Region) -> list[tuple[int, int, str]]:
         scales = region.box.scales(region.grid)
         forms.append((scales.rows, scales.cols, format.scale))
     return forms
+
+
+def require_plain(name: str, tensor: torch.Tensor) -> None:
+    """A subclass, such as a sharded or a quantized tensor, need not keep its values at its own address."""
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_sparse
+    if not isinstance(name, str) or not is_plain:
+        raise InputError(f"{name!r} is a {type(tensor).__name__}, not a plain tensor under a name")
 
 
 def is_rowwise(tensor: torch.Tensor) -> bool:
@@ -99,9 +106,12 @@ def _check_shard(region: Region, data: torch.Tensor, scale: torch.Tensor | None)
 def named_tensors(layout: Layout) -> Iterator[tuple[str, torch.Tensor]]:
     """A layout as a checkpoint would list it. A tensor in one piece is a view of live memory, else a copy.
 
-    Where the rank holds only a shard of a tensor, that shard is what comes.
+    Where the rank holds only a shard of a tensor, that shard is what comes. Call it on every rank.
     """
-    buffers = layout.locate().buffers
+    if layout.feed.is_collective:
+        raise InputError("a stream cannot be read by name: iterate the stream itself")
+    layout.exchange()
+    buffers: Any = ChainMap({}, dict(enumerate(layout.locate().buffers)))
     by_name = defaultdict(list)
     for held in layout.held:
         by_name[held.spec.name].append(held)
@@ -110,6 +120,10 @@ def named_tensors(layout: Layout) -> Iterator[tuple[str, torch.Tensor]]:
         if spec.format.block and not all(part.grid == ALIGNED and part.box.starts_on_a_block for part in parts):
             raise RefusedError(f"{name} shares {BLOCK}x{BLOCK} blocks with its neighbours, so it has no exact export")
         shapes = _checkpoint_shapes(spec)
+        # Neighbours, such as a layer's experts, often share a fed buffer.
+        fed = {index for part in parts if math.prod(spec.shape) for index in layout.fed_buffers(part)}
+        if not fed <= buffers.maps[0].keys():
+            buffers.maps[0] = dict(layout.fed(fed))
         planes = _join(parts, buffers)
         if len(planes) != len(shapes):
             raise RefusedError(f"{name} has {len(planes)} planes, but a checkpoint has names for {len(shapes)}")

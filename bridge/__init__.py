@@ -13,7 +13,7 @@ from fp8sync.bridge.errors import (
 from fp8sync.bridge.formats import BF16, FP8, FP32, Box, Format, Region, TensorSpec
 from fp8sync.bridge.heartbeat import Pulse
 from fp8sync.bridge.interfaces import Engine, InFlight, Remote, Sink, Source
-from fp8sync.bridge.layout import Arena, Held, Layout, Place
+from fp8sync.bridge.layout import Arena, Feed, Held, Layout, Place
 from fp8sync.bridge.options import Options
 from fp8sync.bridge.protocol.messages import Claims, Status, TrainerInfo
 from fp8sync.bridge.receiver import Receiver
@@ -33,6 +33,7 @@ __all__ = [
     "DivergedError",
     "Engine",
     "EngineReport",
+    "Feed",
     "Format",
     "Held",
     "InFlight",

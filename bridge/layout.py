@@ -1,6 +1,6 @@
 """Regions tied to live memory."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from operator import attrgetter
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from fp8sync.bridge.errors import InputError, RefusedError
+from fp8sync.bridge.errors import InputError, RefusedError, some
 from fp8sync.bridge.formats import ALIGNED, DTYPES, Box, Grid, Region, TensorSpec, round_up
 
 BATCH = 2048  # buffers whose addresses are read at a time
@@ -109,6 +109,18 @@ class Memory(NamedTuple):
     addresses: np.ndarray  # the same object for as long as nothing moves
 
 
+class Feed(NamedTuple):
+    """A source's buffers that are made anew in each sync, one at a time, so that they need not all fit in memory.
+
+    `make` is given the indices that are wanted, and yields each with its contiguous tensor, in any order. The bridge
+    quantizes or copies what it needs from one before it asks for the next.
+    """
+
+    buffers: Collection[int] = frozenset()  # their indices follow those of the layout's other buffers
+    make: Callable[[Collection[int]], Iterable[tuple[int, torch.Tensor]]] = lambda wanted: ()
+    is_collective: bool = False  # every rank then calls `make` exactly once in a sync, even if it wants nothing
+
+
 class _Need(NamedTuple):
     """How many bytes a buffer must have, and the tensor that reaches that far."""
 
@@ -138,6 +150,9 @@ class Layout:
 
     A tensor can be given other strides at the same address, so each sync checks those too. `strided` limits that
     check to these buffers, where the others are raw bytes whose strides mean nothing to their owner.
+
+    The rest is for sources. `exchange` may use the trainer's collectives: every rank calls it once in each call, after
+    all have arrived and before any buffer is read. `converted` says by tensor what the source has done to it.
     """
 
     def __init__(
@@ -148,12 +163,18 @@ class Layout:
         notes: Iterable[str] = (),
         *,
         strided: Sequence[int] | None = None,
+        feed: Feed | None = None,
+        exchange: Callable[[], None] = lambda: None,
+        converted: Mapping[str, str] | None = None,
     ) -> None:
         if device.type not in ("cpu", "cuda"):
             raise InputError(f"the weights are on the {device.type} device; fp8sync reads CPU and CUDA memory")
         self.held = held
         self.device = device
         self.notes = list(notes)
+        self.feed = feed or Feed()
+        self.exchange = exchange
+        self.converted = dict(converted or {})
         self._buffers = buffers
         self._strided = strided
         self._needs = _needs_of(held)
@@ -185,11 +206,29 @@ class Layout:
         strides = self._read_strides(buffers)
         if moved or len(pointers) != len(known) or strides != self._strides:
             for index, (end, name) in self._needs.items():
-                self._check(index, buffers[index], end, name)
+                if index not in self.feed.buffers:
+                    self._check(index, buffers[index], end, name)
             self._pointers = pointers
             self._addresses = np.array(pointers, np.int64)
             self._strides = strides
         return Memory(buffers, self._addresses)
+
+    def fed(self, wanted: Collection[int]) -> Iterator[tuple[int, torch.Tensor]]:
+        """Each of the `wanted` buffers of the feed, checked as `locate` checks the others."""
+        missing = set(wanted)
+        for index, tensor in self.feed.make(wanted):
+            if index in missing:
+                missing.remove(index)
+                self._check(index, tensor, *self._needs[index])
+                yield index, tensor
+            del tensor  # before the next is made
+        if missing:
+            raise InputError(f"the source did not give {some([self._needs[index].tensor for index in missing])}")
+
+    def fed_buffers(self, held: Held) -> set[int]:
+        """Those of the feed's buffers that `held` lies in."""
+        places = filter(None, (held.data, held.scale))
+        return {place.buffer for place in places if place.buffer in self.feed.buffers}
 
     def require_unchanged(self) -> None:
         """Raises if another process has written the buffers since this layout was made, as it can with files."""

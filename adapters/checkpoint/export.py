@@ -25,7 +25,7 @@ from fp8sync.bridge.plan.catalog import Catalog, build_catalog
 from fp8sync.bridge.plan.planner import Move, Problem, Way, plan
 from fp8sync.bridge.protocol.messages import Piece
 from fp8sync.bridge.sender.assembly import Assembly, assembled
-from fp8sync.bridge.sender.route import Route
+from fp8sync.bridge.sender.route import Route, feed
 
 _BUFFER_BYTES = 32 << 20
 _FILE_BITS = 48  # a tile's "address" is its file's number and its offset there
@@ -77,6 +77,7 @@ def export_checkpoint(
 
         try:
             await assembly.on_first_rank(create)
+            layout.exchange()
             paths = [partial / name for name in blueprint.names]
             own_places = blueprint.held[: len(own)]
             extra_places = blueprint.held[len(own) :]
@@ -133,6 +134,7 @@ def _write(
     moves = _moves_of(rank, catalog, held)
     pieces = [Piece(move.piece.spec.name, move.piece.box, quantize=move.way is not Way.EXACT) for move in moves]
     route = Route(pieces, layout, recipe.power_of_two, recipe.compute_dtype)
+    feed([route], layout, pulse)
     route.prepare(layout, layout.locate(), verify=True, snapshot=False, pulse=pulse)
     tiles = Tiles([held[move.target].part(move.piece.box) for move in moves], torch.device("cpu"))
     places = tiles.bind(np.arange(len(paths)) << _FILE_BITS).array

@@ -57,6 +57,12 @@ class Ties:
                 twin = next((held for held in by_name[original] if _holds_twin_of(held, part)), None)
                 if twin is None:
                     raise _untied(copy, original, "they differ in shape or type, or lie on different ranks")
+                if layout.fed_buffers(part) or layout.fed_buffers(twin):
+                    raise RefusedError(
+                        f"the engine ties {copy} to {original}, but the trainer merges or streams them apart, so they "
+                        "cannot be shown equal: start the engine with tie_word_embeddings=false or, if they are "
+                        f"equal, pass leave_out=[{copy!r}]"
+                    )
                 self._pairs.append((part, twin.part(part.box)))
 
     def check(self, memory: Memory) -> None:

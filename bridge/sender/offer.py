@@ -28,6 +28,7 @@ class Trainer:
         if not self.catalog.entries:
             raise InputError("the source has no tensors")
         self.sites = [manifest.site for manifest in manifests]
+        self.converted = {name: how for manifest in manifests for name, how in manifest.converted.items()}
         self.recipe = recipe
         self.encoded = cast(Catalog, msgspec.Raw(msgspec.msgpack.encode(self.catalog)))  # once, for all receivers
 
@@ -93,12 +94,21 @@ class Offers:
         return Wiring(
             session=session,
             endpoints=endpoints,
-            converted=converted,
+            converted=self._with_the_sources(converted, {*left_out, *self._trainer.left_out}),
             left_out=(*left_out, *self._trainer.left_out),
             notes=tuple(dict.fromkeys(notes)),
             ties={name: ties[name] for name in left_out if name in ties},
             unverified=tuple(dict.fromkeys(name for plan in plans for name in self._unverified(plan))),
         )
+
+    def _with_the_sources(self, converted: dict[str, str], left_out: Collection[str]) -> dict[str, str]:
+        """What a source has done, such as a merge, stands for quantizing too. Any other conversion is added to it."""
+        both = dict(converted)
+        for name, how in self._trainer.converted.items():
+            if name not in left_out:
+                is_plain = converted.get(name) in (None, Way.QUANTIZE_AT_SOURCE.value)
+                both[name] = how if is_plain else f"{how} and {converted[name]}"
+        return both
 
     def _endpoint(self, index: int, plan: m.Planned) -> Endpoint:
         offered = self.messages[index].links

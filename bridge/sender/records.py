@@ -12,6 +12,7 @@ class Manifest(msgspec.Struct):
 
     regions: list[Region]
     site: Site
+    converted: dict[str, str] = {}  # what its source has done to tensors
 
 
 class Listing(msgspec.Struct, frozen=True):

@@ -1,7 +1,7 @@
 """A sender's route: the pieces that a receiver wants from this rank, tied to this rank's memory."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,8 +16,9 @@ from fp8sync.bridge.kernels.quantizer import Quantizer
 from fp8sync.bridge.kernels.tiles import Table, Tiles
 from fp8sync.bridge.layout import Arena, Held, Layout, Memory
 from fp8sync.bridge.protocol.messages import Piece
+from fp8sync.bridge.sender.fed import FedPieces
 
-# The shadow holds the pieces that are quantized or transposed before they go. It is appended to the layout's buffers.
+# The shadow holds the pieces that are fed, quantized or transposed. It is appended to the layout's buffers.
 _SHADOW = -1
 
 
@@ -31,7 +32,7 @@ class _Snapshot(NamedTuple):
 class Route:
     """Makes a list of pieces ready to send. Receivers that want the same pieces share one route.
 
-    `prepare` makes `table` and `digests` valid until `release`.
+    `feed` and then `prepare` make `table` and `digests` valid until `release`.
     """
 
     table: Table
@@ -58,26 +59,40 @@ class Route:
         arena = Arena(_SHADOW)
         sent: list[Held] = []
         quantizes: list[tuple[Held, Held]] = []
+        fed: list[tuple[Held, Held]] = []
         self._transposes: list[tuple[Held, Held]] = []
         self._quantized_on_arrival: list[Held] = []
         for piece in self.pieces:
             part = _find(piece, by_name.get(piece.name, ()))
-            if piece.finite and part.spec.format.dtype in FLOATS:
-                self._quantized_on_arrival.append(part)
-            if piece.quantize:
-                region = Region(TensorSpec(piece.name, part.spec.shape, FP8), piece.box)
+            region = Region(TensorSpec(piece.name, part.spec.shape, FP8), piece.box) if piece.quantize else part.region
+            if layout.fed_buffers(part):
+                outgoing = arena.hold(region, piece.transposed)
+                fed.append((part, outgoing))
+            elif piece.quantize:
                 outgoing = arena.hold(region, piece.transposed)
                 quantizes.append((part, outgoing))
             elif piece.transposed != part.transposed:
-                outgoing = arena.hold(part.region, piece.transposed)
+                outgoing = arena.hold(region, piece.transposed)
                 self._transposes.append((part, outgoing))
             else:
                 outgoing = part
+            if piece.finite and outgoing.spec.format.dtype in FLOATS:
+                self._quantized_on_arrival.append(outgoing)
             sent.append(outgoing)
         self._layout = layout
         self.tiles = Tiles(sent, layout.device)
         self._shadow = arena.allocate(layout.device)
         self._quantizer = Quantizer(quantizes, layout.device, self._recipe.power_of_two, self._recipe.compute_dtype)
+        self._fed = FedPieces(fed, layout.device, self._recipe)
+
+    def fed_buffers(self, layout: Layout) -> set[int]:
+        """The buffers of the layout's feed that must be given to `take`."""
+        if layout is not self._layout:
+            self._attach(layout)
+        return self._fed.buffers
+
+    def take(self, index: int, tensor: torch.Tensor, pulse: Pulse) -> None:
+        self._fed.take(index, tensor, self._shadow, pulse)
 
     def digest_early(self, layout: Layout, addresses: np.ndarray, count: int, pulse: Pulse) -> None:
         """Before `prepare`: start the digest on the first `count` buffers, which are known to lie at `addresses`."""
@@ -137,7 +152,7 @@ class Route:
 
     def _require_finite(self, memory: Memory) -> None:
         """Refuse an infinity in what either side quantizes: the engine would serve it as 448."""
-        names = self._quantizer.infinite()
+        names = self._quantizer.infinite() + self._fed.infinite()
         flags = []
         for part in self._quantized_on_arrival:
             (values,) = part.views(memory.buffers)
@@ -163,6 +178,18 @@ class Route:
         self.basis = None
         self.changes = []
         self._early = None
+
+
+def feed(routes: Collection[Route], layout: Layout, pulse: Pulse) -> None:
+    """Give `routes` what they need of the layout's feed, in one pass over it."""
+    wanted = {index for route in routes for index in route.fed_buffers(layout)}
+    if not wanted and not layout.feed.is_collective:
+        return
+    for index, tensor in layout.fed(wanted):
+        for route in routes:
+            route.take(index, tensor, pulse)
+        del tensor  # before the next is made
+        pulse()
 
 
 def _find(piece: Piece, candidates: Sequence[Held]) -> Held:

@@ -13,7 +13,7 @@ from fp8sync.bridge.layout import Layout, Memory
 from fp8sync.bridge.options import Options
 from fp8sync.bridge.protocol.messages import Piece
 from fp8sync.bridge.sender.connection import Outlet
-from fp8sync.bridge.sender.route import Route
+from fp8sync.bridge.sender.route import Route, feed
 
 
 class Routes:
@@ -30,7 +30,7 @@ class Routes:
         self._started: set[Route] = set()
         self._prepared: set[Route] = set()
         self._compared: set[Route] = set()  # with the version before
-        self._weights_may_change = False
+        self._is_closed = False  # the weights cannot be read again in this call
 
     def route_for(self, pieces: list[Piece]) -> Route:
         key = tuple(pieces)
@@ -55,19 +55,21 @@ class Routes:
                 route.digest_early(self.layout, addresses, count, self._pulse)
 
     def prepare(self, outlets: Iterable[Outlet], *, snapshot: bool = False) -> None:
-        """Make the routes of `outlets` ready to send. After a `snapshot`, no other route can be."""
+        """Make the routes of `outlets` ready to send. After a `snapshot` or a collective feed, no other can be."""
         outlets = list(outlets)
         routes = {outlet.route for outlet in outlets} - self._prepared
-        if routes and self._weights_may_change:
+        if routes and self._is_closed:
             raise PeerError("it changed its layout during the sync")
         self._started |= routes
-        if routes or snapshot:
+        is_last = not self._is_closed and (snapshot or self.layout.feed.is_collective)
+        self._is_closed |= is_last
+        if routes or is_last:
             memory = self.locate()
+            feed(routes, self.layout, self._pulse)
             for route in routes:
                 route.prepare(self.layout, memory, verify=self._options.verify, snapshot=snapshot, pulse=self._pulse)
             self.layout.require_unchanged()  # from here on, the digests show any change
         self._prepared |= routes
-        self._weights_may_change |= snapshot
         if self._options.delta:
             for route in {outlet.route for outlet in outlets if outlet.link.takes_patches} - self._compared:
                 route.find_changes(self._options.delta_base_on_host, self._pulse)
@@ -79,4 +81,4 @@ class Routes:
             route.release()
         self._memory = None
         self._started, self._prepared, self._compared = set(), set(), set()
-        self._weights_may_change = False
+        self._is_closed = False

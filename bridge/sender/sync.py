@@ -53,14 +53,19 @@ class Sync:
         call = self._call
         with call.clock.phase("connect"):
             connected = await self._arrive()
+        layout = self._rank.routes.layout
         if call.method is Method.CONNECT:
+            layout.exchange()
             await self._update_all(connected, write=False)
-        elif call.method is Method.SYNC:
+        elif call.method is Method.SYNC and not layout.feed.is_collective:
             self._anticipate(connected)
+            with call.clock.phase("prepare"):
+                layout.exchange()
             self._prepare(connected, snapshot=False)
             await self._update_all(connected, write=True)
         else:
-            await self._take_snapshot(connected)
+            layout.exchange()
+            await self._read_once(connected)
             await self._update(self._sound(call.engines), write=True)
             await self._update_latecomers(write=True)
 
@@ -95,7 +100,7 @@ class Sync:
         if rank.manifest is not None and layout is rank.routes.layout:
             return rank.manifest
         rank.routes.layout = layout
-        manifest = Manifest([held.region for held in layout.held], site.here(layout.device))
+        manifest = Manifest([held.region for held in layout.held], site.here(layout.device), layout.converted)
         if manifest != rank.manifest:
             rank.manifest = None
             rank.drop(list(rank.connections))
@@ -114,13 +119,19 @@ class Sync:
         with self._call.clock.phase("prepare"):
             self._rank.routes.prepare(self._rank.outlets(names), snapshot=snapshot)
 
-    async def _take_snapshot(self, connected: list[str]) -> None:
-        """Connect all engines, copy what they want, and let training go on."""
+    async def _read_once(self, connected: list[str]) -> None:
+        """Connect all engines first, so that one pass over the weights serves them all."""
         call = self._call
         await self._update_all(connected, write=False)
         names = self._sound(call.engines)
-        self._prepare(names, snapshot=True)
+        self._prepare(names, snapshot=call.method is Method.START_SYNC)
         await self._team.agree("snapshot", None, None, nothing, None)
+        if call.method is Method.START_SYNC:
+            self._let_training_go_on(names)
+
+    def _let_training_go_on(self, names: list[str]) -> None:
+        """Every rank has its snapshot."""
+        call = self._call
         call.is_snapshot_taken = True
         if self._has_in_process_engine:
             call.notes.append("start_sync waited for the whole sync, since an engine shares the trainer's process")

@@ -46,12 +46,12 @@ def _fsdp_rank(rank, folder, address):
                 parameter.mul_(-2)
             model(torch.ones(1, 256).bfloat16())  # leaves the parameters gathered
         converted = bridge.sync().converted
-    assert converted == {"down_proj.weight": "quantized", "o_proj.weight": "quantized on arrival"}
+    assert converted == {"down_proj.weight": "quantized", "o_proj.weight": "quantized"}
     export_checkpoint(source, folder / "exported")
     dist.destroy_process_group()
 
 
-def test_fsdp2_shards_are_quantized_without_a_gather(tmp_path):
+def test_fsdp2_shards_are_quantized_at_the_source_and_exported(tmp_path):
     served = oracle.quantize_all(network().state_dict())
     with Receiver(ShardSink(shards_of(served))) as receiver:
         torch.multiprocessing.spawn(_fsdp_rank, (tmp_path, receiver.address), 2)
@@ -210,11 +210,11 @@ def test_weights_that_cannot_be_read_are_refused_by_name(spoil, reason):
         earlier.layout().locate()
 
 
-def _refuse_fsdp1(rank):
+def _refuse_part_of_fsdp1(rank):
     for use_orig_params in (False, True):
         model = FullyShardedDataParallel(network(), device_id=torch.device("cpu"), use_orig_params=use_orig_params)
         if rank == 0:  # the other rank would never join a collective
-            for part in (model, model.module, torch.nn.Sequential(model)):
+            for part in (model.module, model.module.o_proj):
                 with pytest.raises(InputError, match="FSDP1"):
                     ModuleSource(part)
 
@@ -248,13 +248,13 @@ def _send_shards_of_each_dimension(address):
 
 def _two_ranks(rank, folder, address):
     dist.init_process_group("gloo", f"file://{folder}/rendezvous", rank=rank, world_size=2)
-    _refuse_fsdp1(rank)
+    _refuse_part_of_fsdp1(rank)
     _read_the_compute_type(rank)
     _send_shards_of_each_dimension(address)
     dist.destroy_process_group()
 
 
-def test_on_two_ranks_fsdp1_is_refused_and_dtensors_go_however_they_are_cut(tmp_path):
+def test_on_two_ranks_a_part_of_fsdp1_is_refused_and_dtensors_go_however_they_are_cut(tmp_path):
     with Collector() as collector:
         torch.multiprocessing.spawn(_two_ranks, (tmp_path, collector.address), 2)
     assert len(collector.versions) == 3

@@ -230,18 +230,6 @@ def test_a_model_that_was_dequantized_on_loading_goes_as_the_trainer_has_it(tmp_
     oracle.assert_same(offered(architectures.load(tmp_path)), expected)
 
 
-def test_a_lora_model_is_refused_until_it_is_merged(tmp_path):
-    from peft import LoraConfig, get_peft_model
-
-    inner = architectures.write(tmp_path, "llama")
-    adapted = get_peft_model(inner, LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
-    for model in (adapted, inner):
-        with pytest.raises(InputError, match="LoRA"):
-            ModuleSource(model)
-    merged = adapted.merge_and_unload()
-    oracle.assert_same(offered(merged), save(merged, tmp_path / "merged"))
-
-
 def _accelerate_compute_types(folder):
     from accelerate import Accelerator
 
@@ -256,7 +244,7 @@ def test_the_compute_type_is_accelerates(tmp_path):
     assert alone(_accelerate_compute_types, tmp_path) == (None, torch.bfloat16)
 
 
-def _deepspeed_engine(model, stage):
+def deepspeed_engine(model, stage):
     import deepspeed
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would be compiled first, for a minute
@@ -271,21 +259,34 @@ def _deepspeed_engine(model, stage):
 
 
 def _under_deepspeed(folder, address):
+    """Also saves the weights after a step at stage 3, as DeepSpeed gathers them."""
+    import deepspeed
+
     join_ranks()
-    engine = _deepspeed_engine(architectures.load(folder), stage=2)
+    engine = deepspeed_engine(architectures.load(folder), stage=2)
     source = ModuleSource(torch.compile(engine, backend="eager"), group=dist.group.WORLD)
     assert source.compute_dtype == torch.bfloat16
     with Bridge(source, [Remote(address)]) as bridge:
         bridge.sync()
-    partitioned = _deepspeed_engine(architectures.load(folder), stage=3)
-    if dist.get_rank() == 0:  # the other rank would never join a collective
-        for model in (partitioned, partitioned.module):
-            with pytest.raises(InputError, match=r"model\.embed_tokens\.weight .*ZeRO-3"):
-                ModuleSource(model)
+    engine = deepspeed_engine(architectures.load(folder), stage=3)
+    with Bridge(ModuleSource(engine), [Remote(address)]) as bridge:
+        bridge.sync()
+        tokens = torch.arange(3, 40)[None]
+        engine.backward(engine(tokens, labels=tokens).loss)
+        engine.step()
+        bridge.sync()
+    whole = architectures.load(folder)
+    with deepspeed.zero.GatheredParameters(engine.parameters()):
+        whole.load_state_dict(engine.module.state_dict())
+    whole.save_pretrained(folder / "stepped")
 
 
-def test_deepspeed_is_read_at_stage_two_and_refused_at_stage_three(tmp_path):
-    architectures.write(tmp_path, "mixtral")
+def test_deepspeed_is_read_at_stages_two_and_three(tmp_path):
+    architectures.write(tmp_path, "mixtral", tie_word_embeddings=True)
     with Collector() as collector:
         Ranks(2, _under_deepspeed, tmp_path, collector.address, environment={"DS_ACCELERATOR": "cpu"}).results()
-    oracle.assert_same(collector.latest, saved(tmp_path))
+    stepped = saved(tmp_path / "stepped")
+    oracle.assert_same(collector.versions[1], saved(tmp_path))
+    oracle.assert_same(collector.versions[2], saved(tmp_path))
+    oracle.assert_same(collector.versions[3], stepped)
+    assert not oracle.same_bits(stepped["model.embed_tokens.weight"], saved(tmp_path)["model.embed_tokens.weight"])

@@ -49,7 +49,7 @@ class Learned(NamedTuple):
     operands: list[str]  # the sources that the computed results are made from
 
 
-def learn(convert: Conversion, tensors: Mapping[str, torch.Tensor]) -> Learned:
+def learn(convert: Conversion, tensors: Mapping[str, Any]) -> Learned:
     """What `convert` makes of tensors like these. Only their shapes and types are read."""
     with torch.inference_mode(False):  # in inference mode, tensors do not count the writes to them
         sources = {name: torch.empty(t.shape, dtype=t.dtype, device="meta") for name, t in tensors.items()}

@@ -3,6 +3,7 @@
 Wrappers are known by the names of their classes, so that none of their libraries has to be imported.
 """
 
+import functools
 import sys
 from collections import Counter
 
@@ -12,10 +13,15 @@ from torch.nn import Module
 # Each wrapper, and the child that holds what it wraps.
 _WRAPPED_CHILD = {
     "ActivationWrapper": "_checkpoint_wrapped_module",
+    "BaseTuner": "model",
+    "BaseTunerLayer": "base_layer",
     "DataParallel": "module",
     "DeepSpeedEngine": "module",
     "DistributedDataParallel": "module",
+    "FullyShardedDataParallel": "_fsdp_wrapped_module",
     "OptimizedModule": "_orig_mod",
+    "PeftMixedModel": "base_model",
+    "PeftModel": "base_model",
 }
 _MIXED_IN = {"DDP", "FSDPModule"}
 _BODY = "pretrained_model"  # TRL keeps the model here, and a value head beside it
@@ -25,7 +31,12 @@ _ACCELERATE_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 def lineage(kind: type) -> frozenset[str]:
     """The names of a class and of all its bases."""
-    return frozenset(base.__name__ for base in kind.__mro__)
+    return _names(kind.__mro__)
+
+
+@functools.lru_cache(maxsize=1024)
+def _names(classes: tuple[type, ...]) -> frozenset[str]:
+    return frozenset(kind.__name__ for kind in classes)
 
 
 def _wrapped_child(module: Module) -> str | None:
@@ -79,11 +90,11 @@ def own_name(model: Module, path: str) -> str:
 
 
 def compute_dtype_of(model: Module) -> torch.dtype | None:
-    """The type that FSDP2, DeepSpeed or accelerate was told to run the forward pass in, if any was."""
+    """The type that FSDP, DeepSpeed or accelerate was told to run the forward pass in, if any was."""
     gathered = _fsdp_dtype(model)
     if gathered not in (None, torch.float32):
         return gathered
-    # Autocast narrows what FSDP2 gathers in FP32.
+    # Autocast narrows what FSDP gathers in FP32.
     return _deepspeed_dtype(model) or _accelerate_dtype() or gathered
 
 
@@ -94,6 +105,8 @@ def _fsdp_dtype(model: Module) -> torch.dtype | None:
     def count(module: Module, dtype: torch.dtype | None) -> None:
         if "FSDPModule" in lineage(type(module)):
             dtype = module._get_fsdp_state()._mp_policy.param_dtype  # type: ignore[operator]
+        elif "FullyShardedDataParallel" in lineage(type(module)):
+            dtype = module.mixed_precision.param_dtype  # type: ignore[union-attr, assignment]
         elements[dtype] += sum(parameter.numel() for parameter in module.parameters(recurse=False))
         for child in module.children():
             count(child, dtype)

@@ -1,0 +1,120 @@
+"""What trainer ranks hand each other before a sync: the rows of blocks that their shards cut, and LoRA's factors."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from fp8sync.adapters.module.flat import FlatShard
+from fp8sync.bridge.formats import BLOCK
+
+
+class Run(NamedTuple):
+    """Some elements of a flattened tensor."""
+
+    name: str
+    span: range
+
+
+class Division(NamedTuple):
+    """The bands that one rank sends to the engines. A band is a row of blocks."""
+
+    inner: range  # those that lie in its own shard
+    edges: list[range]  # those that it puts together from several ranks' shards
+
+
+def _band_around(element: int, shape: torch.Size) -> tuple[int, int]:
+    """The boundaries between bands at or before `element`, and at or after it. Each matrix of a stack starts anew."""
+    matrix_size = shape[-2] * shape[-1]
+    within = element % matrix_size
+    start = element - within % (BLOCK * shape[-1])
+    if start == element:
+        return element, element
+    return start, min(start + BLOCK * shape[-1], element - within + matrix_size)
+
+
+def divide(shape: torch.Size, start: int, stop: int) -> Division:
+    """The part of the rank that holds the elements from `start` to `stop`. A band goes to the holder of its middle."""
+    before_start, after_start = _band_around(start, shape)
+    before_stop, after_stop = _band_around(stop, shape)
+    first = before_start if start - before_start <= after_start - start else after_start
+    last = before_stop if stop - before_stop <= after_stop - stop else after_stop
+    if after_start >= before_stop:
+        inner, edges = range(0), [range(first, last)]
+    else:
+        inner, edges = range(after_start, before_stop), [range(first, after_start), range(before_stop, last)]
+    return Division(inner, [edge for edge in edges if edge])
+
+
+def _shared(one: range, other: range) -> range:
+    return range(max(one.start, other.start), min(one.stop, other.stop))
+
+
+class CutBands:
+    """Puts each band that several ranks hold together on one of them, which can then quantize it.
+
+    `shards` have one group and one type, and at least two dimensions. `run` fills `buffer` with this rank's `edges`.
+    """
+
+    def __init__(self, shards: Mapping[str, FlatShard], device: torch.device) -> None:
+        some_shard = next(iter(shards.values()))
+        self._group = some_shard.group
+        self._dtype = some_shard.dtype
+        self._device = device
+        ranks = range(self._group.size())
+        own_rank = self._group.rank()
+        self.inner: dict[str, range] = {}
+        self.edges: list[Run] = []
+        self.is_needed = False  # by any rank
+        self._outgoing: list[list[Run]] = [[] for _ in ranks]  # by rank
+        self._incoming: list[tuple[int, int]] = []  # each part's rank and size, in the order of `buffer`
+        for name, shard in shards.items():
+            spans = [range(*cuts) for cuts in itertools.pairwise(map(shard.cut, range(len(ranks) + 1)))]
+            divisions = [divide(shard.shape, span.start, span.stop) for span in spans]
+            self.is_needed |= any(division.edges for division in divisions)
+            for outgoing, division in zip(self._outgoing, divisions, strict=True):
+                outgoing += [Run(name, part) for edge in division.edges if (part := _shared(edge, spans[own_rank]))]
+            self.inner[name] = divisions[own_rank].inner
+            for edge in divisions[own_rank].edges:
+                self.edges.append(Run(name, edge))
+                self._incoming += [(rank, len(part)) for rank in ranks if (part := _shared(edge, spans[rank]))]
+        self.buffer = torch.empty(sum(len(edge.span) for edge in self.edges), dtype=self._dtype, device=device)
+
+    def run(self, shards: Mapping[str, FlatShard]) -> None:
+        """Collective."""
+        if not self.is_needed:
+            return
+        parts = [self.buffer[:0]]  # since `cat` takes no empty list
+        for name, span in itertools.chain(*self._outgoing):
+            start = span.start - shards[name].span.start
+            parts.append(shards[name].local[start : start + len(span)].to(self._device))
+        sizes_by_rank: list[list[int]] = [[] for _ in self._outgoing]
+        for rank, size in self._incoming:
+            sizes_by_rank[rank].append(size)
+        incoming = list(map(sum, sizes_by_rank))
+        outgoing = [sum(len(run.span) for run in runs) for runs in self._outgoing]
+        received = torch.empty_like(self.buffer)
+        dist.all_to_all_single(received, torch.cat(parts), incoming, outgoing, self._group)
+        # They have come in the order of the ranks.
+        by_rank = [iter(each.split(sizes)) for each, sizes in zip(received.split(incoming), sizes_by_rank, strict=True)]
+        if self._incoming:
+            torch.cat([next(by_rank[rank]) for rank, _ in self._incoming], out=self.buffer)
+
+
+def gather(shards: Sequence[FlatShard], device: torch.device) -> list[torch.Tensor]:
+    """The whole tensors, in one collective call for each group and type. It is meant for small ones."""
+    alike: dict[tuple[dist.ProcessGroup, torch.dtype], list[FlatShard]] = defaultdict(list)
+    for shard in shards:
+        alike[shard.group, shard.dtype].append(shard)
+    wholes = {}
+    for (group, dtype), members in alike.items():
+        sizes = [shard.shape.numel() for shard in members]
+        total = torch.zeros(sum(sizes), dtype=dtype, device=device)
+        for shard, whole in zip(members, total.split(sizes), strict=True):
+            whole[shard.span.start : shard.span.stop] = shard.local
+            wholes[shard] = whole.view(shard.shape)
+        dist.all_reduce(total, group=group)  # exact, since all other ranks add zeros
+    return [wholes[shard] for shard in shards]

@@ -1,0 +1,93 @@
+"""A stream of named tensors as a source: the way in for a trainer that has no adapter, and can only gather."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+
+import torch
+import torch.distributed as dist
+
+from fp8sync.adapters.schemes import Stored, pair
+from fp8sync.adapters.views import require_plain
+from fp8sync.bridge.errors import InputError, some
+from fp8sync.bridge.formats import dtype_name, matrix
+from fp8sync.bridge.interfaces import Source, recipe_of
+from fp8sync.bridge.layout import Feed, Held, Layout, Place
+
+Stream = Callable[[], Iterable[tuple[str, torch.Tensor]]]
+
+
+class StreamSource(Source):
+    """`stream()` yields whole tensors under checkpoint names, one at a time. None is kept once the next is asked for.
+
+    It runs to its end once in each sync, on every rank, so it may gather. One more pass, in the first call, learns the
+    names and shapes. Ranks that yield the same tensor share the sending, and each keeps only its share, in the form
+    in which it travels. `device` is where that is kept and quantized, by default that of the first tensor.
+    """
+
+    def __init__(
+        self,
+        stream: Stream,
+        *,
+        group: "dist.ProcessGroup | None" = None,
+        device: torch.device | str | None = None,
+        files: Mapping[str, bytes] | None = None,
+        power_of_two: bool = True,
+        compute_dtype: torch.dtype | None = None,
+    ) -> None:
+        if not callable(stream):
+            raise InputError("a stream is read anew in each sync: pass the function that makes it, not its result")
+        self.group = group
+        self.power_of_two = power_of_two
+        self.compute_dtype = compute_dtype
+        recipe_of(self)  # refuses a type that is none to compute in
+        self._stream = stream
+        self._device = None if device is None else torch.empty(0, device=device).device
+        self._files = files or {}
+        self._stored: dict[str, Stored] = {}
+        self._layout: Layout | None = None
+
+    def layout(self) -> Layout:
+        if self._layout is None:
+            self._layout = self._learn()
+        return self._layout
+
+    def files(self) -> Mapping[str, bytes]:
+        return self._files
+
+    def _pairs(self) -> Iterator[tuple[str, torch.Tensor, Stored]]:
+        seen = set()
+        for name, tensor in self._stream():
+            require_plain(name, tensor)
+            if name in seen:
+                raise InputError(f"the stream yields {name} twice")
+            seen.add(name)
+            yield name, tensor, Stored(tuple(tensor.shape), dtype_name(tensor.dtype))
+            del tensor  # before the next is made
+
+    def _learn(self) -> Layout:
+        self._stored = {}
+        places = {}
+        for index, (name, tensor, stored) in enumerate(self._pairs()):
+            self._device = self._device or tensor.device
+            self._stored[name] = stored
+            places[name] = Place(index, 0, matrix(stored.shape).cols * tensor.element_size())
+        if self._device is None or not places:
+            raise InputError("the stream is empty")
+        held = []
+        for spec in pair(self._stored):
+            scale = places[spec.name + spec.scale_suffix] if spec.format.block else None
+            held.append(Held(spec, spec.box, places[spec.name], scale))
+        return Layout(held, list, self._device, feed=Feed(range(len(places)), self._make, is_collective=True))
+
+    def _make(self, wanted: Collection[int]) -> Iterator[tuple[int, torch.Tensor]]:
+        """A stream that has changed is still read to its end, since other ranks may be gathering with this one."""
+        due = {name: index for index, name in enumerate(self._stored)}
+        changed = []
+        for name, tensor, stored in self._pairs():
+            index = due.pop(name, None)
+            if index is None or stored != self._stored[name]:
+                changed.append(name)
+            elif index in wanted:
+                yield index, tensor.detach().to(self._device).contiguous()
+            del tensor
+        if changed or due:
+            raise InputError(f"the stream has changed in {some([*changed, *due])}: make a new StreamSource")

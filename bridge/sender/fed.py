@@ -1,0 +1,53 @@
+"""Filling a route's shadow from buffers that exist only one at a time; see `Feed`."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from fp8sync.bridge.formats import Recipe
+from fp8sync.bridge.heartbeat import Pulse
+from fp8sync.bridge.kernels.quantizer import Quantizer
+from fp8sync.bridge.layout import Held, Memory, Plane
+
+# The work on one fed buffer sees just two: that one, and the shadow as the last.
+_FED = 0
+
+
+class _Copy(NamedTuple):
+    source: Plane
+    target: Plane
+    transposes: bool
+
+
+class FedPieces:
+    """Each job is a region in fed buffers, and the region of the shadow that is quantized or copied from it."""
+
+    def __init__(self, jobs: Sequence[tuple[Held, Held]], device: torch.device, recipe: Recipe) -> None:
+        quantizes: dict[int, list[tuple[Held, Held]]] = defaultdict(list)
+        self._copies: dict[int, list[_Copy]] = defaultdict(list)
+        for source, target in jobs:
+            if source.spec.format != target.spec.format:
+                quantizes[source.data.buffer].append((source._replace(data=source.data._replace(buffer=_FED)), target))
+                continue
+            # Data and scales may lie in different buffers, which come at different times.
+            for read, written in zip(source.planes(), target.planes(), strict=True):
+                as_fed = read._replace(place=read.place._replace(buffer=_FED))
+                self._copies[read.place.buffer].append(_Copy(as_fed, written, source.transposed != target.transposed))
+        self._quantizers = {index: Quantizer(each, device, *recipe) for index, each in quantizes.items()}
+        self.buffers = self._quantizers.keys() | self._copies.keys()
+
+    def take(self, index: int, tensor: torch.Tensor, shadow: torch.Tensor, pulse: Pulse) -> None:
+        """Do the jobs of the buffer `index`. Keeps nothing of `tensor`."""
+        buffers = [tensor, shadow]
+        if index in self._quantizers:
+            self._quantizers[index].run(Memory(buffers, np.array([tensor.data_ptr(), shadow.data_ptr()])), pulse)
+        for source, target, transposes in self._copies.get(index, ()):
+            values = source.view(buffers)
+            target.view(buffers).copy_(values.T if transposes else values)
+
+    def infinite(self) -> list[str]:
+        """The tensors that were quantized, and held an infinity."""
+        return [name for quantizer in self._quantizers.values() for name in quantizer.infinite()]

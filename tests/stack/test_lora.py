@@ -1,0 +1,172 @@
+"""PEFT's LoRA, merged on the way. The oracles are PEFT's own merge, and what the adapted model computes."""
+
+import copy
+import functools
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+
+from fp8sync.adapters.checkpoint import export_checkpoint
+from fp8sync.adapters.tensors import ShardSink, shards_of
+from fp8sync.adapters.torch import ModuleSource
+from fp8sync.adapters.vllm import VllmLLM
+from fp8sync.bridge import Bridge, InputError, Receiver, RefusedError, Remote
+from tests import oracle
+from tests.commands import read_checkpoint
+from tests.rigs import Collector
+from tests.stack import architectures, tiny
+from tests.stack.engines import InProcess, served_tensors
+from tests.stack.processes import Ranks, alone
+from tests.stack.test_transformers import deepspeed_engine, join_ranks, offered, save, saved
+
+EVERYTHING = {
+    "target_modules": ["q_proj", "o_proj", "down_proj", "embed_tokens"],
+    "rank_pattern": {"o_proj": 2},
+    "alpha_pattern": {"down_proj": 2},
+    "modules_to_save": ["lm_head", "input_layernorm"],
+}
+CONFIGS = {
+    "ranks by module, an embedding and saved modules": ("llama", EVERYTHING),
+    "rsLoRA": ("llama", {"target_modules": "all-linear", "use_rslora": True}),
+    "transposed weights": ("gpt2", {"target_modules": ["c_attn", "c_fc"], "fan_in_fan_out": True}),
+    "stacked experts": ("qwen3_moe", {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}),
+    "transposed experts": ("gpt_oss", {"target_modules": ["v_proj"], "target_parameters": ["experts.down_proj"]}),
+}
+
+
+def adapt(model, seed=0, **settings):
+    """With factors of a few bits, so that their product is the same in any order of summation."""
+    from peft import LoraConfig, get_peft_model
+
+    adapted = get_peft_model(model, LoraConfig(**{"r": 4, "lora_alpha": 8} | settings))
+    generator = torch.Generator().manual_seed(seed)
+    for parameter in adapted.parameters():
+        if parameter.requires_grad:
+            parameter.data = (torch.randint(-3, 4, parameter.shape, generator=generator) / 32).to(parameter.dtype)
+    return adapted
+
+
+def merged_by_peft(adapted, folder):
+    return save(copy.deepcopy(adapted).merge_and_unload(), folder)
+
+
+@pytest.mark.parametrize("case", CONFIGS)
+def test_the_offer_equals_pefts_merge_and_the_trainer_is_untouched(tmp_path, case):
+    model_type, settings = CONFIGS[case]
+    adapted = adapt(architectures.write(tmp_path, model_type), **settings)
+    before = copy.deepcopy(adapted.state_dict())
+    expected = merged_by_peft(adapted, tmp_path / "merged")
+    with Collector() as collector, Bridge(ModuleSource(adapted), [collector.engine]) as bridge:
+        report = bridge.sync()
+    oracle.assert_same(collector.latest, expected)
+    oracle.assert_same(offered(adapted.get_base_model()), expected)
+    oracle.assert_same(adapted.state_dict(), before)
+    changed = {name for name, tensor in saved(tmp_path).items() if not oracle.same_bits(tensor, expected[name])}
+    saved_whole = {name for name in changed if "lm_head" in name or "layernorm" in name}
+    assert report.converted == dict.fromkeys(changed - saved_whole, "merged")
+
+
+def test_each_sync_follows_the_adapters_that_are_active(tmp_path):
+    from peft import LoraConfig
+
+    adapted = adapt(architectures.write(tmp_path, "llama").float(), **EVERYTHING)
+    adapted.add_adapter("other", LoraConfig(target_modules=["q_proj", "up_proj"], init_lora_weights=False))
+    plain, tokens = architectures.load(tmp_path).float(), torch.arange(3, 40)[None]
+
+    def assert_computes_alike():
+        bridge.sync()
+        plain.load_state_dict(collector.latest)
+        torch.testing.assert_close(plain(tokens).logits, adapted(tokens).logits, atol=1e-3, rtol=1e-3)
+        seen.add(str(plain(tokens).logits[0, -1, :4].round(decimals=2)))
+
+    seen = set()
+    with Collector() as collector, Bridge(ModuleSource(adapted.eval()), [collector.engine]) as bridge:
+        assert_computes_alike()
+        with adapted.disable_adapter():
+            assert_computes_alike()
+        adapted.set_adapter("other")
+        assert_computes_alike()
+        adapted.base_model.set_adapter("default")
+        adapted.merge_adapter()
+        assert_computes_alike()
+    assert len(seen) == 3
+
+
+def test_other_methods_are_refused_by_name(tmp_path):
+    import peft
+
+    architectures.write(tmp_path, "llama")
+    targets = {"target_modules": ["q_proj"]}
+    for config, reason in [
+        (peft.LoraConfig(use_dora=True, **targets), "q_proj uses Dora"),
+        (peft.LoraConfig(lora_bias=True, **targets), "q_proj uses lora_bias"),
+        (peft.LoraConfig(trainable_token_indices=[1], **targets), "embed_tokens.* TrainableTokensLayer"),
+        (peft.IA3Config(feedforward_modules=[], **targets), "IA3"),
+        (peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2), "PROMPT_TUNING"),
+    ]:
+        with pytest.raises(InputError, match=reason):
+            ModuleSource(peft.get_peft_model(architectures.load(tmp_path), config))
+
+
+def _with_fsdp1(adapted):
+    from peft.utils.other import fsdp_auto_wrap_policy
+
+    policy = fsdp_auto_wrap_policy(adapted)
+    return FullyShardedDataParallel(adapted, device_id=torch.device("cpu"), auto_wrap_policy=policy)
+
+
+def _with_fsdp2(adapted):
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    for layer in adapted.get_base_model().model.layers:
+        fully_shard(layer, mesh=mesh)
+    return fully_shard(adapted, mesh=mesh)
+
+
+SHARDINGS = {"FSDP1": _with_fsdp1, "FSDP2": _with_fsdp2, "ZeRO-3": functools.partial(deepspeed_engine, stage=3)}
+SHARDED = {"target_modules": "all-linear", "rank_pattern": {"o_proj": 2}, "modules_to_save": ["lm_head"]}
+
+
+def _send_sharded(folder, addresses):
+    join_ranks()
+    for (kind, shard), address in zip(SHARDINGS.items(), addresses, strict=True):
+        source = ModuleSource(shard(adapt(architectures.load(folder), **SHARDED).bfloat16()))
+        with Bridge(source, [Remote(address)]) as bridge:
+            assert set(bridge.sync().converted.values()) == {"merged"}
+        export_checkpoint(source, folder / kind)
+
+
+def test_shards_are_merged_and_quantized_on_their_ranks_and_exported(tmp_path):
+    tiny.write(tmp_path, "qwen3")
+    expected = oracle.quantize_all(merged_by_peft(adapt(architectures.load(tmp_path), **SHARDED), tmp_path / "merged"))
+    served = {kind: oracle.quantize_all(copy.deepcopy(saved(tmp_path))) for kind in SHARDINGS}
+    receivers = [Receiver(ShardSink(shards_of(tensors))).start() for tensors in served.values()]
+    addresses = [receiver.address for receiver in receivers]
+    Ranks(3, _send_sharded, tmp_path, addresses, environment={"DS_ACCELERATOR": "cpu"}).results()
+    for (kind, tensors), receiver in zip(served.items(), receivers, strict=True):
+        receiver.close()
+        oracle.assert_same(tensors, expected)
+        oracle.assert_same(read_checkpoint(tmp_path / kind), expected)
+
+
+def _into_an_engine_that_ties_its_head(folder):
+    from fp8sync.adapters.models.quantization import quantization_config
+
+    adapted = adapt(architectures.load(folder), target_modules="all-linear")
+    engine = InProcess(folder, quantization_config(ModuleSource(adapted)))
+    with Bridge(ModuleSource(adapted), [VllmLLM(engine.llm)]) as bridge:
+        assert bridge.sync().verified
+    expected = oracle.quantize_all(merged_by_peft(adapted, folder / "merged"))
+    for target in ("lm_head", "embed_tokens"):
+        with pytest.raises(RefusedError, match=r"ties lm_head\.weight"):
+            Bridge(
+                ModuleSource(adapt(architectures.load(folder), target_modules=[target])), [VllmLLM(engine.llm)]
+            ).sync()
+    oracle.assert_same(served_tensors(engine, folder), expected)
+
+
+def test_vllm_gets_the_merged_weights_and_no_head_that_an_adapter_has_untied(tmp_path):
+    tiny.write(tmp_path, "qwen3", tie_word_embeddings=True)
+    alone(_into_an_engine_that_ties_its_head, tmp_path)
