@@ -24,6 +24,7 @@ class ModuleSource(Source):
     Wrappers leave no trace in the names, tied weights go once, and PEFT's LoRA adapters are merged on the way.
     With FSDP, ZeRO-3 or tensor parallelism each rank sends its own shards. `group` defaults to all ranks if the model
     is sharded; pass it for DDP. `compute_dtype` defaults to what FSDP, DeepSpeed or accelerate was told.
+    `device` is where shards that are offloaded to the host are quantized, by default the GPU that they are sharded for.
     """
 
     def __init__(
@@ -33,12 +34,14 @@ class ModuleSource(Source):
         group: "dist.ProcessGroup | None" = None,
         power_of_two: bool = True,
         compute_dtype: torch.dtype | None = None,
+        device: torch.device | str | None = None,
     ) -> None:
         self.model = unwrap(model)
         self.power_of_two = power_of_two
         state = read_state(model)
         self._wrapped = model
-        self._offer = Offer(model, state)
+        self._device = None if device is None else torch.empty(0, device=device).device  # with its index filled in
+        self._offer = Offer(model, state, self._device)
         is_sharded = any(isinstance(stored_of(weight), DTensor | FlatShard) for weight in state.values())
         self.group = dist.group.WORLD if group is None and is_sharded else group
         self.compute_dtype = compute_dtype_of(model) if compute_dtype is None else compute_dtype
@@ -49,7 +52,7 @@ class ModuleSource(Source):
     def layout(self) -> Layout:
         state = read_state(self._wrapped)
         if forms_of(state) != self._offer.forms:
-            self._offer = Offer(self._wrapped, state)
+            self._offer = Offer(self._wrapped, state, self._device)
         return self._offer.layout
 
     def files(self) -> Mapping[str, bytes]:

@@ -15,6 +15,7 @@ from fp8sync.bridge.protocol.messages import Link
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
 Model = Annotated[str, typer.Argument(help="A model's folder, its config.json, or a hub id.", metavar="MODEL")]
+Ignore = Annotated[list[str] | None, typer.Option(help="A module, parent or glob to keep in BF16. Repeatable.")]
 Timeout = Annotated[float, typer.Option(help="Seconds that any wait may last without progress, connecting included.")]
 Insecure = Annotated[bool, typer.Option("--insecure", help="Allow addresses beyond loopback without FP8SYNC_SECRET.")]
 

@@ -1,13 +1,15 @@
 """The entry point. Exit status: 0 done; 1 the sync failed or the check found problems; 2 bad arguments or input."""
 
+import importlib.metadata
 import logging
 import os
 import sys
+from typing import Annotated
 
 import typer
 
 from fp8sync.bridge.errors import Failure, InputError, SyncError
-from fp8sync.cli import bench, check, config, demo, receive, send, status
+from fp8sync.cli import bench, check, config, demo, receive, send, serve, status
 from fp8sync.transport.errors import TransportError
 
 app = typer.Typer(
@@ -19,6 +21,20 @@ app = typer.Typer(
 )
 for command in (demo.demo, send.send, receive.receive, status.status, check.check, config.config, bench.bench):
     app.command()(command)
+app.command(context_settings=serve.PASSES_FLAGS_ON)(serve.serve)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"fp8sync {importlib.metadata.version('fp8sync')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """The options that come before any subcommand."""
 
 
 def main() -> None:

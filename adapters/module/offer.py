@@ -40,7 +40,7 @@ class Offer:
     Its buffers are the model's tensors in order, those of the cut bands, the computed tensors, and then the fed ones.
     """
 
-    def __init__(self, model: torch.nn.Module, state: Mapping[str, Weight]) -> None:
+    def __init__(self, model: torch.nn.Module, state: Mapping[str, Weight], device: torch.device | None) -> None:
         self._model = model
         self._keys = saved_keys(model, state)
         weights = {name: state[key] for name, key in self._keys.items()}
@@ -48,7 +48,7 @@ class Offer:
         if not weights:
             raise InputError("the model has no parameters")
         self.forms = forms_of(state)
-        self._device = _working_device(weights)
+        self._device = device or _working_device(weights)
         self._saved = describe(model, weights)
         self._computed = [spec for spec in self._saved.specs if spec.name not in self._saved.moves]
         self._refuse_shards(weights)

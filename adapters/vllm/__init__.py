@@ -1,18 +1,24 @@
 """vLLM. The handles here run in the trainer and never import it; the plug-in runs in its workers."""
 
+import logging
+
+from fp8sync.adapters.versions import VLLM
 from fp8sync.adapters.vllm.client.actor import VllmActor
 from fp8sync.adapters.vllm.client.llm import VllmLLM
 from fp8sync.adapters.vllm.client.server import VllmServer
+from fp8sync.adapters.vllm.settings import BACKEND, SCHEDULER, engine_settings
+from fp8sync.bridge.errors import RefusedError
 
-__all__ = ["BACKEND", "SCHEDULER", "VllmActor", "VllmLLM", "VllmServer", "register"]
-
-BACKEND = "fp8sync"
-SCHEDULER = "fp8sync.adapters.vllm.scheduler.GuardedScheduler"
+__all__ = ["BACKEND", "SCHEDULER", "VllmActor", "VllmLLM", "VllmServer", "engine_settings", "register"]
 
 
 def register() -> None:
     """The `vllm.general_plugins` entry point."""
-    from vllm.distributed.weight_transfer import WeightTransferEngineFactory
+    try:
+        with VLLM.blamed():
+            from vllm.distributed.weight_transfer import WeightTransferEngineFactory as Factory
 
-    if BACKEND not in WeightTransferEngineFactory._registry:
-        WeightTransferEngineFactory.register_engine(BACKEND, "fp8sync.adapters.vllm.worker.plugin", "Fp8SyncEngine")
+            if BACKEND not in Factory._registry:
+                Factory.register_engine(BACKEND, "fp8sync.adapters.vllm.worker.plugin", "Fp8SyncEngine")
+    except RefusedError as error:  # this runs in every engine, also in those that take no weights
+        logging.getLogger("fp8sync").warning("%s", error)

@@ -22,7 +22,7 @@ def install():
     torch.cpu._is_avx512_bf16_supported = torch.cpu._is_amx_tile_supported = lambda: False
     import vllm
 
-    old = vllm.__version__.startswith("0.26")
+    old = vllm.__version__.startswith(("0.24", "0.26"))
     if old:
         _platform_of_026()
     _platform()
@@ -148,13 +148,17 @@ def _batches_of_035(operators):
                 history[row, totals[row]] = latest[row] = int(sampled[at, 0])
                 totals[row] += 1
 
+    def sample(logits, states, temperatures, *_):
+        drawn = torch.multinomial(logits.float().softmax(-1).nan_to_num(1.0), 1).flatten()
+        return drawn.where(temperatures[states.long()] > 0, logits.argmax(-1))
+
     operators.compute_slot_mapping_cpu = _map_slots
     operators.gather_block_table_cpu = gather_pages
     operators.prepare_prefill_inputs_cpu = prompt_inputs
     operators.prepare_pos_seq_lens_cpu = number_positions
     operators.combine_sampled_and_draft_tokens_cpu = sampled_inputs
     operators.post_update_cpu = record_step
-    operators.gumbel_sample_cpu = lambda logits, *_: logits.argmax(-1)
+    operators.gumbel_sample_cpu = sample
 
 
 def _fp8_kernels():

@@ -21,7 +21,7 @@ def loopback_only():
     return NEW_NAMESPACE if allowed else []
 
 
-def start():
+def start(num_cpus=1, **resources):
     """Start Ray without its dashboard process.
 
     That process asks the cloud providers' metadata addresses where it runs. It starts, and asks, even when
@@ -29,7 +29,13 @@ def start():
     """
     with mock.patch("ray._private.node.Node.start_api_server"):
         ray.init(
-            "local", _node_ip_address="127.0.0.1", include_dashboard=False, object_store_memory=100 << 20, num_cpus=1
+            "local",
+            _node_ip_address="127.0.0.1",
+            include_dashboard=False,
+            object_store_memory=100 << 20,
+            num_cpus=num_cpus,
+            _system_config={"enable_worker_prestart": False, "prestart_worker_first_driver": False},
+            **resources,
         )
 
 

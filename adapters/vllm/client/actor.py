@@ -9,7 +9,6 @@ from fp8sync.bridge.interfaces import InFlight
 from fp8sync.bridge.protocol.messages import Link
 from fp8sync.transport.address import Network
 
-_REQUIRED_METHODS = ("collective_rpc", "reset_prefix_cache")
 _PAUSE_METHODS = ("is_paused", "pause_generation", "resume_generation")
 
 
@@ -21,8 +20,10 @@ class VllmActor(VllmEngine):
     `reset_encoder_cache`, and one with data-parallel replicas `get_world_size`.
     """
 
+    _required_methods = ("collective_rpc", "reset_prefix_cache")
+
     def __init__(self, actor: Any, *, link: Link | None = None, reload: bool = False) -> None:
-        if missing := [method for method in _REQUIRED_METHODS if not hasattr(actor, method)]:
+        if missing := [method for method in self._required_methods if not hasattr(actor, method)]:
             raise InputError(f"{actor!r} has no method {' or '.join(missing)}")
         super().__init__(repr(actor), link, reload)
         self._actor = actor

@@ -9,6 +9,7 @@ from typing import Any
 from msgspec.structs import replace
 from vllm.distributed.weight_transfer import WeightTransferEngine
 
+from fp8sync.adapters.versions import VLLM
 from fp8sync.adapters.vllm.discovery import Announcement, Call, announce
 from fp8sync.adapters.vllm.worker.sink import VllmSink
 from fp8sync.bridge.errors import Failure
@@ -19,12 +20,12 @@ log = logging.getLogger("fp8sync")
 _NOT_THIS_WAY = "the fp8sync back end takes weights from Bridge.sync() or `fp8sync send` only"
 
 
-def _model_runner() -> Any:
-    """Find the runner of the worker that is making this engine. vLLM passes only the target model, not the draft."""
+def _worker() -> Any:
+    """Find the worker that is making this engine. vLLM passes neither the draft model nor, in 0.24, its config."""
     for frame, _ in traceback.walk_stack(None):
         caller: Any = frame.f_locals.get("self")
         if hasattr(caller, "model_runner"):
-            return caller.model_runner
+            return caller
     return None
 
 
@@ -46,9 +47,15 @@ class Fp8SyncEngine(WeightTransferEngine):
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
-        self._sink = VllmSink(self.model, self.vllm_config, self.device, _model_runner())
+        with VLLM.blamed():
+            worker = _worker()
+            owner = self if hasattr(self, "vllm_config") else worker
+            self._config = owner.vllm_config
+            self._sink = VllmSink(self.model, self._config, owner.device, getattr(worker, "model_runner", None))
         self._receiver: Receiver | None = None
-        if self._sink.starts_on_dummy_weights and not self.vllm_config.scheduler_config.scheduler_cls:
+        if doubt := VLLM.doubt():
+            log.warning("%s", doubt)
+        if self._sink.starts_on_dummy_weights and not self._config.scheduler_config.scheduler_cls:
             # The guard would say this at the first request.
             log.warning("fp8sync: until the first sync, the dummy weights answer with noise")
 
@@ -65,8 +72,10 @@ class Fp8SyncEngine(WeightTransferEngine):
     def _call_back(self, call: Call) -> None:
         """Tell the trainer where this worker's receiver listens, or why it has none."""
         network = Network()
-        announcement = self._describe(call.token)
+        announcement = Announcement(token=call.token, rank=0, ranks=1)
         try:
+            with VLLM.blamed():
+                announcement = self._describe(call.token)
             self._sink.always_reload = call.reload
             if self._receiver is None:
                 host = os.environ.get("FP8SYNC_WORKER_HOST") or facing(call.rendezvous)
@@ -79,9 +88,9 @@ class Fp8SyncEngine(WeightTransferEngine):
     def _describe(self, token: str) -> Announcement:
         """What the trainer must know of this worker and its engine."""
         parallel = self.parallel_config
-        has_connector = self.vllm_config.kv_transfer_config is not None
+        has_connector = self._config.kv_transfer_config is not None
         clears_cache = self._sink.guarded and not has_connector
-        multimodal = self.model_config.is_multimodal_model
+        multimodal = self._config.model_config.is_multimodal_model
         return Announcement(
             token=token,
             rank=parallel.data_parallel_index * parallel.world_size + parallel.rank,
@@ -99,7 +108,7 @@ class Fp8SyncEngine(WeightTransferEngine):
     def start_weight_update(self) -> None:
         pass
 
-    def receive_weights(self, update_info: _NoUpdate) -> None:
+    def receive_weights(self, *_: object, **__: object) -> None:
         raise RuntimeError(_NOT_THIS_WAY)
 
     def finish_weight_update(self) -> None:

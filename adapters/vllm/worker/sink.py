@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from vllm.config import set_current_vllm_config
 
+from fp8sync.adapters.versions import VLLM
 from fp8sync.adapters.vllm import SCHEDULER
 from fp8sync.adapters.vllm.guard_flags import Marker, path_for
-from fp8sync.adapters.vllm.worker import configs, kv_scales
+from fp8sync.adapters.vllm.worker import configs, kv_scales, sleep
 from fp8sync.adapters.vllm.worker.placement import InPlace, Models, Request, place
 from fp8sync.adapters.vllm.worker.reload import run_reload
 from fp8sync.adapters.vllm.worker.untrained import Untrained
@@ -34,6 +35,9 @@ class VllmSink(Sink):
         self.starts_on_dummy_weights = self._models.start_on_dummy_weights
         self._config = vllm_config
         self._runner = runner
+        self._are_weights_asleep = sleep.watch(
+            vllm_config.model_config.enable_sleep_mode and self.device.type == "cuda"
+        )
         self._marker: Marker | None = None
         self._marker_path = path_for(vllm_config)  # now: vLLM draws another instance id once it has started
         self._in_place: InPlace | None = None  # None on the reload path
@@ -63,6 +67,7 @@ class VllmSink(Sink):
         assert self._marker is not None
         self._marker.hold()
 
+    @VLLM.blamed()
     def meet(self, trainer: m.TrainerInfo) -> list[str]:
         self._may_transpose = m.TRANSPOSES in trainer.features
         notes = []
@@ -72,6 +77,7 @@ class VllmSink(Sink):
             notes.append("the trainer's fp8sync is older, and does not check that the engine takes its tensors whole")
         return notes
 
+    @VLLM.blamed()
     def layout(self, offered: Sequence[TensorSpec], pulse: Pulse) -> Layout:
         request = Request(offered, self.always_reload, self._may_transpose)
         if request != self._planned_for:  # a restarted trainer offers the same again
@@ -98,8 +104,9 @@ class VllmSink(Sink):
     def claims(self) -> m.Claims:
         return self._claims
 
+    @VLLM.blamed()
     def begin(self, files: Mapping[str, bytes], pulse: Pulse) -> None:
-        if self._asleep():
+        if self._are_weights_asleep():
             raise RefusedError('the engine\'s weights are asleep: call wake_up(tags=["weights"]) before syncing')
         self._untrained.require_unchanged()
         if self._in_place:
@@ -107,15 +114,7 @@ class VllmSink(Sink):
         if self._marker:
             self._marker.mark()
 
-    def _asleep(self) -> bool:
-        """Whether the weights are asleep. Their addresses then have no memory behind them, and a write is fatal."""
-        if self.device.type != "cuda" or not self._config.model_config.enable_sleep_mode:
-            return False
-        from vllm.device_allocator.cumem import CuMemAllocator
-
-        allocations = CuMemAllocator.get_instance().pointer_to_data.values()
-        return any(allocation.is_asleep and allocation.tag == "weights" for allocation in allocations)
-
+    @VLLM.blamed()
     def finish(self, pulse: Pulse) -> None:
         with set_current_vllm_config(self._config):
             if self._in_place:

@@ -1,5 +1,7 @@
 """Learning where each tensor goes, by running vLLM's own loaders from meta tensors into meta twins of the model."""
 
+import contextlib
+import logging
 import traceback
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -34,6 +36,21 @@ def _storage(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
+@contextlib.contextmanager
+def _without_dtype_warnings() -> Iterator[None]:
+    """vLLM warns of each traced tensor whose type is not its parameter's. The plan converts those, and reports it."""
+
+    def is_kept(record: logging.LogRecord) -> bool:
+        return not str(record.msg).startswith("Attempted to load weight %s with dtype")
+
+    logger = logging.getLogger("vllm.model_executor.models.utils")
+    logger.addFilter(is_kept)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_kept)
+
+
 class Trace(TorchDispatchMode):
     """Only weights are traced: the places of their scales follow by arithmetic. No live memory is touched."""
 
@@ -50,7 +67,7 @@ class Trace(TorchDispatchMode):
         with twins_installed(model, self.rebound) as self.targets:
             with torch._C.DisableTorchFunction():
                 self._by_storage = {_storage(target.twin): target for target in self.targets}
-            with self:
+            with self, _without_dtype_warnings():
                 self._load(model, list(offered))
         self._origins.clear()
         self._constants.clear()

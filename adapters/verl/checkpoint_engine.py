@@ -1,0 +1,153 @@
+"""The checkpoint engine that verl makes in each trainer worker, and in each worker beside a separate rollout."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterable
+from typing import Any
+
+import torch.distributed as dist
+from verl.checkpoint_engine.base import CheckpointEngine
+from verl.utils.device import get_device_name
+
+from fp8sync.adapters.torch import ModuleSource
+from fp8sync.adapters.verl import BACKEND, patches
+from fp8sync.adapters.verl.replica import Replica
+from fp8sync.bridge import Bridge, InputError, Options, Source, SyncReport
+
+# verl stops and resumes the replicas itself, and resumes them all, updated or not.
+_FIXED_OPTIONS = {"pause": "caller", "require_all": True}
+
+
+class Fp8SyncCheckpointEngine(CheckpointEngine):
+    """The trainer's workers write straight into vLLM's. `options` are the bridge's; `ignore` is for the server."""
+
+    wire_format = BACKEND
+
+    def __init__(self, bucket_size: int, is_master: bool = False, ignore: Iterable[str] = (), **options: Any) -> None:
+        self.report: SyncReport | None = None  # of the last sync
+        self._options = options | _FIXED_OPTIONS
+        Options.of(self._options)
+        self._worker: Any = None
+        self._source: Source | None = None
+        self._colocated = _Rollout()
+        self._separate = _Rollout()
+        self._separate_servers: list[Any] = []
+        patches.introduce_workers()
+
+    def meet(self, worker: Any) -> None:
+        self._worker = worker
+        if getattr(worker, "actor", None) is None:
+            return
+        _require_supported(worker.config.rollout, worker.actor.engine)
+        patches.skip_gather(worker.actor.engine)
+        if getattr(worker, "rollout", None) is not None:
+            patches.replace_update(worker.rollout, self._update_colocated)
+
+    async def _update_colocated(self, global_steps: int | None) -> None:
+        """verl has woken the weights. It will offload the trainer, and then wake the KV cache."""
+        await self._sync(self._colocated, _servers_of(self._worker.rollout), global_steps)
+
+    def prepare(self) -> dict[str, Any]:
+        """verl calls this and the next three before and after each update of a separate rollout."""
+        adapter = getattr(self._worker, "server_adapter", None)
+        if adapter is None:
+            return {"servers": []}
+        patches.replace_update(adapter, lambda _: asyncio.sleep(0))  # no weight passes through this worker
+        return {"servers": _servers_of(adapter)}
+
+    @classmethod
+    def build_topology(
+        cls, actor_wg_world_size: int, rollout_world_size: int, metadata: list[dict[str, Any]]
+    ) -> tuple[dict[str, list[Any]], dict[str, list[Any]]]:
+        """The first trainer rank gets all the servers."""
+        servers = [server for each in metadata for server in each["servers"]]
+        return {"servers": [servers] + [[]] * (actor_wg_world_size - 1)}, {"servers": [[]] * rollout_world_size}
+
+    def init_process_group(self, servers: list[Any]) -> None:
+        self._separate_servers = servers
+
+    def finalize(self) -> None:
+        """The bridge stays connected."""
+
+    async def send_weights(self, weights: object, global_steps: int | None = None) -> dict[str, float]:
+        report = await self._sync(self._separate, self._separate_servers, global_steps)
+        trainer = self._worker.actor.engine
+        if trainer.is_param_offload_enabled:
+            trainer.to("cpu", model=True, optimizer=False, grad=False)
+        return report.metrics()
+
+    async def receive_weights(self, global_steps: int | None = None) -> AsyncIterator[Any]:
+        return
+        yield
+
+    async def _sync(self, rollout: "_Rollout", servers: list[Any], global_steps: int | None) -> SyncReport:
+        """Collective. `servers` are those that this rank calls."""
+        trainer = self._worker.actor.engine
+        if _is_megatron(trainer) and trainer.is_param_offload_enabled:  # FSDP's shards are read from the host
+            trainer.to(get_device_name(), model=True, optimizer=False, grad=False)
+        self._source = self._source or _source_of(trainer)
+        config = self._worker.config.rollout
+        workers = config.tensor_model_parallel_size * config.pipeline_model_parallel_size * config.data_parallel_size
+        bridge = rollout.bridge(self._source, [Replica(server, workers) for server in servers], self._options)
+        self.report = bridge.sync(step=global_steps)
+        if trainer.is_param_offload_enabled:
+            bridge.release()
+        await asyncio.gather(*(_announce(server, global_steps) for server in servers))
+        return self.report
+
+
+class _Rollout:
+    """The bridge to a set of replicas, which verl may change from one update to the next."""
+
+    def __init__(self) -> None:
+        self._bridge: Bridge | None = None
+        self._names: set[str] = set()
+
+    def bridge(self, source: Source, replicas: list[Replica], options: dict[str, Any]) -> Bridge:
+        self._bridge = self._bridge or Bridge(source, [], **options)
+        names = {replica.name for replica in replicas}
+        for name in self._names - names:
+            self._bridge.remove(name)
+        for replica in replicas:
+            if replica.name not in self._names:
+                self._bridge.add(replica)
+        self._names = names
+        return self._bridge
+
+
+def _servers_of(adapter: Any) -> list[Any]:
+    """Of a replica's workers, verl gives only the first a handle on the server."""
+    return [adapter.server_handle] if adapter._ensure_server_handle() else []
+
+
+async def _announce(server: Any, global_steps: int | None) -> None:
+    """What verl does after each of its own updates."""
+    await server.clear_kv_cache.remote()
+    if global_steps is not None:
+        await server.set_global_steps.remote(global_steps)
+
+
+def _is_megatron(trainer: Any) -> bool:
+    return trainer.engine_config.strategy == "megatron"
+
+
+def _source_of(trainer: Any) -> Source:
+    if not _is_megatron(trainer):
+        return ModuleSource(trainer.module, group=dist.group.WORLD, device=get_device_name())
+    from fp8sync.adapters.megatron import MegatronSource
+
+    return MegatronSource(trainer.module, trainer.bridge)
+
+
+def _require_supported(rollout: Any, trainer: Any) -> None:
+    strategy = trainer.engine_config.strategy
+    unsupported = {
+        f"rollout.name={rollout.name}": rollout.name != "vllm",
+        f"rollout.quantization={rollout.quantization}": rollout.quantization not in (None, "fp8"),
+        "rollout.disaggregation": (rollout.get("disaggregation") or {}).get("enabled"),
+        f"actor.strategy={strategy}": strategy not in ("fsdp", "fsdp2", "megatron"),
+        "vanilla_mbridge": getattr(trainer, "vanilla_bridge", False),
+        "quantization-aware training": getattr(trainer, "_qat_enabled", False),
+    }
+    for setting, applies in unsupported.items():
+        if applies:
+            raise InputError(f"checkpoint_engine.backend={BACKEND} does not work with {setting}")

@@ -1,0 +1,63 @@
+"""All that fp8sync changes in verl where verl has no extension point."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from verl.single_controller.base import Worker
+from verl.workers.rollout.replica import RolloutReplicaRegistry
+
+from fp8sync.adapters.verl import BACKEND
+
+_ATTRIBUTE = "checkpoint_engine"
+
+
+def introduce_workers() -> None:
+    """verl gives a checkpoint engine no model. From now on, a worker that stores one calls its `meet(worker)`."""
+
+    def stored(worker: Any) -> Any:
+        try:
+            return vars(worker)[_ATTRIBUTE]
+        except KeyError:
+            raise AttributeError(_ATTRIBUTE) from None
+
+    def store(worker: Any, engine: Any) -> None:
+        vars(worker)[_ATTRIBUTE] = engine
+        if getattr(engine, "wire_format", None) == BACKEND:
+            engine.meet(worker)
+
+    setattr(Worker, _ATTRIBUTE, property(stored, store))
+
+
+def skip_gather(trainer: Any) -> None:
+    """verl asks its training engine for whole tensors before each update. FSDP1 and LoRA would gather them at once."""
+    trainer.get_per_tensor_param = lambda **_: (iter(()), None)
+
+
+def replace_update(adapter: Any, update: Callable[[int | None], Awaitable[object]]) -> None:
+    """Have a worker's adapter for its vLLM server call `update(global_steps)`, in place of sending tensors."""
+
+    async def update_weights(weights: object, global_steps: int | None = None, **_: Any) -> None:
+        await update(global_steps)
+
+    adapter.update_weights = update_weights
+
+
+def extend_vllm_replicas() -> None:
+    """Have replicas with this back end start servers that take syncs. vLLM is imported only when one is made."""
+    load_stock = RolloutReplicaRegistry._registry["vllm"]
+
+    def load() -> type:
+        class Replica(load_stock()):  # type: ignore[misc]
+            def __init__(self, *arguments: Any, **keywords: Any) -> None:
+                super().__init__(*arguments, **keywords)
+                takes_syncs = not (self.is_reward_model or self.is_teacher_model)
+                if takes_syncs and self.config.checkpoint_engine.backend == BACKEND:
+                    import ray
+
+                    from fp8sync.adapters.verl.server import Fp8SyncServer
+
+                    self.server_class = ray.remote(Fp8SyncServer)
+
+        return Replica
+
+    RolloutReplicaRegistry.register("vllm", load)

@@ -1,0 +1,21 @@
+"""verl's vLLM server actor, with the settings of an engine that takes syncs."""
+
+from typing import Any
+
+from verl.workers.rollout.vllm_rollout.vllm_async_server import vLLMHttpServer
+
+from fp8sync.adapters.verl import BACKEND
+from fp8sync.adapters.vllm.settings import engine_settings, with_own
+
+
+class Fp8SyncServer(vLLMHttpServer):
+    def _preprocess_engine_kwargs(self, engine_kwargs: dict[str, Any]) -> None:
+        super()._preprocess_engine_kwargs(engine_kwargs)
+        options = self.config.checkpoint_engine.engine_kwargs.get(BACKEND, {})
+        settings = engine_settings(self.model_config.local_path, ignore=list(options.get("ignore", ())))
+        engine_kwargs.update(with_own(settings, engine_kwargs))
+        self.model_config.lora["merge"] = True  # adapters arrive merged, so the engine needs no room for them
+
+    def _apply_quantization(self) -> tuple[str | None, dict[str, Any]]:
+        """The settings above have the `quantization_config`. verl's own knows no towers, nor shapes that do not fit."""
+        return None, {}

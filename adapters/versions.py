@@ -1,0 +1,53 @@
+"""The versions of other projects that fp8sync is tested with, and what a user is told of any other."""
+
+import contextlib
+import importlib.metadata
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from fp8sync.bridge.errors import InputError, RefusedError
+
+
+class Tested(NamedTuple):
+    """The releases of a package from `oldest` to `newest`. Parts of a version beyond those given do not count."""
+
+    package: str
+    oldest: str
+    newest: str
+
+    def doubt(self) -> str | None:
+        """What to tell the user, unless the installed version is one of these."""
+        tested = self.oldest if self.oldest == self.newest else f"{self.oldest} to {self.newest}"
+        try:
+            installed = importlib.metadata.version(self.package)
+        except importlib.metadata.PackageNotFoundError:
+            return f"fp8sync needs {self.package} {tested} for this, and none is installed"
+        newest = _numbers(self.newest)
+        if _numbers(self.oldest) <= _numbers(installed)[: len(newest)] <= newest:
+            return None
+        return f"fp8sync is tested with {self.package} {tested}, and {installed} is installed"
+
+    def require(self) -> None:
+        """For a package that is patched: in another version, a patch could be passed by in silence."""
+        if doubt := self.doubt():
+            raise InputError(doubt)
+
+    @contextlib.contextmanager
+    def blamed(self) -> Iterator[None]:
+        """Where an untested version lacks a name that the block uses, raise RefusedError and say so."""
+        try:
+            yield
+        except (AttributeError, ImportError, TypeError) as error:
+            if doubt := self.doubt():
+                raise RefusedError(f"{doubt}, which does not work: {error}") from None
+            raise
+
+
+def _numbers(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)))
+
+
+VLLM = Tested("vllm", "0.24", "0.35")
+TRL = Tested("trl", "1.20", "1.20")
+VERL = Tested("verl", "0.9.1", "0.9.1")

@@ -1,0 +1,50 @@
+"""The settings with which vLLM starts an engine that takes syncs."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from fp8sync.adapters.models.engine_config import quantization_config_of
+from fp8sync.adapters.models.quantization import quantization_config
+from fp8sync.bridge.errors import InputError
+from fp8sync.bridge.formats import TensorSpec
+from fp8sync.bridge.interfaces import Source
+
+BACKEND = "fp8sync"
+SCHEDULER = "fp8sync.adapters.vllm.scheduler.GuardedScheduler"
+DEFAULT_FORMAT = "fp8-block"
+
+
+def engine_settings(
+    model: str | os.PathLike[str] | Source | Sequence[TensorSpec],
+    format: str = DEFAULT_FORMAT,
+    *,
+    ignore: Sequence[str] = (),
+) -> dict[str, Any]:
+    """The keywords to add to `LLM(model)`, for an FP8 engine that starts on dummy weights.
+
+    `model` is a folder, a hub id, or a source; with a source, call it on all its ranks. `ignore` names more modules
+    to keep unquantized.
+    """
+    if format != DEFAULT_FORMAT:
+        raise InputError(f"the format {format!r} is not supported; {DEFAULT_FORMAT} is")
+    if not isinstance(model, os.PathLike | Source | Sequence):
+        raise InputError(f"{type(model).__name__} is no folder, hub id or source: wrap a model in ModuleSource")
+    if isinstance(model, str | os.PathLike):
+        quantization = quantization_config_of(os.fspath(model), ignore)
+    else:
+        quantization = quantization_config(model, ignore)
+    return {
+        "load_format": "dummy",
+        "hf_overrides": {"quantization_config": quantization},
+        "weight_transfer_config": {"backend": BACKEND},
+        "scheduler_cls": SCHEDULER,
+    }
+
+
+def with_own(settings: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    """`settings` with the user's `own`, which come first. Overrides of the model's config are kept from both."""
+    overrides = own.get("hf_overrides") or {}
+    if not isinstance(overrides, dict):
+        raise InputError(f"hf_overrides must be a dict, to be joined with fp8sync's, not {overrides!r}")
+    return settings | own | {"hf_overrides": settings["hf_overrides"] | overrides}

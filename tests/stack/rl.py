@@ -1,0 +1,40 @@
+"""What the tests of TRL and verl share: a tiny model that can be prompted, and the check of an engine's bytes."""
+
+import hashlib
+import types
+
+import torch
+
+from tests import oracle
+from tests.stack import tiny
+from tests.stack.engines import served_tensors
+
+
+def write_model(folder, family="qwen3"):
+    """With a tokenizer whose words are w0, w1 and so on."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    tiny.write(folder, family, eos_token_id=1, pad_token_id=0)
+    vocabulary = {f"w{number}": number for number in range(tiny.BASE["vocab_size"])}
+    splitter = Tokenizer(models.WordLevel(vocabulary, unk_token="w2"))
+    splitter.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    template = "{{ messages | map(attribute='content') | join(' ') }}"
+    special = {"pad_token": "w0", "eos_token": "w1", "unk_token": "w2"}
+    PreTrainedTokenizerFast(tokenizer_object=splitter, chat_template=template, **special).save_pretrained(folder)
+
+
+def served(save, folder):
+    """An engine's live tensors. `save(path)` has its worker run `inspect_save`."""
+    return served_tensors(types.SimpleNamespace(inspect=lambda _, path: save(path)), folder)
+
+
+def due_from(weights):
+    """What an engine must hold of a trainer's weights: their BF16 values, quantized by the tests' own code."""
+    return oracle.quantize_all({name: tensor.detach().bfloat16() for name, tensor in weights.items()})
+
+
+def fingerprint(tensors):
+    """Of the FP8 bytes, to show that they change from sync to sync."""
+    fp8 = [oracle.raw(tensor) for _, tensor in sorted(tensors.items()) if tensor.dtype == oracle.E4M3]
+    return hashlib.sha1(torch.cat(fp8).numpy()).hexdigest()

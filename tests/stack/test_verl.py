@@ -1,0 +1,44 @@
+"""verl's real workers, on the versions that it pins. After each update, every engine is held against verl's export."""
+
+import json
+import os
+import subprocess
+import sys
+
+from tests.snippets import ROOT
+from tests.stack import ray_cluster, rl
+
+PATIENT_RAY = {"RAY_worker_register_timeout_seconds": "300", "RAY_raylet_start_wait_time_s": "200"}
+
+
+def with_verl(*arguments, **more):
+    """Run Python with verl's pins on the path, behind the checkout: verl's wheel has a package called `tests`."""
+    environment = os.environ | ray_cluster.ENVIRONMENT | PATIENT_RAY | more
+    environment |= {"PYTHONPATH": os.pathsep.join([str(ROOT), os.environ["FP8SYNC_VERL"]])}
+    environment |= {"HF_HUB_OFFLINE": "1", "TORCHDYNAMO_DISABLE": "1", "OMP_NUM_THREADS": "1"}
+    del environment["CUDA_VISIBLE_DEVICES"]
+    command = [*ray_cluster.loopback_only(), sys.executable, *map(str, arguments)]
+    done = subprocess.run(
+        command, env=environment, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=560
+    )
+    assert done.returncode == 0, done.stdout[-20000:]
+    return done.stdout
+
+
+def run(folder, ranks, modes, *overrides, converted="quantized"):
+    rl.write_model(folder)
+    on_cpu = {"VERL_USE_EXTERNAL_MODULES": "tests.stack.verl_on_cpu", "VERL_ENGINE_DEVICE": "cuda"}
+    output = with_verl("-m", "tests.stack.verl_run", folder, ranks, modes, *overrides, **on_cpu)
+    results = json.loads((folder / "results.json").read_text())
+    assert list(results) == modes.split(",")
+    for mode, updates in results.items():
+        assert len({update["bytes"] for update in updates}) == 3, "the weights did not change"
+        for update in updates:
+            assert update["engines"] == (ranks if mode == "colocated" else 1)
+            assert set(update["converted"]) - {"cast"} == {converted}
+            assert mode == "colocated" or update["metrics"]["fp8sync/step"] == update["step"]
+    assert "Attempted to load weight" not in output
+
+
+def test_fsdp2_colocated_and_separate(tmp_path):
+    run(tmp_path, 1, "colocated,separate", "actor.strategy=fsdp2", "actor.fsdp_config.param_offload=True")
