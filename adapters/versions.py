@@ -24,7 +24,7 @@ class Tested(NamedTuple):
         except importlib.metadata.PackageNotFoundError:
             return f"fp8sync needs {self.package} {tested} for this, and none is installed"
         newest = _numbers(self.newest)
-        if _numbers(self.oldest) <= _numbers(installed)[: len(newest)] <= newest:
+        if _numbers(self.oldest) <= _numbers(installed) and _numbers(installed)[: len(newest)] <= newest:
             return None
         return f"fp8sync is tested with {self.package} {tested}, and {installed} is installed"
 
@@ -49,5 +49,6 @@ def _numbers(version: str) -> tuple[int, ...]:
 
 
 VLLM = Tested("vllm", "0.24", "0.35")
+MEGATRON_BRIDGE = Tested("megatron-bridge", "0.5.1", "0.6")
 TRL = Tested("trl", "1.20", "1.20")
 VERL = Tested("verl", "0.9.1", "0.9.1")

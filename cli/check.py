@@ -14,11 +14,14 @@ from fp8sync.adapters.models.config import ModelConfig
 from fp8sync.adapters.models.parallel import RolloutSizes, TrainerSizes
 from fp8sync.cli import common
 
+_NOT_KNOWN = "How this model is sharded is not known. The verdict assumes, from its layers' names:"
+
 
 def check(
     model_dir: common.Model,
     trainer: Annotated[
-        list[str] | None, typer.Option(help="Sizes of tp, pp, ep, etp, dp and cp, as in tp=2,ep=4. Repeatable.")
+        list[str] | None,
+        typer.Option(help="Sizes of tp, pp, ep, etp, dp and cp, as in tp=2,ep=4; or fsdp. Repeatable."),
     ] = None,
     rollout: Annotated[
         list[str] | None, typer.Option(help="Sizes of tp, pp, dp and ep; ep is 1 or tp × dp. Repeatable.")
@@ -42,12 +45,17 @@ def check(
             }
         )
     else:
-        _explain(verdict)
+        _explain(verdict, quantizes=bool(trainer_sizes.fsdp))
     raise typer.Exit(0 if verdict.exact else 1)
 
 
-def _explain(verdict: Verdict) -> None:
-    print("Exact: every tensor goes across byte for byte." if verdict.exact else "Not exact:")
+def _explain(verdict: Verdict, quantizes: bool) -> None:
+    if not verdict.exact:
+        print("Not exact:")
+    elif quantizes:
+        print("Every FP8 layer is quantized in the trainer, and goes across as FP8.")
+    else:
+        print("Exact: every tensor goes across byte for byte.")
     # A problem that repeats in every layer or expert is told once.
     alike: dict[tuple[str, str], list[str]] = defaultdict(list)
     for tensor, reason in verdict.problems:
@@ -56,7 +64,7 @@ def _explain(verdict: Verdict) -> None:
         others = f" and {len(tensors) - 1:,} like it" if len(tensors) > 1 else ""
         print(f"  {tensors[0]}{others}\n    {reason}")
     if verdict.assumptions:
-        print("How this model is sharded is not known. The verdict assumes, from its layers' names:")
+        print("The verdict assumes:" if quantizes else _NOT_KNOWN)
     for assumption in verdict.assumptions:
         print(f"  {assumption}")
     print(_traffic("trainer", "sends", verdict.bytes_sent))

@@ -40,7 +40,7 @@ def _interleave(chunk: torch.nn.Module, values: dict[str, torch.Tensor]) -> None
     """Megatron-Bridge loads all gate rows and then all up rows, even where the forward pass reads them in bands."""
     from megatron.core.utils import unwrap_model
 
-    for name, store, key, _, parent in stored_tensors(unwrap_model(chunk)):
+    for name, store, key, _, parent, _ in stored_tensors(unwrap_model(chunk)):
         rows = gate_then_up(name, store[key], parent)
         if rows is not None:
             values[name] = values[name][rows.argsort().to(values[name].device)]

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fp8sync.adapters.megatron import lora
 from fp8sync.adapters.megatron.experts import Expert
-from fp8sync.adapters.megatron.probe import Patch, confine, probe
+from fp8sync.adapters.megatron.probe import Patch, confined, probe
 from fp8sync.adapters.megatron.rearranged import Rearranged, find_mapping, hf_names
 from fp8sync.bridge.errors import InputError, some
 
@@ -16,6 +17,7 @@ _VOCABULARY = ("word_embeddings.weight", "output_layer.weight")
 _MODEL_PARTS = ("embedding", "decoder", "output_layer", "mtp")  # what makes a Megatron language model's logits
 _TOP_MODULE = re.compile(r"(?:.*language_model\.)?([^.]*)")
 _INDEX = re.compile(r"(?<=\.)\d+(?=\.)|\d+$")  # a layer's or an expert's number
+_WEIGHT = re.compile(r"weight\d*")  # a grouped layer has one for each expert
 _HEAD_SETTINGS = ("num_attention_heads", "num_query_groups", "kv_channels")
 
 
@@ -27,6 +29,7 @@ class Stored(NamedTuple):
     key: str
     module: torch.nn.Module
     parent: torch.nn.Module
+    wrapper: Any = None  # the LoRA layer that adapts it
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,7 @@ class Slot:
     module: torch.nn.Module
     mapping: Any
     expert: Expert | None = None  # if the checkpoint stacks it with others
+    wrapper: Any = None  # the LoRA layer that adapts it
 
     @property
     def tensor(self) -> Any:
@@ -77,11 +81,12 @@ class Naming:
         slots = []
         unmapped = {}
         for stage, model in enumerate(self.models):
+            head = getattr(_language_model(model), "output_layer", None) if self.tied else None
+            if head is not None and lora.is_wrapper(head):
+                raise InputError("output_layer has a LoRA adapter, but is tied to the embedding: untie them")
             for entry in stored_tensors(model):
                 if self.tied and entry.name.endswith("output_layer.weight"):
                     continue
-                if ".adapter." in entry.name or ".to_wrap." in entry.name:
-                    raise InputError(f"{entry.name} belongs to a LoRA adapter, which fp8sync does not merge")
                 name = entry.name
                 if _top_module(name)[1] in _MODEL_PARTS or registry.megatron_to_hf_lookup(name) is not None:
                     name = _megatron_local_name_to_global(self.models, self.config, name, stage)
@@ -89,7 +94,8 @@ class Naming:
                 if mapping is None:
                     unmapped[name] = entry
                 else:
-                    slots.append(Slot(name, entry.store, entry.key, entry.module, mapping, self._expert(name, mapping)))
+                    expert = self._expert(name, mapping)
+                    slots.append(Slot(name, entry.store, entry.key, entry.module, mapping, expert, entry.wrapper))
         return slots + _trainers_own(unmapped, slots)
 
     def _expert(self, name: str, mapping: Any) -> Expert | None:
@@ -101,10 +107,10 @@ class Naming:
 
     def export(self, slot: Slot, tensor: torch.Tensor, *, simulate: bool) -> dict[str, torch.Tensor]:
         """Megatron-Bridge's ordinary export of one parameter. Unless simulated, collective over its TP group."""
-        confine(slot.mapping, self._groups, simulate=simulate)
         if not hasattr(slot.module, "config"):  # mappings look for it there, and Bridge sets it likewise
             slot.module.config = self.models[0].config
-        exported = slot.mapping.megatron_to_hf(tensor, slot.module)
+        with confined(self._groups, simulate=simulate):
+            exported = slot.mapping.megatron_to_hf(tensor, slot.module)
         if not exported:
             raise InputError(f"Megatron-Bridge exports {slot.name} only together with another parameter")
         if slot.expert is not None:
@@ -116,9 +122,9 @@ class Naming:
         from megatron.bridge.models.conversion.model_bridge import WeightConversionTask
 
         # Given no type, some families would pack the weights into their checkpoint's 4-bit format.
-        task = WeightConversionTask(
-            slot.name, slot.name, slot.mapping, megatron_module=slot.module, weight_dtype=slot.tensor.dtype
-        )
+        # Megatron-Bridge 0.5 has no such field.
+        typed = {"weight_dtype": slot.tensor.dtype} if hasattr(WeightConversionTask, "weight_dtype") else {}
+        task = WeightConversionTask(slot.name, slot.name, slot.mapping, megatron_module=slot.module, **typed)
         return self._bridge.maybe_modify_converted_hf_weight(task, exported, {})
 
     def patches(self, slot: Slot) -> list[Patch] | None:
@@ -171,16 +177,24 @@ class Naming:
 
 
 def stored_tensors(model: torch.nn.Module) -> Iterator[Stored]:
-    """Each parameter and persistent buffer of `model`, once."""
+    """Each parameter and persistent buffer of `model` once, under the name that it had before any LoRA layer came."""
     modules = dict(model.named_modules())
     seen = set()
     for prefix, module in modules.items():
+        if lora.is_wrapper(module):
+            lora.require_mergeable(prefix, module)
+            seen |= set(map(id, module.adapter.parameters()))  # type: ignore[union-attr]
+        wrapper = None
+        if prefix.endswith(f".{lora.WRAPPED}"):
+            prefix = prefix.removesuffix(f".{lora.WRAPPED}")
+            wrapper = modules[prefix]
         parent = modules[prefix.rpartition(".")[0]]
         for store in (module._parameters, module._buffers):
             for key, tensor in store.items():
                 if tensor is not None and key not in module._non_persistent_buffers_set and id(tensor) not in seen:
                     seen.add(id(tensor))
-                    yield Stored(f"{prefix}.{key}" if prefix else key, store, key, module, parent)
+                    name = f"{prefix}.{key}" if prefix else key
+                    yield Stored(name, store, key, module, parent, wrapper if _WEIGHT.fullmatch(key) else None)
 
 
 def _language_model(model: torch.nn.Module) -> Any:
@@ -225,5 +239,5 @@ def _trainers_own(unmapped: dict[str, Stored], mapped: list[Slot]) -> list[Slot]
             mapping = param_mapping.ColumnParallelMapping(name, name)
         else:
             mapping = param_mapping.RowParallelMapping(name, name)
-        slots.append(Slot(name, entry.store, entry.key, entry.module, mapping))
+        slots.append(Slot(name, entry.store, entry.key, entry.module, mapping, wrapper=entry.wrapper))
     return slots

@@ -3,10 +3,11 @@
 Nothing is sent: the other ranks of each group are played by `_Group`.
 """
 
+import contextlib
 import math
-from collections.abc import Callable
-from types import SimpleNamespace
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 import torch
@@ -49,12 +50,27 @@ class _Group:
             output.copy_(inputs[0]) if rank == self._rank else output.fill_(_ELSEWHERE)
 
 
-def confine(mapping: Any, groups: Any, *, simulate: bool) -> None:
-    """Keep `mapping` to this pipeline stage and these experts; with `simulate`, to this rank altogether."""
+@contextlib.contextmanager
+def confined(groups: Any, *, simulate: bool) -> Iterator[None]:
+    """Keep all mappings to this pipeline stage and these experts; with `simulate`, to this rank altogether.
+
+    It is done on their class. A mapping hands its work to others that it makes on the way, and in Megatron-Bridge 0.5
+    those take the real groups, whatever it was given.
+    """
+    from megatron.bridge.models.conversion.param_mapping import MegatronParamMapping
+
     tp, expert_tp = groups.tp, groups.expt_tp
     if simulate:
         tp, expert_tp = (_Group(group.rank(), group.size()) if group else _Group() for group in (tp, expert_tp))
-    mapping.set_process_groups_from_pg_collection(SimpleNamespace(pp=_Group(), ep=_Group(), tp=tp, expt_tp=expert_tp))
+    by_name = {"pp_group": _Group(), "ep_group": _Group(), "_tp_group": tp, "_etp_group": expert_tp}
+    fixed: dict[str, Any] = {name: _reads_as(group, name) for name, group in by_name.items()}
+    with mock.patch.multiple(MegatronParamMapping, create=True, **fixed):
+        yield
+
+
+def _reads_as(value: object, name: str) -> property:
+    """What is assigned meanwhile is kept for later."""
+    return property(lambda _: value, lambda owner, assigned: vars(owner).update({name: assigned}))
 
 
 def probe(export: Export, shape: tuple[int, ...], mapping: Any) -> list[Patch] | None:

@@ -25,10 +25,6 @@ class Rearranged:
         """The first of Megatron-Bridge's mappings."""
         return self._parts[0][0]
 
-    def set_process_groups_from_pg_collection(self, groups: Any) -> None:
-        for mapping, _ in self._parts:
-            mapping.set_process_groups_from_pg_collection(groups)
-
     def megatron_to_hf(self, tensor: torch.Tensor, module: torch.nn.Module) -> dict[str, torch.Tensor]:
         exported: dict[str, torch.Tensor] = {}
         for mapping, rows in self._parts:

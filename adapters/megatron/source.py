@@ -1,7 +1,7 @@
 """A Megatron model as a source."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
@@ -11,16 +11,19 @@ import torch
 import torch.distributed as dist
 
 from fp8sync.adapters.checkpoint.reader import side_files
+from fp8sync.adapters.lora import MERGED
+from fp8sync.adapters.megatron import lora
 from fp8sync.adapters.megatron.gather import ParameterGather
 from fp8sync.adapters.megatron.naming import Naming, Slot
 from fp8sync.adapters.megatron.probe import Patch
 from fp8sync.adapters.megatron.settings import check_settings, compute_dtype_of
-from fp8sync.adapters.megatron.storage import DATA, SCALES, check_present, format_of
+from fp8sync.adapters.megatron.storage import DATA, SCALES, check_present, format_of, stored
 from fp8sync.adapters.tensors import named_tensors, place_of
+from fp8sync.adapters.versions import MEGATRON_BRIDGE
 from fp8sync.bridge.errors import InputError
 from fp8sync.bridge.formats import ALIGNED, BLOCK, Box, Format, TensorSpec, dtype_name, matrix
 from fp8sync.bridge.interfaces import Source, recipe_of
-from fp8sync.bridge.layout import BATCH, Held, Layout
+from fp8sync.bridge.layout import BATCH, Feed, Held, Layout, Place
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,7 @@ class ExportTask:
         return self.held.box
 
     def tensors(self) -> list[torch.Tensor]:
-        """Views of the data and, if it is FP8, of `scale_inv` without its padding."""
+        """Views of the data and, if it is FP8, of `scale_inv` without its padding. With LoRA, a merged copy."""
         indices = [plane.place.buffer for plane in self.held.planes()]
         buffers: Any = {index: self.source._buffer(index) for index in indices}
         return self.held.views(buffers)
@@ -50,10 +53,12 @@ class MegatronSource(Source):
     """This rank's shards of `model` (a module, or its chunks), named through a Megatron-Bridge `AutoBridge`.
 
     Make it after the model is wrapped in DDP. Iterating gives `(name, tensor)` pairs as in a checkpoint.
+    LoRA adapters are merged on the way.
     `group` holds all ranks that have a part of the model, by default every rank.
     `compute_dtype` is what weights are rounded to before they are quantized, by default the forward pass's type.
     """
 
+    @MEGATRON_BRIDGE.blamed()
     def __init__(
         self,
         model: torch.nn.Module | Sequence[torch.nn.Module],
@@ -80,13 +85,29 @@ class MegatronSource(Source):
         self._outputs: dict[tuple[str, str], torch.Tensor] = {}  # by Megatron name and Hugging Face name
         self._slots = self._naming.slots()
         for slot in self._slots:
-            self._add(slot)
+            if slot.wrapper is None:
+                self._add(slot)
+        own_tasks = len(self.tasks)
+        self._adapted = dict(enumerate((slot for slot in self._slots if slot.wrapper is not None), len(self._readers)))
+        self._factors: dict[Any, tuple[torch.Tensor, torch.Tensor]] = {}  # by LoRA layer
+        for index, slot in self._adapted.items():
+            self._add_adapted(slot, index)
         if not self.tasks:
             raise InputError("the model has no parameters")
-        quantized = any(attribute == DATA for _, _, attribute in self._readers)
+        # LoRA freezes the base, so its FP8 parameters need no gather.
+        trained = [slot for slot in self._slots if slot.tensor.requires_grad or not self._adapted]
+        quantized = any(hasattr(slot.tensor, DATA) for slot in trained)
         self._gather = ParameterGather(chunks, self._slots, quantized)
         held = [task.held for task in self.tasks]
-        self._layout = Layout(held, self._buffers, self._buffer(0).device, self._notes(), strided=self._plain_buffers)
+        self._layout = Layout(
+            held,
+            self._buffers,
+            stored(self._slots[0].tensor).device,
+            self._notes(),
+            strided=self._plain_buffers,
+            feed=Feed(self._adapted.keys(), self._merge),
+            converted={task.name: MERGED for task in self.tasks[own_tasks:]},
+        )
 
     def _add(self, slot: Slot) -> None:
         """Offer a parameter where it lies or, if that cannot be, as a copy that each sync renews."""
@@ -102,16 +123,37 @@ class MegatronSource(Source):
             reader = self._outputs, (slot.name, name), None
             self._add_patches(slot, Format(dtype_name(tensor.dtype)), patches, [reader])
 
+    def _add_adapted(self, slot: Slot, index: int) -> None:
+        """Offer a parameter that has a LoRA adapter from the fed buffer `index`, unquantized."""
+        format_of(slot.name, slot.tensor)  # refuses storage that cannot be read
+        patches = self._naming.patches(slot)
+        if patches is None:
+            raise InputError(f"{slot.name} has a LoRA adapter, and Megatron-Bridge changes its values when it exports")
+        whole = matrix(tuple(slot.tensor.shape))
+        format = Format(dtype_name(slot.tensor.dtype))
+        self._add_tasks(slot, format, patches, whole, Place(index, 0, whole.cols * format.itemsize))
+
+    def _merge(self, wanted: Collection[int]) -> Iterator[tuple[int, torch.Tensor]]:
+        for index in sorted(wanted):
+            slot = self._adapted[index]
+            if slot.wrapper not in self._factors:
+                raise InputError(f"the adapter of {slot.name} has not been read: call layout() on every rank first")
+            yield index, lora.merged(slot.name, slot.key, slot.wrapper, self._factors[slot.wrapper])
+
     def _add_patches(self, slot: Slot, format: Format, patches: list[Patch], readers: list[Any]) -> None:
         first = len(self._readers)
         self._readers += readers
         if format.block is None:
             self._plain_buffers.append(first)
-        data, *scales = (place_of(self._buffer(index), index) for index in range(first, len(self._readers)))
-        whole = matrix(tuple(self._buffer(first).shape))
+        places = [place_of(self._buffer(index), index) for index in range(first, len(self._readers))]
+        self._add_tasks(slot, format, patches, matrix(tuple(self._buffer(first).shape)), *places)
+
+    def _add_tasks(
+        self, slot: Slot, format: Format, patches: list[Patch], whole: Box, data: Place, scales: Place | None = None
+    ) -> None:
         for name, shape, box, local, transposed in patches:
             spec = TensorSpec(name, shape, format)
-            part = Held(spec, whole, data, scales[0] if scales else None).part(local)
+            part = Held(spec, whole, data, scales).part(local)
             corner = local.transposed() if transposed else local
             grid = ((box.top - corner.top) % BLOCK, (box.left - corner.left) % BLOCK) if format.block else ALIGNED
             self.tasks.append(ExportTask(slot.name, Held(spec, box, part.data, part.scale, grid, transposed), self))
@@ -135,6 +177,8 @@ class MegatronSource(Source):
         return [f"{name} takes Megatron-Bridge's ordinary export, which changes it" for name in dict.fromkeys(names)]
 
     def _buffer(self, index: int) -> torch.Tensor:
+        if index >= len(self._readers):
+            return dict(self._merge([index]))[index]
         store, key, attribute = self._readers[index]
         return getattr(store[key], attribute) if attribute else store[key]
 
@@ -155,6 +199,8 @@ class MegatronSource(Source):
         self._gather.finish()
         for slot in self._computed:
             self._compute(slot)
+        for wrapper, slot in {slot.wrapper: slot for slot in self._adapted.values()}.items():
+            self._factors[wrapper] = lora.factors_of(slot.name, wrapper, rows=slot.tensor.shape[0])
         return self._layout
 
     def __iter__(self) -> Iterator[tuple[str, torch.Tensor]]:

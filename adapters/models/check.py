@@ -12,8 +12,12 @@ from fp8sync.adapters.models.families import Model
 from fp8sync.adapters.models.fusion import fused_groups, require_agreement
 from fp8sync.adapters.models.lookup import sharded_model
 from fp8sync.adapters.models.obstacles import obstacle
+from fp8sync.adapters.module.exchange import boxes_of_rows
+from fp8sync.bridge.formats import BF16, Region, TensorSpec, ceil_div
 from fp8sync.bridge.plan.catalog import build_catalog
 from fp8sync.bridge.plan.planner import Problem, plan
+
+_FSDP_TYPES = "the parameters are BF16; as FP32 masters, those that stay unquantized take twice their bytes"
 
 
 @dataclass(frozen=True)
@@ -36,29 +40,48 @@ def check(config: ModelConfig, trainer: parallel.TrainerSizes, rollout: parallel
     for sizes in (trainer, rollout):
         parallel.require_possible(model, sizes)
         parallel.require_manageable(model, sizes)
-    manifests = list(parallel.layouts(model, trainer))
+    manifests = list(_fsdp_layouts(model, trainer) if trainer.fsdp else parallel.layouts(model, trainer))
     catalog = build_catalog(manifests)
     sent = [0] * len(manifests)
     received = []
     reasons: dict[str, str] = {}
+    offered = {entry.spec.name: entry.spec for entry in catalog.entries}
     for regions in parallel.layouts(model, rollout):
+        if trainer.fsdp:
+            regions = [Region(offered[region.spec.name], region.box, region.grid) for region in regions]
         received.append(sum(region.box.nbytes(region.spec.format, region.grid) for region in regions))
         result = plan(catalog, regions, regrid=True)
         reasons |= {stored_name(tensor): reason for tensor, reason in result.problems}
         for sender, piece, _, _ in result.moves:
             sent[sender] += piece.box.nbytes(piece.spec.format, piece.grid)
     reasons |= _reasons(model, trainer, rollout)
-    return Verdict([Problem(*problem) for problem in reasons.items()], sent, received, model.assumptions)
+    assumptions = [*model.assumptions, _FSDP_TYPES] if trainer.fsdp else model.assumptions
+    return Verdict([Problem(*problem) for problem in reasons.items()], sent, received, assumptions)
+
+
+def _fsdp_layouts(model: Model, sizes: parallel.TrainerSizes) -> Iterator[list[Region]]:
+    """What each FSDP2 rank sends, once the cut bands are put together, in the formats that it goes in."""
+    unfit = dict(_unfit(model))
+    shards: list[list[Region]] = [[] for _ in range(sizes.fsdp)]
+    for parameter in model.parameters:
+        for weight in parameter.weights:
+            spec = TensorSpec(weight.spec.name, weight.spec.shape, BF16) if weight.spec.name in unfit else weight.spec
+            if parameter.expert is not None:  # transformers stacks the experts, and FSDP2 cuts between them
+                shards[parameter.expert // ceil_div(model.experts, sizes.fsdp)].append(Region(spec, spec.box))
+                continue
+            for regions, box in zip(shards, boxes_of_rows(spec.shape, sizes.fsdp), strict=True):
+                regions.append(Region(spec, box))
+    for rank in range(sizes.stage_ranks):
+        yield shards[rank % sizes.fsdp]
 
 
 def _reasons(model: Model, trainer: parallel.TrainerSizes, rollout: parallel.RolloutSizes) -> dict[str, str]:
     """A tensor is exact if both sides hold it in one format, and neither cuts a block."""
-    found = (
-        *Side(model, trainer).problems().items(),
-        *Side(model, rollout).problems().items(),
-        *((tensor, f"{reason}, so it is served in BF16") for tensor, reason in _unfit(model)),
-        *_mixed(model),
-    )
+    found = list(Side(model, rollout).problems().items())
+    if not trainer.fsdp:  # FSDP's parameters are unquantized, so they have no blocks to cut or to lose
+        found = [*Side(model, trainer).problems().items(), *found]
+        found += [(tensor, f"{reason}, so it is served in BF16") for tensor, reason in _unfit(model)]
+        found += _mixed(model)
     reasons: dict[str, dict[str, None]] = defaultdict(dict)
     for tensor, reason in found:
         reasons[stored_name(tensor)][reason] = None

@@ -52,6 +52,11 @@ class TrainerSizes(_Sizes):
     side = "trainer"
     etp: int = 0
     cp: int = 1
+    fsdp: int = 0  # in place of all of Megatron's: the number of ranks that share each weight's rows
+
+    def __post_init__(self) -> None:
+        if self.fsdp and (max(self.tp, self.pp, self.ep, self.cp) > 1 or self.etp):
+            raise InputError("fsdp goes with none of Megatron's sizes, but with dp for its replicas")
 
     @property
     def expert_tp(self) -> int:
@@ -59,6 +64,8 @@ class TrainerSizes(_Sizes):
 
     @property
     def stage_ranks(self) -> int:
+        if self.fsdp:
+            return self.fsdp * self.dp
         return math.lcm(self.tp * self.dp * self.cp, self.ep * self.expert_tp)
 
 
@@ -204,7 +211,8 @@ def require_possible(model: Model, sizes: Sizes) -> None:
 
 def require_manageable(model: Model, sizes: Sizes) -> None:
     """Raises if the layout would take minutes and gigabytes to work out."""
-    on_a_rank = sum(len(each.weights) / (1 if each.expert is None else sizes.ep) for each in model.parameters)
+    sharing_experts = getattr(sizes, "fsdp", 0) or sizes.ep
+    on_a_rank = sum(len(each.weights) / (1 if each.expert is None else sharing_experts) for each in model.parameters)
     if (regions := round(on_a_rank * sizes.stage_ranks)) > MAX_REGIONS:
         raise InputError(
             f"the {sizes.side}'s ranks would hold {regions:,} tensors in all, and the limit is {MAX_REGIONS:,}: "

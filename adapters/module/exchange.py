@@ -1,6 +1,7 @@
 """What trainer ranks hand each other before a sync: the rows of blocks that their shards cut, and LoRA's factors."""
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -9,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from fp8sync.adapters.module.flat import FlatShard
-from fp8sync.bridge.formats import BLOCK
+from fp8sync.bridge.formats import BLOCK, Box, ceil_div
 
 
 class Run(NamedTuple):
@@ -26,7 +27,7 @@ class Division(NamedTuple):
     edges: list[range]  # those that it puts together from several ranks' shards
 
 
-def _band_around(element: int, shape: torch.Size) -> tuple[int, int]:
+def _band_around(element: int, shape: tuple[int, ...]) -> tuple[int, int]:
     """The boundaries between bands at or before `element`, and at or after it. Each matrix of a stack starts anew."""
     matrix_size = shape[-2] * shape[-1]
     within = element % matrix_size
@@ -36,17 +37,33 @@ def _band_around(element: int, shape: torch.Size) -> tuple[int, int]:
     return start, min(start + BLOCK * shape[-1], element - within + matrix_size)
 
 
+def _nearest_boundary(element: int, shape: tuple[int, ...]) -> int:
+    before, after = _band_around(element, shape)
+    return before if element - before <= after - element else after
+
+
 def divide(shape: torch.Size, start: int, stop: int) -> Division:
     """The part of the rank that holds the elements from `start` to `stop`. A band goes to the holder of its middle."""
-    before_start, after_start = _band_around(start, shape)
-    before_stop, after_stop = _band_around(stop, shape)
-    first = before_start if start - before_start <= after_start - start else after_start
-    last = before_stop if stop - before_stop <= after_stop - stop else after_stop
+    _, after_start = _band_around(start, shape)
+    before_stop, _ = _band_around(stop, shape)
+    first = _nearest_boundary(start, shape)
+    last = _nearest_boundary(stop, shape)
     if after_start >= before_stop:
         inner, edges = range(0), [range(first, last)]
     else:
         inner, edges = range(after_start, before_stop), [range(first, after_start), range(before_stop, last)]
     return Division(inner, [edge for edge in edges if edge])
+
+
+def boxes_of_rows(shape: tuple[int, ...], ranks: int) -> list[Box]:
+    """What each of FSDP2's `ranks` sends of a tensor of this shape. Some boxes may be empty."""
+    size = math.prod(shape)
+    room = ceil_div(shape[0], ranks) * (size // shape[0])
+    cuts = [min(rank * room, size) for rank in range(ranks + 1)]
+    if len(shape) < 2:
+        return [Box(0, start, 1, stop) for start, stop in itertools.pairwise(cuts)]
+    rows = [_nearest_boundary(cut, shape) // shape[-1] for cut in cuts]
+    return [Box(top, 0, bottom, shape[-1]) for top, bottom in itertools.pairwise(rows)]
 
 
 def _shared(one: range, other: range) -> range:

@@ -1,5 +1,6 @@
 """The command, in processes of its own."""
 
+import importlib.metadata
 import json
 import os
 import resource
@@ -14,8 +15,10 @@ import torch
 import zmq
 
 from fp8sync.adapters.checkpoint import CheckpointSink, CheckpointSource
+from fp8sync.adapters.models.shapes import SHAPES
 from fp8sync.adapters.tensors import TensorSource
 from fp8sync.bridge import Bridge, InputError, Receiver, RefusedError, Remote, SyncError, status_of
+from fp8sync.cli.main import app
 from tests import oracle
 from tests.commands import COMMAND, fp8sync, free_address, read_checkpoint, running, write_checkpoint
 from tests.rigs import Collector
@@ -244,3 +247,36 @@ def test_between_two_hosts_with_a_secret(tmp_path, two, two_hosts):
         )
         assert receiver.wait(20) == 0
     oracle.assert_same(read_checkpoint(tmp_path / "out/current"), oracle.small_model(1))
+
+
+def test_the_version_is_printed():
+    assert fp8sync("--version").out == f"fp8sync {importlib.metadata.version('fp8sync')}\n"
+
+
+def serve(*arguments):
+    """The flags and environment with which `fp8sync serve` would become vLLM."""
+    with mock.patch("os.execve") as become, mock.patch("importlib.util.find_spec", return_value=object()):
+        app(["serve", *map(str, arguments)], standalone_mode=False)
+    _, command, environment = become.call_args.args
+    return command[command.index("serve") + 2 :], environment
+
+
+def test_serve_adds_its_settings_to_the_users_flags_and_gives_way_to_those(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(SHAPES["small-dense"]))
+    own = ["-tp", "2", "--host=10.0.0.1", "--load_format", "auto"]
+    flags, environment = serve(tmp_path, *own, "--ignore", "model.layers.0", "--hf-overrides", '{"rope_theta": 5}')
+    assert flags[-len(own) :] == own and environment["VLLM_SERVER_DEV_MODE"] == "1"
+    added = dict(zip(flags[: -len(own) : 2], flags[1 : -len(own) : 2], strict=True))
+    assert list(added) == ["--hf-overrides", "--weight-transfer-config", "--scheduler-cls"]
+    overrides = json.loads(added["--hf-overrides"])
+    assert overrides["rope_theta"] == 5
+    assert "model.layers.0.mlp.down_proj" in overrides["quantization_config"]["ignored_layers"]
+    assert serve(tmp_path)[0][-2:] == ["--host", "127.0.0.1"]
+    for arguments, reason in [
+        (["--format", "int3"], "int3"),
+        (["--hf-overrides", "{"], "not JSON"),
+        (["--hf-overrides", "[1]"], "must be a dict"),
+        (["--hf-overrides.rope_theta", "5"], "one JSON object"),
+    ]:
+        with pytest.raises(InputError, match=reason):
+            serve(tmp_path, *arguments)

@@ -22,15 +22,15 @@ def install():
     torch.cpu._is_avx512_bf16_supported = torch.cpu._is_amx_tile_supported = lambda: False
     import vllm
 
-    old = vllm.__version__.startswith(("0.24", "0.26"))
+    old = vllm.__version__.startswith("0.24")
     if old:
-        _platform_of_026()
+        _platform_of_024()
     _platform()
     operators = torch.ops._C
     operators.init_cpu_memory_env = operators.silu_and_mul = _nothing
     torch.accelerator.synchronize = torch.accelerator.empty_cache = torch.accelerator.empty_host_cache = _nothing
     _attention()
-    _batches_of_026(operators) if old else _batches_of_035(operators)
+    _batches_of_024(operators) if old else _batches_of_035(operators)
     _fp8_kernels()
     _models()
 
@@ -39,7 +39,7 @@ def _nothing(*_, **__):
     return None
 
 
-def _platform_of_026():
+def _platform_of_024():
     import vllm.platforms
     from vllm.platforms.cpu import CpuPlatform
     from vllm.utils import network_utils, platform_utils, torch_utils
@@ -111,7 +111,7 @@ def _map_slots(pages, slots, states, bounds, positions, page_size, *_):
         slots[tokens] = pages[row][positions[tokens] // page_size].long() * page_size + positions[tokens] % page_size
 
 
-def _batches_of_026(operators):
+def _batches_of_024(operators):
     def map_slots(bounds, positions, pages, slots, page_size):
         _map_slots(pages, slots, range(len(bounds) - 1), bounds, positions, page_size)
 

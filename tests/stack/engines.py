@@ -95,15 +95,7 @@ class Server:
         with socket.create_server(("127.0.0.1", 0)) as reserved:
             port = reserved.getsockname()[1]
         self.url, self._owner = f"http://127.0.0.1:{port}", os.getpid()
-        command = [
-            sys.executable,
-            "-m",
-            "tests.stack.serve",
-            "serve",
-            str(folder),
-            "--host=127.0.0.1",
-            f"--port={port}",
-        ]
+        command = self.command(folder, port)
         for key, value in settings(quantization, enable_prompt_tokens_details=True, **changes).items():
             flag = "--" + key.replace("_", "-")
             command += [flag] if value is True else [flag, json.dumps(value) if isinstance(value, dict) else str(value)]
@@ -113,6 +105,9 @@ class Server:
             command, cwd=ROOT, env=os.environ | own | {"OMP_NUM_THREADS": "1"} | (environment or {}),
             stdout=self._log, stderr=subprocess.STDOUT, start_new_session=True,
         )  # fmt: skip
+
+    def command(self, folder, port):
+        return [sys.executable, "-m", "tests.stack.serve", "serve", str(folder), "--host=127.0.0.1", f"--port={port}"]
 
     def __getstate__(self):
         return {"url": self.url, "_owner": None}

@@ -90,7 +90,7 @@ def _configs_and_extras(folder, colds):
     assert_refused(engine, tensors, "ties lm_head.weight")
 
 
-@pytest.mark.both_vllms
+@pytest.mark.oldest_versions
 def test_configs_value_heads_and_tied_heads(tmp_path):
     colds = cold_loads(two_versions(tmp_path, "qwen3", tie_word_embeddings=True), generate=False)
     alone(_configs_and_extras, tmp_path, colds)

@@ -44,7 +44,7 @@ def test_tied_embeddings_with_two_pipeline_stages_on_both_sides(tmp_path):
 
 def _readme(folder, url):
     trainer = Trainer(folder / "bf16")
-    (snippet,) = snippets("README.md", "python")
+    (snippet,) = [each for each in snippets("README.md", "python") if "MegatronSource" in each]
     names = {"model": trainer.model, "auto_bridge": trainer.bridge, "data": [0, 1], "train_step": lambda _: None}
     exec(snippet.replace("http://127.0.0.1:8000", url), names)
     return names["report"]

@@ -48,7 +48,12 @@ LAYOUTS = [
 ]
 
 
-@pytest.mark.parametrize(("family", "ranks", "settings", "changes"), LAYOUTS, ids=str)
+# With the oldest versions too: one layout that has tensor, pipeline and expert parallelism.
+@pytest.mark.parametrize(
+    ("family", "ranks", "settings", "changes"),
+    [pytest.param(*each, marks=[pytest.mark.oldest_versions] * (len(each[2]) == 4)) for each in LAYOUTS],
+    ids=str,
+)
 def test_every_layout_gives_the_checkpoint_back(tmp_path, family, ranks, settings, changes):
     """Each element arrives once, with its block's scale and without the scales' padding, whichever rank holds it.
 

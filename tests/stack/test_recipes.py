@@ -93,7 +93,7 @@ def _cold_bits(folder):
     return InProcess(folder).inspect("bits"), None
 
 
-@pytest.mark.both_vllms
+@pytest.mark.oldest_versions
 def test_a_kernel_that_swaps_the_halves_of_w13_is_written_in_place(tmp_path):
     """With vLLM's own post-processing for FlashInfer's CUTLASS kernel. Each sync is compared, as two swaps cancel."""
     versions = two_versions(tmp_path, "qwen3_moe")
@@ -126,7 +126,7 @@ def _cold(folder):
     return engine.inspect("bits"), engine.generate()
 
 
-@pytest.mark.both_vllms
+@pytest.mark.oldest_versions
 def test_an_unknown_kernel_goes_through_vllms_reload_and_says_so(tmp_path):
     colds = [alone(_unknown_kernel, _cold, folder) for folder in two_versions(tmp_path, "qwen3_moe")]
     (note,) = alone(_unknown_kernel, _a_b_a, tmp_path, colds, True).engines[0].notes

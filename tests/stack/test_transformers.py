@@ -13,13 +13,16 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard
 
-from fp8sync.adapters.tensors import named_tensors
+from fp8sync.adapters.models.check import check
+from fp8sync.adapters.models.config import ModelConfig
+from fp8sync.adapters.models.parallel import RolloutSizes, TrainerSizes
+from fp8sync.adapters.tensors import ShardSink, named_tensors, shards_of
 from fp8sync.adapters.torch import ModuleSource
 from fp8sync.adapters.transformers import saved_specs
-from fp8sync.bridge import Bridge, InputError, Remote
+from fp8sync.bridge import Bridge, InputError, Receiver, Remote
 from tests import oracle
 from tests.rigs import Collector
-from tests.stack import architectures
+from tests.stack import architectures, tiny
 from tests.stack.processes import Ranks, alone
 
 CONVERTED = [
@@ -290,3 +293,20 @@ def test_deepspeed_is_read_at_stages_two_and_three(tmp_path):
     oracle.assert_same(collector.versions[2], saved(tmp_path))
     oracle.assert_same(collector.versions[3], stepped)
     assert not oracle.same_bits(stepped["model.embed_tokens.weight"], saved(tmp_path)["model.embed_tokens.weight"])
+
+
+def _bytes_sent_by_fsdp2(folder, address):
+    join_ranks()
+    model = fully_shard(architectures.load(folder), mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
+    with Bridge(ModuleSource(model), [Remote(address)]) as bridge:
+        return bridge.sync().bytes_by_rank
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_moe"])
+def test_check_predicts_the_bytes_of_each_fsdp2_rank(tmp_path, family):
+    tensors = tiny.write(tmp_path, family)
+    served = oracle.quantize_all({name: torch.zeros_like(tensor) for name, tensor in tensors.items()})
+    with Receiver(ShardSink(shards_of(served))) as receiver:
+        sent = Ranks(3, _bytes_sent_by_fsdp2, tmp_path, receiver.address).results()[0]
+    oracle.assert_same(served, oracle.quantize_all(tensors))
+    assert check(ModelConfig.read(tmp_path), TrainerSizes(fsdp=3), RolloutSizes()).bytes_sent == list(sent)

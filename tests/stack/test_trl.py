@@ -11,6 +11,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp import FullyShardedDataParallel
 
 from fp8sync.adapters import trl as integration
 from fp8sync.adapters.vllm import engine_settings
@@ -117,6 +118,9 @@ def _make_trainer(folder, kind, settings, lora):
 
 def _weights_by_trl(trainer):
     """Collective. TRL's own gather and merge."""
+    if isinstance(trainer.model, FullyShardedDataParallel):  # TRL would miss the outermost wrapper's weights
+        with FullyShardedDataParallel.summon_full_params(trainer.model):
+            return {name: tensor.detach().clone() for name, tensor in trainer.model.named_parameters()}
     if hasattr(trainer, "vllm_generation"):
         return {name: tensor.detach().clone() for name, tensor in trainer.vllm_generation._iter_named_params()}
     return dict(integration._stock[type(trainer), "_streaming_iter"](trainer))

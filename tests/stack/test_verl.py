@@ -5,6 +5,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from tests.snippets import ROOT
 from tests.stack import ray_cluster, rl
 
@@ -42,3 +44,34 @@ def run(folder, ranks, modes, *overrides, converted="quantized"):
 
 def test_fsdp2_colocated_and_separate(tmp_path):
     run(tmp_path, 1, "colocated,separate", "actor.strategy=fsdp2", "actor.fsdp_config.param_offload=True")
+
+
+MEGATRON = ("actor.strategy=megatron", "actor.megatron.forward_only=True")
+
+
+def test_megatron_colocated_and_separate(tmp_path):
+    run(tmp_path, 1, "colocated,separate", *MEGATRON)
+
+
+@pytest.mark.exhaustive
+def test_two_fsdp1_ranks_with_a_replica_on_each(tmp_path):
+    run(tmp_path, 2, "colocated", "actor.strategy=fsdp")
+
+
+@pytest.mark.exhaustive
+def test_two_fsdp2_ranks_with_lora_into_a_separate_replica(tmp_path):
+    run(tmp_path, 2, "separate", "actor.strategy=fsdp2", "model.lora_rank=4", "model.lora_alpha=8", converted="merged")
+
+
+def test_another_version_of_verl_is_refused_only_by_those_who_choose_fp8sync():
+    program = """
+import importlib.metadata, pytest
+real = importlib.metadata.version
+importlib.metadata.version = lambda name: "0.10.0" if name == "verl" else real(name)
+from verl.checkpoint_engine import CheckpointEngineRegistry
+from fp8sync.bridge import InputError
+CheckpointEngineRegistry.new("naive", bucket_size=1)
+with pytest.raises(InputError, match="tested with verl 0.9.1, and 0.10.0 is installed"):
+    CheckpointEngineRegistry.new("fp8sync", bucket_size=1)
+"""
+    with_verl("-c", program)

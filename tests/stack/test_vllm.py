@@ -94,7 +94,7 @@ def _refusals(folder):
     assert engine.inspect("bits") == before
 
 
-@pytest.mark.both_vllms
+@pytest.mark.oldest_versions
 def test_a_model_that_does_not_fill_the_engine_changes_nothing(tmp_path):
     """A scale, an expert, a fused part or a norm is missing; a tensor is extra; the vocabulary is too short."""
     two_versions(tmp_path, "qwen3_moe")
@@ -135,7 +135,7 @@ def send(server, folder, handle=VllmServer, **options):
 with_and_without_a_pause = pytest.mark.parametrize("handle", [AlwaysPaused, VllmServer])
 
 
-@pytest.mark.both_vllms
+@pytest.mark.oldest_versions
 @with_and_without_a_pause
 def test_a_server_is_written_cleared_and_left_running(moe, server, handle):
     folder, colds = moe
@@ -163,7 +163,7 @@ def routes_called(before_a_loan=lambda: None):
 LOAN = "/init_weight_transfer_engine"
 
 
-@pytest.mark.both_vllms
+@pytest.mark.oldest_versions
 def test_an_idle_server_takes_one_call(moe, server):
     folder, colds = moe
     send(server, folder / "a")
@@ -174,7 +174,7 @@ def test_an_idle_server_takes_one_call(moe, server):
     assert server.generate() == colds["b"][1] and server.cached_tokens == 0
 
 
-@pytest.mark.both_vllms
+@pytest.mark.oldest_versions
 @pytest.mark.parametrize("late", [False, True])
 def test_a_request_under_way_gets_its_pause_however_late_it_came(moe, server, late):
     """With `wait`, all its tokens are the old version's. A `late` one comes after the engine was seen idle."""
@@ -199,7 +199,7 @@ def test_a_request_under_way_gets_its_pause_however_late_it_came(moe, server, la
     assert server.generate() == colds["b"][1]
 
 
-@pytest.mark.both_vllms
+@pytest.mark.oldest_versions
 def test_a_request_that_makes_progress_may_outlast_the_timeout(moe, server):
     folder, colds = moe
     send(server, folder / "a")
@@ -213,7 +213,7 @@ def test_a_request_that_makes_progress_may_outlast_the_timeout(moe, server):
     assert server.inspect("bits") == colds["b"][0] and not server.paused
 
 
-@pytest.mark.both_vllms
+@pytest.mark.oldest_versions
 @pytest.mark.parametrize("is_paused", [False, True])
 def test_a_caller_who_pauses_gets_no_pause_or_resume_yet_no_cached_token_survives(moe, server, is_paused):
     folder, colds = moe
@@ -268,7 +268,7 @@ def wrong_digests():
     return mock.patch.object(Route, "prepare", spoil)
 
 
-@pytest.mark.both_vllms
+@pytest.mark.oldest_versions
 @with_and_without_a_pause
 def test_a_partly_written_server_serves_nothing_until_healed(moe, server, handle):
     folder, colds = moe

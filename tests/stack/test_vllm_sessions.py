@@ -65,7 +65,7 @@ def _sync_between_turns(folder, cold):
         assert answers[name] == tokens
 
 
-@pytest.mark.both_vllms
+@pytest.mark.oldest_versions
 def test_open_sessions_survive_a_sync_and_no_old_block_is_used_again(tmp_path):
     _, second = two_versions(tmp_path, "qwen3")
     alone(_sync_between_turns, tmp_path, cold_loads([second])[0])

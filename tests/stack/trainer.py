@@ -4,6 +4,7 @@ On a GPU it trains. On a CPU the modules, mappings and collectives are real, and
 tensors, but they are filled by the oracle's quantizer and a step is only a load of other weights.
 """
 
+import importlib
 import os
 from unittest import mock
 
@@ -28,7 +29,9 @@ def pretend_gpu():
     torch.cuda.current_device = lambda: "cpu"
     torch.cuda.get_device_properties = lambda *_: mock.Mock(major=9, minor=0)
     torch.cuda.Stream = mock.Mock
-    for name in ("common.HAVE_FLA", "gdn.chunk_gated_delta_rule"):  # needed for a forward pass only
+    # These are needed for a forward pass only. The Megatron-Core of verl's tests has them in one module.
+    is_one_module = not hasattr(importlib.import_module("megatron.core.ssm.gated_delta_net"), "common")
+    for name in ("HAVE_FLA",) if is_one_module else ("common.HAVE_FLA", "gdn.chunk_gated_delta_rule"):
         mock.patch(f"megatron.core.ssm.gated_delta_net.{name}").start()
     mock.patch.multiple("megatron.core.ssm.mamba_mixer", HAVE_MAMBA_SSM=True, ExtendedRMSNorm=_mamba_norm).start()
     mock.patch("megatron.core.tensor_parallel.random.CudaRNGStatesTracker.fork").start()  # nothing is initialized
@@ -159,7 +162,7 @@ class Trainer:
 
         sizes = {
             ".experts.linear_fc1.": self.provider.moe_mlp_glu_interleave_size,
-            ".shared_experts.linear_fc1.": self.provider.moe_shared_expert_glu_interleave_size,
+            ".shared_experts.linear_fc1.": getattr(self.provider, "moe_shared_expert_glu_interleave_size", None),
         }
         for name, parameter in (item for chunk in self.model for item in chunk.named_parameters()):
             for mark, size in sizes.items():

@@ -1,6 +1,7 @@
 """Lets verl run on a CPU. Each of its processes imports this, through VERL_USE_EXTERNAL_MODULES."""
 
 import os
+from unittest import mock
 
 import torch
 from verl.plugin.platform import platform_manager
@@ -58,6 +59,27 @@ def _prepare_server():
 
     Extension.inspect_save = Inspector.inspect_save
     Extension.inspect_poison = Inspector.inspect_poison
+
+
+def allow_megatron(_worker):
+    """Its modules, mappings and verl's engine around them are real. There is no DDP buffer and no optimizer."""
+    from verl.utils import megatron_utils
+
+    from tests.stack import trainer
+
+    trainer.pretend_gpu()
+    mock.patch("megatron.core.tensor_parallel.model_parallel_cuda_manual_seed").start()
+    make = megatron_utils.make_megatron_module
+
+    def make_on_the_cpu(*, provider, **keywords):
+        provider.use_cpu_initialization = True
+        provider.perform_initialization = provider.gradient_accumulation_fusion = False
+        provider.attention_backend = type(provider.attention_backend).unfused
+        with mock.patch("torch.cuda.is_available", lambda: True), mock.patch("torch.cuda._lazy_init"):
+            with trainer.CudaMeansCpu():
+                return make(provider=provider, **keywords)
+
+    megatron_utils.make_megatron_module = make_on_the_cpu
 
 
 platform_manager.set_platform(CpuPlatform())

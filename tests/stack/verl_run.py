@@ -22,7 +22,7 @@ from verl.workers.engine_workers import ActorRolloutRefWorker
 from verl.workers.rollout.replica import get_rollout_replica_class
 
 from tests import oracle
-from tests.stack import ray_cluster, rl
+from tests.stack import ray_cluster, rl, verl_on_cpu
 
 ROLE = "actor_rollout"
 SMALL_AND_ON_A_CPU = """
@@ -101,6 +101,8 @@ async def main(folder, ranks, modes, overrides):
     worker = create_colocated_worker_cls({ROLE: RayClassWithInitArgs(ray.remote(ActorRolloutRefWorker), config, ROLE)})
     pool = RayResourcePool([ranks], max_colocate_count=1)
     trainer = RayWorkerGroup(pool, worker, device_name="cpu").spawn([ROLE])[ROLE]
+    if config.actor.strategy == "megatron":
+        ray.get([each.__ray_call__.remote(verl_on_cpu.allow_megatron) for each in trainer.workers])
     trainer.init_model()
     started = await asyncio.gather(*(start_replicas(config, trainer, mode) for mode in modes))
     results = {}

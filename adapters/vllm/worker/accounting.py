@@ -1,7 +1,9 @@
 """Accounting for every element on both sides, from a trace. The digest proves the bytes; this proves the plan."""
 
+import functools
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -11,10 +13,12 @@ from fp8sync.adapters.vllm.worker.rectangles import footprint
 from fp8sync.adapters.vllm.worker.trace import Trace
 from fp8sync.adapters.vllm.worker.twins import Target
 from fp8sync.bridge.errors import RefusedError, some
-from fp8sync.bridge.formats import Box, TensorSpec, cover_once, matrix, uncovered
+from fp8sync.bridge.formats import FP32, Box, TensorSpec, cover_once, matrix, uncovered
+from fp8sync.bridge.interfaces import Pulse
 
 TOWERS = re.compile(r"visual|vision|audio|projector")
 _LAYER = re.compile(r"(.*?\.)\d+\.")  # a name up to its first index
+_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 _HARMLESS = re.compile(r"(_scale|_zero_point|inv_freq)$")  # calibration and caches, which an engine may do without
 _LEAVE_OUT = "If the engine is right without it, name it in the bridge's leave_out"
 
@@ -59,13 +63,21 @@ def partial_reads(trace: Trace, offered: Sequence[TensorSpec]) -> dict[str, list
     return partial
 
 
-def require_no_strays(trace: Trace, offered: Sequence[TensorSpec]) -> None:
+def require_no_strays(model: Any, trace: Trace, offered: Sequence[TensorSpec], pulse: Pulse) -> None:
     """Refuse a tensor with no place that belongs to a layer which the engine serves: the two would compute apart.
 
     One outside those layers, such as a value head, is only left out.
     """
     taken = trace.reads.keys()
     stacks = {match[1] for name in taken if (match := _LAYER.match(name))}
+    layers = {match[0] for name in taken if (match := _LAYER.match(name))}
+    kinds = {_NUMBER.sub("", name) for name in taken}  # another rank's experts, say, are of a kind that is taken
+
+    @functools.cache
+    def passes_over_anything(layer: str) -> bool:
+        """Some loaders do, and their silence about a name then shows no purpose."""
+        return not Trace(model, [TensorSpec(f"{layer}unknown.weight", (1,), FP32)], pulse).rejected
+
     strays = []
     for spec in offered:
         if spec.name in taken or _HARMLESS.search(spec.name):
@@ -73,10 +85,13 @@ def require_no_strays(trace: Trace, offered: Sequence[TensorSpec]) -> None:
         parts = spec.name.split(".")
         owners = [name for end in range(1, len(parts)) if (name := ".".join([*parts[:end], "weight"])) in taken]
         layer = _LAYER.match(spec.name)
+        is_of_another_kind = _NUMBER.sub("", spec.name) not in kinds
         if spec.name in trace.rejected and layer and layer[1] in stacks:
             strays.append(f"{spec.name} {list(spec.shape)}: {trace.rejected[spec.name]}")
         elif owners:
             strays.append(f"{spec.name} {list(spec.shape)}, beside {owners[0]}")
+        elif layer and layer[0] in layers and is_of_another_kind and passes_over_anything(layer[0]):
+            strays.append(f"{spec.name} {list(spec.shape)}")
     if strays:
         listed = some(strays, 3, separator="\n  ")
         raise RefusedError(f"the trainer's layers have tensors that the engine's lack:\n  {listed}\n{_LEAVE_OUT}")

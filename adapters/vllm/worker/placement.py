@@ -86,7 +86,7 @@ def place(models: Models, request: Request, pulse: Pulse) -> Placement:
     ties = accounting.take_ties(trace, offered)
     binding, reason = _try_to_bind(models, trace, request, pulse)
     kept = accounting.require_complete(trace, models.start_on_dummy_weights)
-    accounting.require_no_strays(trace, offered)
+    accounting.require_no_strays(models.target, trace, offered, pulse)
     claims = m.Claims(accounting.partial_reads(trace, offered), ties)
 
     notes = []

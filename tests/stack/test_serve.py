@@ -1,0 +1,95 @@
+"""Starting an engine: `fp8sync serve`, `engine_settings`, and what the plug-in does on other versions of vLLM."""
+
+import logging
+import os
+import socket
+from unittest import mock
+
+import pytest
+
+from fp8sync.adapters.torch import ModuleSource
+from fp8sync.adapters.vllm import VllmLLM, VllmServer, engine_settings
+from fp8sync.bridge import Bridge, RefusedError
+from tests import oracle
+from tests.commands import COMMAND
+from tests.snippets import ROOT, snippets
+from tests.stack import architectures, engines, rl, tiny
+from tests.stack.processes import alone
+
+
+class ServedByTheCommand(engines.Server):
+    def command(self, folder, port):
+        return [*COMMAND, "serve", str(folder), "--port", str(port)]
+
+
+def _readmes_loop(folder, url):
+    model = architectures.load(folder).float()
+    (snippet,) = [each for each in snippets("README.md", "python") if "ModuleSource" in each]
+    names = {"model": model, "data": [0, 1], "train_step": lambda _: model.model.norm.weight.data.mul_(2)}
+    exec(snippet.replace("http://127.0.0.1:8000", url), names)
+    return model.state_dict()
+
+
+def test_the_command_starts_a_server_on_loopback_that_takes_the_readmes_syncs(tmp_path):
+    tiny.write(tmp_path, "qwen3")
+    # The command becomes vLLM, so the stand-ins must come with the interpreter.
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site/sitecustomize.py").write_text(
+        "import sys\nif 'vllm.entrypoints.cli.main' in sys.orig_argv:\n    import tests.stack.serve\n"
+    )
+    path = os.pathsep.join([str(tmp_path / "site"), str(ROOT), os.environ["PYTHONPATH"]])
+    environment = {"PYTHONPATH": path, "VLLM_SERVER_DEV_MODE": "0"}
+    with ServedByTheCommand(tmp_path, environment=environment, hf_overrides={"max_position_embeddings": 400}) as server:
+        weights = alone(_readmes_loop, tmp_path, server.ready().url)
+        oracle.assert_same(engines.served_tensors(server, tmp_path), rl.due_from(weights))
+        assert server.generate([5, 6, 7], 2)
+        with pytest.raises(ConnectionRefusedError):
+            socket.create_connection(("127.0.0.2", int(server.url.rpartition(":")[2])))
+        assert VllmServer(server.url).is_running(10)
+
+
+def _sync_fp32_masters(folder):
+    model = architectures.load(folder).float()
+    assert engine_settings(ModuleSource(model)) == engine_settings(folder)
+    engine = engines.InProcess(folder, **engine_settings(folder))
+    warned = []
+    logging.getLogger("vllm").addHandler(mock.Mock(level=logging.WARNING, handle=warned.append))
+    Bridge(ModuleSource(model), [VllmLLM(engine.llm)]).sync()
+    oracle.assert_same(engines.served_tensors(engine, folder), rl.due_from(model.state_dict()))
+    assert not warned, [record.getMessage() for record in warned]
+
+    with mock.patch("importlib.metadata.version", return_value="0.99.0"):
+        with mock.patch("fp8sync.adapters.vllm.worker.sink.place", side_effect=AttributeError("no attribute 'x'")):
+            with pytest.raises(RefusedError, match=r"tested with vllm 0\.24 to 0\.35, and 0\.99\.0 is installed"):
+                Bridge(ModuleSource(model.bfloat16()), [VllmLLM(engine.llm)]).sync()
+
+
+@pytest.mark.oldest_versions
+def test_an_llm_with_the_settings_takes_fp32_masters_with_no_warning_and_names_an_untested_version(tmp_path):
+    tiny.write(tmp_path, "qwen3")
+    alone(_sync_fp32_masters, tmp_path)
+
+
+def _sleep_and_wake():
+    """vLLM's real allocator with one allocation. Only the calls that map memory are left out."""
+    from vllm.device_allocator import cumem
+
+    from fp8sync.adapters.vllm.worker import sleep
+
+    stubs = {"cumem_available": True, "create_and_map": mock.Mock(), "unmap_and_release": mock.Mock()}
+    with mock.patch.multiple(cumem, **stubs), mock.patch("torch.cuda.synchronize"):
+        allocator = cumem.CuMemAllocator.get_instance()
+        allocator.pointer_to_data[1] = cumem.AllocationData((0, 0, 0, 0), "weights")
+        is_asleep = sleep.watch(can_sleep=True)
+        states = [is_asleep()]
+        for tags in (["kv_cache"], ["weights"], None):
+            allocator.sleep(offload_tags=())
+            states.append(is_asleep())
+            allocator.wake_up(tags)
+            states.append(is_asleep())
+    return states
+
+
+@pytest.mark.oldest_versions
+def test_sleeping_weights_are_noticed():
+    assert alone(_sleep_and_wake) == [False, True, True, True, False, True, False]
