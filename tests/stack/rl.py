@@ -16,8 +16,9 @@ def write_model(folder, family="qwen3"):
     from transformers import PreTrainedTokenizerFast
 
     tiny.write(folder, family, eos_token_id=1, pad_token_id=0)
-    vocabulary = {f"w{number}": number for number in range(tiny.BASE["vocab_size"])}
+    vocabulary = {f"w{number}": number for number in range(tiny.BASE["vocab_size"] - 2)}
     splitter = Tokenizer(models.WordLevel(vocabulary, unk_token="w2"))
+    splitter.add_special_tokens(["\n", "<|im_end|>"])  # verl looks for Qwen's
     splitter.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     template = "{{ messages | map(attribute='content') | join(' ') }}"
     special = {"pad_token": "w0", "eos_token": "w1", "unk_token": "w2"}

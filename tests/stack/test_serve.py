@@ -3,6 +3,7 @@
 import logging
 import os
 import socket
+import sys
 from unittest import mock
 
 import pytest
@@ -72,6 +73,7 @@ def test_an_llm_with_the_settings_takes_fp32_masters_with_no_warning_and_names_a
 
 def _sleep_and_wake():
     """vLLM's real allocator with one allocation. Only the calls that map memory are left out."""
+    sys.modules["vllm.cumem_allocator"] = None  # it needs the driver
     from vllm.device_allocator import cumem
 
     from fp8sync.adapters.vllm.worker import sleep

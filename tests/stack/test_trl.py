@@ -176,17 +176,23 @@ def _assert_holds(llm, due, folder, tensor_parallel_size):
         assert oracle.same_bits(live[name], torch.cat(halves)), name
 
 
+def _rendezvous():
+    """TRL would look for a free port on every interface."""
+    with socket.create_server(("127.0.0.1", 0)) as reserved:
+        return {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(reserved.getsockname()[1])}
+
+
 def run(folder, kind="GRPO", ranks=1, *, with_server=False, lora=False, wrapper=None, **settings):
     rl.write_model(folder)
-    with socket.create_server(("127.0.0.1", 0)) as reserved:  # TRL would look for a free port on every interface
-        environment = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(reserved.getsockname()[1])}
     with contextlib.ExitStack() as stack:
         server = None
         if with_server:
             changes = {"skip_tokenizer_init": None, "logprobs_mode": "processed_logprobs", "max_num_seqs": 8}
             server = stack.enter_context(engines.Server(folder, **engine_settings(folder) | changes)).ready()
             settings |= {"vllm_server_base_url": server.url} | ({} if kind == "AsyncGRPO" else {"vllm_mode": "server"})
-        results = Ranks(ranks, _train, folder, kind, settings, lora, server, wrapper, environment=environment).results()
+        results = Ranks(
+            ranks, _train, folder, kind, settings, lora, server, wrapper, environment=_rendezvous()
+        ).results()
     for seen, log in results:
         assert len(set(seen)) >= STEPS, "the weights did not change from step to step"
         assert sum(entry.get("fp8sync/bytes_sent", 0) > 0 for entry in log) >= STEPS
@@ -235,3 +241,19 @@ def _install_on_another_version():
 
 def test_another_version_or_an_unknown_option_is_refused_before_anything_is_patched():
     assert alone(_install_on_another_version) == {}
+
+
+def _the_example(folder):
+    from examples import trl_grpo
+
+    os.environ.update(HF_HUB_OFFLINE="1", VLLM_ENABLE_V1_MULTIPROCESSING="0")
+    os.chdir(folder)
+    dist.init_process_group("gloo", os.environ["RENDEZVOUS"], rank=0, world_size=1)
+    small = TRAINING | {"max_steps": 1, "vllm_gpu_memory_utilization": 0.05}
+    del small["report_to"]
+    return trl_grpo.train(str(folder), CPU_ENGINE, **small).state.log_history
+
+
+def test_the_example(tmp_path):
+    rl.write_model(tmp_path)
+    assert alone(_the_example, tmp_path, environment=_rendezvous())[0]["fp8sync/version"] == 1

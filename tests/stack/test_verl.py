@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -10,6 +11,7 @@ import pytest
 from tests.snippets import ROOT
 from tests.stack import ray_cluster, rl
 
+ON_A_CPU = {"VERL_USE_EXTERNAL_MODULES": "tests.stack.verl_on_cpu", "VERL_ENGINE_DEVICE": "cuda"}
 PATIENT_RAY = {"RAY_worker_register_timeout_seconds": "300", "RAY_raylet_start_wait_time_s": "200"}
 
 
@@ -29,8 +31,7 @@ def with_verl(*arguments, **more):
 
 def run(folder, ranks, modes, *overrides, converted="quantized"):
     rl.write_model(folder)
-    on_cpu = {"VERL_USE_EXTERNAL_MODULES": "tests.stack.verl_on_cpu", "VERL_ENGINE_DEVICE": "cuda"}
-    output = with_verl("-m", "tests.stack.verl_run", folder, ranks, modes, *overrides, **on_cpu)
+    output = with_verl("-m", "tests.stack.verl_run", folder, ranks, modes, *overrides, **ON_A_CPU)
     results = json.loads((folder / "results.json").read_text())
     assert list(results) == modes.split(",")
     for mode, updates in results.items():
@@ -75,3 +76,12 @@ with pytest.raises(InputError, match="tested with verl 0.9.1, and 0.10.0 is inst
     CheckpointEngineRegistry.new("fp8sync", bucket_size=1)
 """
     with_verl("-c", program)
+
+
+@pytest.mark.exhaustive
+def test_the_example_trains_through_verls_own_main(tmp_path):
+    rl.write_model(tmp_path)
+    output = with_verl("-m", "tests.stack.verl_example", tmp_path, **ON_A_CPU)
+    gaps = [float(gap) for gap in re.findall(r"rollout_corr/k3_kl:(?:np\.\w+\()?([-\d.e]+)", output)]
+    print("MEASURED KL between trainer and rollout by step:", gaps)
+    assert len(gaps) == 3 and max(gaps) < 0.02  # an engine that had missed a step would be far off

@@ -84,5 +84,6 @@ def allow_megatron(_worker):
 
 platform_manager.set_platform(CpuPlatform())
 _use_gloo()
+mock.patch("torch.distributed.fsdp._init_utils._check_module_states_for_sync_module_states").start()  # it wants a GPU
 if os.environ.get(IN_SERVER):
     _prepare_server()
