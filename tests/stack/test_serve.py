@@ -78,9 +78,10 @@ def _sleep_and_wake():
 
     from fp8sync.adapters.vllm.worker import sleep
 
-    stubs = {"cumem_available": True, "create_and_map": mock.Mock(), "unmap_and_release": mock.Mock()}
-    with mock.patch.multiple(cumem, **stubs), mock.patch("torch.cuda.synchronize"):
+    with mock.patch.object(cumem, "cumem_available", True):
         allocator = cumem.CuMemAllocator.get_instance()
+        cumem.create_and_map = cumem.unmap_and_release = mock.Mock()  # in vLLM 0.24
+        allocator._create_and_map = allocator._unmap_and_release = mock.Mock()
         allocator.pointer_to_data[1] = cumem.AllocationData((0, 0, 0, 0), "weights")
         is_asleep = sleep.watch(can_sleep=True)
         states = [is_asleep()]

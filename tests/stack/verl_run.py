@@ -18,6 +18,7 @@ from verl.checkpoint_engine import CheckpointEngineManager
 from verl.single_controller.ray import RayClassWithInitArgs, RayResourcePool, RayWorkerGroup
 from verl.single_controller.ray.base import create_colocated_worker_cls
 from verl.utils.config import omega_conf_to_dataclass
+from verl.utils.model import convert_weight_keys
 from verl.workers.engine_workers import ActorRolloutRefWorker
 from verl.workers.rollout.replica import get_rollout_replica_class
 
@@ -56,7 +57,11 @@ def change_weights(fused_worker, step, path):
             local = getattr(parameter, "_local_tensor", parameter)
             local += (torch.randint(-2, 3, local.shape, generator=generator) / 128).to(local.dtype)
     trainer.model_config.lora["merge"] = True  # for verl's own export
-    weights = {name: tensor.clone() for name, tensor in type(trainer).get_per_tensor_param(trainer)[0]}
+    if trainer.engine_config.strategy == "fsdp":  # that export would move FSDP1 to a GPU, and then do this
+        weights = convert_weight_keys(trainer.module.state_dict(), trainer.module.module).items()
+    else:
+        weights = type(trainer).get_per_tensor_param(trainer)[0]
+    weights = {name: getattr(tensor, "full_tensor", tensor.clone)() for name, tensor in weights}
     if torch.distributed.get_rank() == 0:
         torch.save(weights, path)
 

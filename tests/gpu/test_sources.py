@@ -1,0 +1,61 @@
+"""Sources whose weights are put together, brought from the host, merged or streamed on their way."""
+
+import copy
+import os
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+
+from fp8sync.adapters.stream import StreamSource
+from fp8sync.adapters.tensors import ShardSink, shards_of
+from fp8sync.adapters.torch import ModuleSource
+from fp8sync.bridge import Bridge, Receiver, Remote
+from tests import oracle
+from tests.stack import architectures, rl, tiny
+from tests.stack.processes import GPU, Ranks
+from tests.stack.test_lora import adapt, merged_by_peft
+from tests.stack.test_transformers import saved
+
+DEVICE = torch.device("cuda:0" if GPU else "cpu")
+KINDS = ["FSDP2", "FSDP2 on the host", "FSDP1", "stream", "FSDP2 with LoRA"]
+
+
+def _source(kind, folder):
+    """Two ranks cut the 384 rows of most layers inside a block."""
+    model = architectures.load(folder).float()
+    if kind == "stream":
+        return StreamSource(lambda: ((n, t.to(DEVICE)) for n, t in model.named_parameters()), group=dist.group.WORLD)
+    if kind == "FSDP1":
+        return ModuleSource(FullyShardedDataParallel(model, device_id=DEVICE))
+    if "LoRA" in kind:
+        model = adapt(model, target_modules="all-linear")
+    fully_shard(model, mesh=init_device_mesh(DEVICE.type, (2,)))
+    return ModuleSource(model.cpu() if "host" in kind else model)
+
+
+def _sync_each(folder, addresses):
+    if GPU:
+        torch.cuda.set_device(DEVICE)
+    dist.init_process_group(
+        "nccl" if GPU else "gloo", os.environ["RENDEZVOUS"], rank=int(os.environ["RANK"]), world_size=2
+    )
+    for kind, address in zip(KINDS, addresses, strict=True):
+        source = _source(kind, folder)
+        assert source.layout().device == DEVICE, kind
+        with Bridge(source, [Remote(address)], timeout=120) as bridge:
+            bridge.sync()
+            assert "quantized on arrival" not in bridge.sync().converted.values(), kind
+
+
+def test_each_kind_is_quantized_on_the_gpu_as_the_whole_model_would_be(tmp_path):
+    tiny.write(tmp_path, "qwen3")
+    merged = merged_by_peft(adapt(architectures.load(tmp_path), target_modules="all-linear"), tmp_path / "merged")
+    blank = rl.due_from({name: torch.zeros_like(tensor) for name, tensor in merged.items()})
+    served = {kind: copy.deepcopy(blank) for kind in KINDS}
+    receivers = [Receiver(ShardSink(shards_of(tensors))).start() for tensors in served.values()]
+    Ranks(2, _sync_each, tmp_path, [receiver.address for receiver in receivers]).results()
+    for (kind, tensors), receiver in zip(served.items(), receivers, strict=True):
+        receiver.close()
+        oracle.assert_same(tensors, rl.due_from(merged if "LoRA" in kind else saved(tmp_path)))
