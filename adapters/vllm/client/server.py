@@ -18,7 +18,10 @@ _KEEP_ALIVE_SECONDS = 1.0
 _KEPT_CONNECTIONS = 4
 _MAX_ANSWER_BYTES = 1 << 16
 _REDIAL_SECONDS = 0.2
-_HOW_TO_START = """start vLLM with VLLM_SERVER_DEV_MODE=1 and --weight-transfer-config '{"backend":"fp8sync"}'"""
+_HOW_TO_START = (
+    "start it with `fp8sync serve MODEL`, or "
+    """start vLLM with VLLM_SERVER_DEV_MODE=1 and --weight-transfer-config '{"backend":"fp8sync"}'"""
+)
 
 
 class _NotListening(PeerError):
