@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from tests.snippets import ROOT
-from tests.stack import ray_cluster, rl
+from tests.stack import rl
 
 ON_A_CPU = {"VERL_USE_EXTERNAL_MODULES": "tests.stack.verl_on_cpu", "VERL_ENGINE_DEVICE": "cuda"}
 PATIENT_RAY = {"RAY_worker_register_timeout_seconds": "300", "RAY_raylet_start_wait_time_s": "200"}
@@ -17,6 +17,8 @@ PATIENT_RAY = {"RAY_worker_register_timeout_seconds": "300", "RAY_raylet_start_w
 
 def with_verl(*arguments, **more):
     """Run Python with verl's pins on the path, behind the checkout: verl's wheel has a package called `tests`."""
+    from tests.stack import ray_cluster
+
     environment = os.environ | ray_cluster.ENVIRONMENT | PATIENT_RAY | more
     environment |= {"PYTHONPATH": os.pathsep.join([str(ROOT), os.environ["FP8SYNC_VERL"]])}
     environment |= {"HF_HUB_OFFLINE": "1", "TORCHDYNAMO_DISABLE": "1", "OMP_NUM_THREADS": "1"}
