@@ -108,7 +108,8 @@ class Bridge:
         self._shut_down.detach()
         _shut_down(self._worker, self._closing)
         if not self._worker.is_this_thread:
-            self._worker.wait(self._closing)
+            with contextlib.suppress(InputError):  # the process is ending, and has stopped the worker
+                self._worker.wait(self._closing)
 
     def __enter__(self) -> Self:
         try:

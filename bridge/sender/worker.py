@@ -4,8 +4,10 @@ Python raises KeyboardInterrupt and runs signal handlers on the main thread, at 
 here, so neither can leave a session, a lock or a message half done.
 """
 
+import atexit
 import queue
 import threading
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
@@ -13,6 +15,8 @@ from typing import Any
 from fp8sync.bridge.errors import InputError
 
 _IDLE_SECONDS = 0.1
+_EXIT_SECONDS = 1.0
+_workers: "weakref.WeakSet[Worker]" = weakref.WeakSet()
 
 
 class Job:
@@ -66,6 +70,7 @@ class Worker:
         self._stopped = False
         self._thread = threading.Thread(target=self._serve, daemon=True, name="fp8sync-bridge")
         self._thread.start()
+        _workers.add(self)
 
     @property
     def is_this_thread(self) -> bool:
@@ -100,3 +105,11 @@ class Worker:
         if job is not None:
             job.run()
         return job is not None
+
+
+@atexit.register
+def _stop_workers() -> None:
+    """A daemon thread that is inside torch while the interpreter ends, if only to free a tensor, aborts the process."""
+    for worker in list(_workers):
+        worker.stop()
+        worker._thread.join(_EXIT_SECONDS)
