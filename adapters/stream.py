@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 
 from fp8sync.adapters.schemes import Stored, pair
-from fp8sync.adapters.views import require_plain
+from fp8sync.adapters.views import indexed_device, require_plain
 from fp8sync.bridge.errors import InputError, some
 from fp8sync.bridge.formats import dtype_name, matrix
 from fp8sync.bridge.interfaces import Source, recipe_of
@@ -40,7 +40,7 @@ class StreamSource(Source):
         self.compute_dtype = compute_dtype
         recipe_of(self)  # refuses a type that is none to compute in
         self._stream = stream
-        self._device = None if device is None else torch.empty(0, device=device).device
+        self._device = None if device is None else indexed_device(device)
         self._files = files or {}
         self._stored: dict[str, Stored] = {}
         self._layout: Layout | None = None

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from fp8sync.adapters.schemes import Stored, pair
-from fp8sync.adapters.views import Shard, is_rowwise, layout_of, named_tensors, place_of, require_plain
+from fp8sync.adapters.views import Shard, indexed_device, is_rowwise, layout_of, named_tensors, place_of, require_plain
 from fp8sync.bridge.errors import InputError
 from fp8sync.bridge.formats import Region, TensorSpec, dtype_name
 from fp8sync.bridge.heartbeat import Pulse
@@ -130,7 +130,7 @@ class CallbackSink(Sink):
         self, callback: Callable[[int, dict[str, torch.Tensor]], object], *, device: torch.device | str = "cpu"
     ) -> None:
         self._callback = callback
-        self.device = torch.empty(0, device=device).device  # turns "cuda" into the current GPU
+        self.device = indexed_device(device)
 
     def layout(self, offered: Sequence[TensorSpec], pulse: Pulse) -> Layout:
         layout = whole_tensors(offered, self.device)

@@ -13,6 +13,7 @@ from fp8sync.adapters.module.offer import Offer, forms_of
 from fp8sync.adapters.module.state import read_state, stored_of
 from fp8sync.adapters.module.wrappers import body_of, compute_dtype_of, unwrap
 from fp8sync.adapters.transformers import config_json
+from fp8sync.adapters.views import indexed_device
 from fp8sync.bridge.interfaces import Source, recipe_of
 from fp8sync.bridge.layout import Layout
 
@@ -40,7 +41,7 @@ class ModuleSource(Source):
         self.power_of_two = power_of_two
         state = read_state(model)
         self._wrapped = model
-        self._device = None if device is None else torch.empty(0, device=device).device  # with its index filled in
+        self._device = None if device is None else indexed_device(device)
         self._offer = Offer(model, state, self._device)
         is_sharded = any(isinstance(stored_of(weight), DTensor | FlatShard) for weight in state.values())
         self.group = dist.group.WORLD if group is None and is_sharded else group

@@ -120,6 +120,8 @@ class _Syncer:
                 trainer._metrics["train" if model.training else "eval"][key].append(value)  # type: ignore[union-attr]
 
     def _close_with_training(self, trainer: Any) -> None:
+        if self._closes_with_training:
+            return
         from transformers import TrainerCallback
 
         close = self.close
@@ -128,9 +130,8 @@ class _Syncer:
             def on_train_end(self, *_: Any, **__: Any) -> None:
                 close()
 
-        if not self._closes_with_training:
-            trainer.add_callback(CloseBridge())
-            self._closes_with_training = True
+        trainer.add_callback(CloseBridge())
+        self._closes_with_training = True
 
     def close(self) -> None:
         """A later sync, as in an evaluation after training, makes a new bridge."""

@@ -27,6 +27,11 @@ class Shard(NamedTuple):
         return cls(region, *tensors)
 
 
+def indexed_device(device: torch.device | str) -> torch.device:
+    """`device` with its index filled in: "cuda" becomes the current GPU."""
+    return torch.empty(0, device=device).device
+
+
 def _forms(region: Region) -> list[tuple[int, int, str]]:
     """The rows, columns and type of a region's data and, if it has any, of its scales."""
     format = region.spec.format

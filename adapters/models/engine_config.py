@@ -14,7 +14,7 @@ from fp8sync.bridge.formats import TensorSpec
 
 
 def quantization_config_of(model_dir: str, ignore: Sequence[str] = ()) -> dict[str, Any]:
-    """`ignore` names more modules to keep unquantized."""
+    """The `quantization_config` for an engine of this model. `ignore` names more modules to keep unquantized."""
     location = hub.locate(model_dir)
     model = ModelConfig.read(location)
     if any(location.glob("*.safetensors")):  # their headers know every family, and each tensor's real storage

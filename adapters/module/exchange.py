@@ -79,7 +79,6 @@ class CutBands:
     def __init__(self, shards: Mapping[str, FlatShard], device: torch.device) -> None:
         some_shard = next(iter(shards.values()))
         self._group = some_shard.group
-        self._dtype = some_shard.dtype
         self._device = device
         ranks = range(self._group.size())
         own_rank = self._group.rank()
@@ -98,25 +97,26 @@ class CutBands:
             for edge in divisions[own_rank].edges:
                 self.edges.append(Run(name, edge))
                 self._incoming += [(rank, len(part)) for rank in ranks if (part := _shared(edge, spans[rank]))]
-        self.buffer = torch.empty(sum(len(edge.span) for edge in self.edges), dtype=self._dtype, device=device)
+        self.buffer = torch.empty(sum(len(edge.span) for edge in self.edges), dtype=some_shard.dtype, device=device)
+        self._part_sizes: list[list[int]] = [[] for _ in ranks]  # of the incoming parts, by rank
+        for rank, size in self._incoming:
+            self._part_sizes[rank].append(size)
+        self._receive_sizes = [sum(sizes) for sizes in self._part_sizes]
+        self._send_sizes = [sum(len(run.span) for run in runs) for runs in self._outgoing]
 
     def run(self, shards: Mapping[str, FlatShard]) -> None:
-        """Collective."""
+        """Exchanges the present values of the cut bands. Every rank of the group must call it."""
         if not self.is_needed:
             return
         parts = [self.buffer[:0]]  # since `cat` takes no empty list
         for name, span in itertools.chain(*self._outgoing):
             start = span.start - shards[name].span.start
             parts.append(shards[name].local[start : start + len(span)].to(self._device))
-        sizes_by_rank: list[list[int]] = [[] for _ in self._outgoing]
-        for rank, size in self._incoming:
-            sizes_by_rank[rank].append(size)
-        incoming = list(map(sum, sizes_by_rank))
-        outgoing = [sum(len(run.span) for run in runs) for runs in self._outgoing]
         received = torch.empty_like(self.buffer)
-        dist.all_to_all_single(received, torch.cat(parts), incoming, outgoing, self._group)
+        dist.all_to_all_single(received, torch.cat(parts), self._receive_sizes, self._send_sizes, self._group)
         # They have come in the order of the ranks.
-        by_rank = [iter(each.split(sizes)) for each, sizes in zip(received.split(incoming), sizes_by_rank, strict=True)]
+        from_ranks = received.split(self._receive_sizes)
+        by_rank = [iter(each.split(sizes)) for each, sizes in zip(from_ranks, self._part_sizes, strict=True)]
         if self._incoming:
             torch.cat([next(by_rank[rank]) for rank, _ in self._incoming], out=self.buffer)
 

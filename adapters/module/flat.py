@@ -40,11 +40,16 @@ class FlatShard:
         return range(self.cut(rank), self.cut(rank + 1))
 
 
+def has_no_storage(tensor: torch.Tensor) -> bool:
+    """Whether an offload has freed the memory behind the tensor's elements."""
+    return tensor.numel() > 0 and tensor.untyped_storage().nbytes() == 0
+
+
 def _from_buffer(
     name: str, shape: torch.Size, buffer: torch.Tensor, group: dist.ProcessGroup | None, offset: int = 0
 ) -> torch.Tensor | FlatShard:
     """A tensor, from this rank's part of the long buffer that it lies in. With no `group`, that part is all."""
-    if buffer.numel() and not buffer.untyped_storage().nbytes():
+    if has_no_storage(buffer):
         raise InputError(f"{name} has storage that has been freed: load the weights back before syncing")
     room = buffer.numel()
     if offset + shape.numel() > room * (group.size() if group else 1):

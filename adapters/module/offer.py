@@ -226,7 +226,7 @@ def _flat_and_present(name: str, weight: Weight) -> FlatShard:
 
 def _present(name: str, tensor: torch.Tensor) -> torch.Tensor:
     """`tensor`, unless its storage is gone: torch would crash on reading that."""
-    if tensor.numel() and not tensor.untyped_storage().nbytes():
+    if flat.has_no_storage(tensor):
         raise InputError(f"the storage of {name} has been freed: load the weights back before syncing")
     return tensor
 

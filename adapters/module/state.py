@@ -150,7 +150,7 @@ def _problem_of(name: str, tensor: Stored) -> str | None:
         return "is on the meta device, so it has no values: load the weights before syncing"
     if isinstance(tensor, torch.nn.Parameter) and tensor.shape == (0,):
         return "is empty, as a weight is that has been partitioned or offloaded: load the weights back before syncing"
-    if local.numel() and not local.untyped_storage().nbytes():
+    if flat.has_no_storage(local):
         return "has storage that has been freed: load the weights back before syncing"
     if isinstance(tensor, DTensor) and not all(
         type(placement) in (Shard, Replicate) for placement in tensor.placements

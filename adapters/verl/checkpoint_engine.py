@@ -76,8 +76,9 @@ class Fp8SyncCheckpointEngine(CheckpointEngine):
         return report.metrics()
 
     async def receive_weights(self, global_steps: int | None = None) -> AsyncIterator[Any]:
+        """Yields nothing: the weights go straight into the workers."""
         return
-        yield
+        yield  # makes this a generator
 
     async def _sync(self, rollout: "_Rollout", servers: list[Any], global_steps: int | None) -> SyncReport:
         """Collective. `servers` are those that this rank calls."""

@@ -13,7 +13,6 @@ class Replica(VllmActor):
 
     def __init__(self, server: Any, workers: int) -> None:
         super().__init__(server)
-        self.server = server
         self._worker_count = workers
 
     def _count_workers(self, worker: Announcement, timeout: float) -> int | None:

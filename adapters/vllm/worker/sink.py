@@ -8,6 +8,7 @@ import torch
 from vllm.config import set_current_vllm_config
 
 from fp8sync.adapters.versions import VLLM
+from fp8sync.adapters.views import indexed_device
 from fp8sync.adapters.vllm import SCHEDULER
 from fp8sync.adapters.vllm.guard_flags import Marker, path_for
 from fp8sync.adapters.vllm.worker import configs, kv_scales, sleep
@@ -28,7 +29,7 @@ class VllmSink(Sink):
     checks_config = True
 
     def __init__(self, model: Any, vllm_config: Any, device: torch.device, runner: Any) -> None:
-        self.device = torch.empty(0, device=device).device  # with its index filled in
+        self.device = indexed_device(device)
         self.always_reload = False
         draft = runner.get_draft_model() if hasattr(runner, "get_draft_model") else None
         self._models = Models(model, draft, vllm_config, self.device)
