@@ -68,8 +68,11 @@ def long_run(folder, server, syncs):
         sample()
     print("MEASURED", syncs, "syncs,", len(answers), "requests; before and after:", samples, report.phases)
     assert set(answers) == expected
+    (trainer_before, *workers_before), (trainer_after, *workers_after) = samples
+    assert trainer_after["descriptors"] < trainer_before["descriptors"] + KEPT_CONNECTIONS
+    for before, after in zip(workers_before, workers_after, strict=True):
+        assert after["descriptors"] <= before["descriptors"]
     for before, after in zip(*samples, strict=True):
-        assert after["descriptors"] < before["descriptors"] + KEPT_CONNECTIONS
         assert after["gpu"] <= before["gpu"] + (4 << 20)
         assert after["rss"] <= before["rss"] + (32 << 20)
 
