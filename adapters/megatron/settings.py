@@ -93,6 +93,25 @@ def check_settings(config: Any, derived: Any) -> None:
             )
 
 
+def require_own_class(hf_config: Any) -> None:
+    """Refuse a config that names another family's class. Megatron-Bridge would use that family's tensor names."""
+    import transformers
+
+    if not type(hf_config).__module__.startswith("transformers."):  # its code, and its class, come with the checkpoint
+        return
+    for name in getattr(hf_config, "architectures", None) or ():
+        expected = getattr(getattr(transformers, name, None), "config_class", None)
+        if expected is None:
+            continue
+        # A text half may go with the whole model's class, and the other way round.
+        fitting = (expected, *expected.sub_configs.values())
+        if not isinstance(hf_config, fitting) and not isinstance(hf_config.get_text_config(), expected):
+            raise InputError(
+                f"the config of this {hf_config.model_type} model names {name}, which is {expected.model_type}'s "
+                "class, so Megatron-Bridge's names are not its checkpoint's: sync it from transformers"
+            )
+
+
 def compute_dtype_of(config: Any) -> torch.dtype | None:
     """The type in which the forward pass multiplies, if it is one that weights can be rounded to."""
     if config.enable_autocast:

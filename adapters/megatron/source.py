@@ -16,7 +16,7 @@ from fp8sync.adapters.megatron import lora
 from fp8sync.adapters.megatron.gather import ParameterGather
 from fp8sync.adapters.megatron.naming import Naming, Slot
 from fp8sync.adapters.megatron.probe import Patch
-from fp8sync.adapters.megatron.settings import check_settings, compute_dtype_of
+from fp8sync.adapters.megatron.settings import check_settings, compute_dtype_of, require_own_class
 from fp8sync.adapters.megatron.storage import DATA, SCALES, check_present, format_of, stored
 from fp8sync.adapters.tensors import named_tensors, place_of
 from fp8sync.adapters.versions import MEGATRON_BRIDGE
@@ -73,6 +73,7 @@ class MegatronSource(Source):
         self.group = dist.group.WORLD if group is None else group
         self._naming = Naming(chunks, auto_bridge)
         self._pretrained = auto_bridge.hf_pretrained
+        require_own_class(self._naming.hf_config)
         check_settings(self._naming.config, auto_bridge.to_megatron_provider(load_weights=False))
         self.power_of_two = _uses_power_of_two()
         self.compute_dtype = compute_dtype_of(self._naming.config) if compute_dtype is None else compute_dtype

@@ -56,7 +56,6 @@ CONFIG_CHANGES = {
 def model_types():
     """The model types that transformers can build and Megatron-Bridge has a bridge for."""
     import megatron.bridge
-    import transformers
     from transformers.models.auto import modeling_auto
 
     supported = set(megatron.bridge.AutoBridge.list_supported_models())
@@ -68,8 +67,7 @@ def model_types():
             name = architectures.class_name(model_type)
         except (KeyError, ImportError):
             continue
-        # Some types only borrow another's class, and save their tensors under names that its bridge does not know.
-        if name in supported and getattr(transformers, name).config_class.model_type == model_type:
+        if name in supported:
             found.append(model_type)
     return found
 

@@ -16,6 +16,11 @@ def test_bf16_parameters_equal_the_checkpoint(model_type):
     assert alone(megatron_zoo.judge, model_type) == "equal"
 
 
+def test_a_model_that_borrows_another_familys_class_is_refused():
+    verdict = alone(megatron_zoo.judge, "shieldgemma2")
+    assert verdict.startswith("refused") and "gemma3's class" in verdict
+
+
 def test_the_comparison_notices_a_transposed_a_missing_and_a_surplus_tensor():
     square = torch.arange(4.0).view(2, 2)
     found = megatron_zoo.differences({"a": square.T, "c": square}, {"a": square, "b": square})
