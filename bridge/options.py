@@ -12,6 +12,7 @@ from fp8sync.bridge.protocol.messages import MAX_STAGING_BYTES, MAX_TIMEOUT, MIN
 from fp8sync.transport.address import Network
 
 WhoPauses = Literal["bridge", "caller"]
+_DEFAULT_STAGING_BYTES = 128 << 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,8 +28,11 @@ class Options:
     """Compare digests of both sides' memory, and refuse NaN and invalid scales."""
     link: Link | None = None
     """By default the fastest that works for each pair of ranks."""
-    staging_bytes: int = 128 << 20
-    """Bounds the buffers through which a rank sends or receives."""
+    staging_bytes: int | None = None
+    """Bounds the buffers through which a rank sends or receives.
+
+    By default it keeps up to 128 MiB, and CUDA IPC borrows up to 2 GiB of free memory for a sync that needs slots.
+    """
     regrid: bool = False
     """Requantize FP8 tensors whose blocks differ between the two sides, instead of refusing them."""
     pause: WhoPauses = "bridge"
@@ -57,6 +61,11 @@ class Options:
             raise UnknownOption(f"there is no option {unknown[0]!r}; the options are {', '.join(known)}")
         return cls(**given)
 
+    @property
+    def kept_staging_bytes(self) -> int:
+        """The bound on the buffers that are kept from one sync to the next."""
+        return _DEFAULT_STAGING_BYTES if self.staging_bytes is None else self.staging_bytes
+
     def __post_init__(self) -> None:
         for option in fields(self):
             value = getattr(self, option.name)
@@ -67,7 +76,7 @@ class Options:
             object.__setattr__(self, option.name, value)
         if not 0 < self.timeout <= MAX_TIMEOUT:
             raise InputError(f"timeout must be above 0 and at most {MAX_TIMEOUT:g} seconds, not {self.timeout}")
-        if not MIN_STAGING_BYTES <= self.staging_bytes <= MAX_STAGING_BYTES:
+        if not MIN_STAGING_BYTES <= self.kept_staging_bytes <= MAX_STAGING_BYTES:
             raise InputError(f"staging_bytes must be from 1 MiB to 4 GiB, not {self.staging_bytes}")
         if self.delta and not self.verify:
             raise InputError("delta needs verify: only digests tell which version a receiver holds")
@@ -116,7 +125,7 @@ def _network(name: str, value: Any) -> Network:
 
 _CONVERSIONS: dict[object, Any] = {
     float: _number,
-    int: whole_number,
+    int | None: whole_number,
     bool: _flag,
     Sequence[str]: _names,
     Network: _network,

@@ -77,6 +77,12 @@ def detach(allocation: Allocation) -> None:
     _driver().cuIpcCloseMemHandle(allocation.base)
 
 
+def free_bytes() -> int:
+    """What `allocate` could get. Memory that torch keeps in its cache does not count."""
+    free, _ = _call("cuMemGetInfo")
+    return int(free)
+
+
 def allocate(size: int) -> Allocation:
     """Memory that can be exported, however torch's allocator is set."""
     (base,) = _call("cuMemAlloc", size)

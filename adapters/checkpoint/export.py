@@ -13,7 +13,6 @@ import torch
 from fp8sync.adapters.checkpoint.reader import CheckpointSource
 from fp8sync.adapters.checkpoint.writer import SHARD_BYTES, Blueprint, flush
 from fp8sync.adapters.models.quantization import fused_groups, quantization_config
-from fp8sync.bridge import kernels
 from fp8sync.bridge.errors import InputError
 from fp8sync.bridge.formats import FP8, Recipe, Region, TensorSpec
 from fp8sync.bridge.heartbeat import Pulse
@@ -22,8 +21,9 @@ from fp8sync.bridge.kernels.tiles import Tiles
 from fp8sync.bridge.layout import Held, Layout
 from fp8sync.bridge.options import Options
 from fp8sync.bridge.plan.catalog import Catalog, build_catalog
-from fp8sync.bridge.plan.planner import Move, Problem, Way, plan
+from fp8sync.bridge.plan.planner import Move, Problem, Way, in_bands, plan
 from fp8sync.bridge.protocol.messages import Piece
+from fp8sync.bridge.sender import bands
 from fp8sync.bridge.sender.assembly import Assembly, assembled
 from fp8sync.bridge.sender.route import Route, feed
 
@@ -124,7 +124,7 @@ def _moves_of(rank: int, catalog: Catalog, held: Sequence[Held]) -> list[Move]:
             reason = f"no one rank can write it, as it must be {move.way.value}; send it instead"
             whole_plan.problems.append(Problem(move.piece.spec.name, reason))
     whole_plan.require_sound()
-    return [move for move in whole_plan.moves if move.sender == rank]
+    return [move for move in in_bands(whole_plan.moves) if move.sender == rank]
 
 
 def _write(
@@ -133,7 +133,7 @@ def _write(
     """Write this rank's pieces to their places in the files, as if those were a receiver's memory."""
     moves = _moves_of(rank, catalog, held)
     pieces = [Piece(move.piece.spec.name, move.piece.box, quantize=move.way is not Way.EXACT) for move in moves]
-    route = Route(pieces, layout, recipe.power_of_two, recipe.compute_dtype)
+    route = Route(pieces, layout, *recipe, window_bytes=bands.WINDOW_BYTES)
     feed([route], layout, pulse)
     route.prepare(layout, layout.locate(), verify=True, snapshot=False, pulse=pulse)
     tiles = Tiles([held[move.target].part(move.piece.box) for move in moves], torch.device("cpu"))
@@ -143,11 +143,12 @@ def _write(
         files = [stack.enter_context(path.open("r+b", buffering=0)).fileno() for path in paths]
         for span in tiles.frames(_BUFFER_BYTES):
             position, size = tiles.extent(span)
-            kernels.copy(route.table, route.tiles.packed, span, target_base=buffer.data_ptr() - position)
+            route.cargo().pack_at(span, buffer.data_ptr())
             packed = buffer[:size].cpu().numpy()
             for tile in span:
                 _write_tile(files, *places[tile].tolist(), packed=packed[tiles.positions[tile] - position :])
             pulse()
+        layout.require_unchanged()
         flush(*paths, pulse=pulse)
 
 

@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from fp8sync.bridge.formats import BF16, Region, TensorSpec
 from fp8sync.bridge.kernels.tiles import Table, Tiles
+from fp8sync.bridge.layout import Arena
 
 # The columns of the results that a back end's `digest` adds to, which have a row for each piece.
 RESULT_SUM, RESULT_INVALID = RESULT_COLUMNS = range(2)
@@ -62,6 +64,24 @@ class Digester:
 def digest(tiles: Tiles, table: Table, *, check: bool = False, pulse: Callable[[], None] = lambda: None) -> Digest:
     """Digest each piece as it lies in memory; with `check`, also look for invalid values."""
     return Digester(tiles, table, check, pulse).finish()
+
+
+def compiles(device: torch.device) -> bool:
+    """Whether the first use of each kernel on `device` takes long."""
+    return device.type == "cuda"
+
+
+def warm_up(device: torch.device) -> None:
+    """Run the copy and the read-back on a few bytes, so that no engine is out of service while they compile."""
+    if not compiles(device):
+        return
+    arena = Arena(0)
+    spec = TensorSpec("warm-up", (8,), BF16)
+    tiles = Tiles([arena.hold(Region(spec, spec.box))], device)
+    buffer = arena.allocate(device)
+    table = tiles.packed_in(buffer)
+    copy(table, table)
+    digest(tiles, table)
 
 
 def scatter(addresses: torch.Tensor, values: torch.Tensor) -> None:

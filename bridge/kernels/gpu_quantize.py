@@ -9,15 +9,16 @@ import triton.language as tl
 
 from fp8sync.bridge.formats import BLOCK, DTYPES
 from fp8sync.bridge.formats.fp8_block import E4M3_MAX, EXPONENT_BITS
+from fp8sync.bridge.kernels import quantizer
 
 _BLOCK = tl.constexpr(BLOCK)
 _E4M3_MAX = tl.constexpr(E4M3_MAX)
 _EXPONENT_BITS = tl.constexpr(EXPONENT_BITS)
 _SCALE_BYTES = tl.constexpr(4)
 _INFINITY = tl.constexpr(float("inf"))
-# The columns of the table of jobs: the fields of `quantizer._Job`, and the number of the job's first block.
-_SOURCE, _SOURCE_STRIDE, _DATA, _DATA_STRIDE, _SCALES, _SCALES_STRIDE = map(tl.constexpr, range(6))
-_ROWS, _COLS, _NUMBER, _FIRST_BLOCK, _COLUMNS = map(tl.constexpr, range(6, 11))
+# The columns of the table of jobs.
+_SOURCE, _SOURCE_STRIDE, _DATA, _DATA_STRIDE, _SCALES, _SCALES_STRIDE = map(tl.constexpr, quantizer.PLACE_COLUMNS)
+_ROWS, _COLS, _NUMBER, _FIRST_BLOCK, _COLUMNS = map(tl.constexpr, quantizer.OTHER_COLUMNS)
 
 
 @triton.jit

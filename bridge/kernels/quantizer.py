@@ -2,39 +2,34 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from fp8sync.bridge.formats import BLOCK, DTYPES, blocks, forward_dtype, fp8_block
-from fp8sync.bridge.layout import ALIGNMENT, Held, Memory, Plane
+from fp8sync.bridge.formats import BLOCK, DTYPES, ceil_div, forward_dtype, fp8_block
+from fp8sync.bridge.layout import ALIGNMENT, Held, Memory
 
 _CPU_ELEMENTS = 1 << 18  # quantized at a time, so that the passes over them stay in cache
 
 
-class _Job(NamedTuple):
-    """One row of the GPU kernel's table. Addresses and strides are in bytes."""
+# The columns of the GPU kernel's table, which has a row for each job. Addresses and strides are in bytes.
+SOURCE, SOURCE_STRIDE, DATA, DATA_STRIDE, SCALES, SCALES_STRIDE = PLACE_COLUMNS = range(6)
+ROWS, COLS, NUMBER, FIRST_BLOCK, COLUMNS = OTHER_COLUMNS = range(6, 11)
+_ADDRESSES = [SOURCE, DATA, SCALES]
+_MUST_BE_ALIGNED = [SOURCE, SOURCE_STRIDE, DATA, DATA_STRIDE, COLS]  # for the kernel to move 16 bytes at a time
 
-    source: int
-    source_stride: int
-    data: int
-    data_stride: int
-    scales: int
-    scales_stride: int
-    rows: int
-    cols: int
-    number: int  # the job's index in the quantizer's list
 
-    @property
-    def aligned(self) -> bool:
-        """Whether the kernel can move 16 bytes at a time."""
-        numbers = self.source, self.source_stride, self.data, self.data_stride, self.cols
-        return all(number % ALIGNMENT == 0 for number in numbers)
+class _Jobs(NamedTuple):
+    """The jobs of one type, wherever their buffers may lie."""
+
+    table: np.ndarray  # with offsets in place of addresses
+    buffers: np.ndarray  # for each of those, its buffer
 
 
 class _Launch(NamedTuple):
-    table: torch.Tensor  # a `_Job` and the number of its first block, for each job
+    table: torch.Tensor
     owners: torch.Tensor  # for each block, its row in the table
     dtype: str
     aligned: bool
@@ -101,29 +96,39 @@ class Quantizer:
 
         if not np.array_equal(self._addresses, memory.addresses):
             self._addresses = memory.addresses
-            self._launches = self._plan_launches(memory.addresses.tolist())
+            self._launches = self._plan_launches(memory.addresses)
         for table, owners, dtype, aligned in self._launches:
             rounded = forward_dtype(dtype, self._compute_dtype)
             gpu_quantize.launch(table, owners, self._infinite, dtype, rounded, self._pow2, aligned, reverse)
 
-    def _plan_launches(self, addresses: list[int]) -> list[_Launch]:
-        """One launch for each type and alignment."""
-
-        def locate(plane: Plane) -> tuple[int, int]:
-            return addresses[plane.place.buffer] + plane.place.offset, plane.place.stride
-
-        groups: dict[tuple[str, bool], list[_Job]] = defaultdict(list)
+    @cached_property
+    def _jobs_by_type(self) -> dict[str, _Jobs]:
+        rows = defaultdict(list)
+        buffers = defaultdict(list)
         for number in self._in_kernel:
             source, target = self._jobs[number]
             (values,) = source.planes()
-            data, scales = target.planes()
-            job = _Job(*locate(values), *locate(data), *locate(scales), values.rows, values.cols, number)
-            groups[source.spec.format.dtype, job.aligned].append(job)
+            places = [plane.place for plane in (values, *target.planes())]
+            offsets_and_strides = [amount for place in places for amount in (place.offset, place.stride)]
+            rows[values.dtype].append([*offsets_and_strides, values.rows, values.cols, number, 0])
+            buffers[values.dtype].append([place.buffer for place in places])
+        return {dtype: _Jobs(np.array(rows[dtype], np.int64), np.array(buffers[dtype])) for dtype in rows}
+
+    def _plan_launches(self, addresses: np.ndarray) -> list[_Launch]:
+        """One launch for each type and alignment. This runs whenever memory has moved, so it loops over no job."""
         launches = []
-        for (dtype, aligned), jobs in groups.items():
-            counts = np.array([blocks(job.rows) * blocks(job.cols) for job in jobs])
-            first_blocks = np.cumsum(counts) - counts
-            table = torch.from_numpy(np.column_stack([np.array(jobs, np.int64), first_blocks]))
-            owners = torch.from_numpy(np.repeat(np.arange(len(jobs), dtype=np.int32), counts))
-            launches.append(_Launch(table.to(self._device), owners.to(self._device), dtype, aligned))
+        for dtype, jobs in self._jobs_by_type.items():
+            table = jobs.table.copy()
+            table[:, _ADDRESSES] += addresses[jobs.buffers]
+            is_aligned = (table[:, _MUST_BE_ALIGNED] % ALIGNMENT == 0).all(1)
+            for aligned in np.unique(is_aligned).tolist():
+                launches.append(self._launch_for(table[is_aligned == aligned], dtype, aligned))
         return launches
+
+    def _launch_for(self, table: np.ndarray, dtype: str, aligned: bool) -> _Launch:
+        counts = ceil_div(table[:, ROWS], BLOCK) * ceil_div(table[:, COLS], BLOCK)
+        table[:, FIRST_BLOCK] = np.cumsum(counts) - counts
+        owners = np.repeat(np.arange(len(table), dtype=np.int32), counts)
+        return _Launch(
+            torch.from_numpy(table).to(self._device), torch.from_numpy(owners).to(self._device), dtype, aligned
+        )

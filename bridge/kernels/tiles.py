@@ -4,7 +4,7 @@ Both ends of a route cut its pieces into the same tiles, from shapes alone. So t
 to both, however each lays them out in memory, and a frame is only a range of tiles.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -62,6 +62,14 @@ _CHECKS = {
     ("scale", "bfloat16"): _masks(16, 0x7F7F, signed=False),
     ("scale", "float16"): _masks(16, 0x7BFF, signed=False),
     ("scale", "float32"): _masks(32, 0x7F7F_FFFF, signed=False),
+    # What will be quantized must stay finite when it is rounded to the type of the forward pass.
+    ("finite as bfloat16", "bfloat16"): _masks(16, 0x7F7F, signed=True),
+    ("finite as bfloat16", "float16"): _masks(16, 0x7BFF, signed=True),
+    ("finite as bfloat16", "float32"): _masks(32, 0x7F7F_7FFF, signed=True),
+    ("finite as float16", "bfloat16"): _masks(16, 0x477F, signed=True),
+    ("finite as float16", "float16"): _masks(16, 0x7BFF, signed=True),
+    ("finite as float16", "float32"): _masks(32, 0x477F_EFFF, signed=True),
+    ("finite as float32", "float32"): _masks(32, 0x7F7F_FFFF, signed=True),
 }
 NO_CHECK = 0  # for integers, of which every bit pattern is valid
 _CHECK_INDEX = {key: index for index, key in enumerate(_CHECKS, start=NO_CHECK + 1)}
@@ -71,7 +79,7 @@ CHECK_MASKS = np.array([Masks(0, 0, 0, 0), *_CHECKS.values()], np.uint64)
 _PLANE = np.dtype([(name, np.int64) for name in ("buffer", "offset", "stride", "rows", "width", "piece", "check")])
 
 
-def _describe_planes(pieces: Sequence[Held]) -> np.ndarray:
+def _describe_planes(pieces: Sequence[Held], finite_as: Mapping[int, str]) -> np.ndarray:
     """A `_PLANE` record for each plane of each piece. Refuses a plane that could not be sent and checked."""
     records = []
     for index, piece in enumerate(pieces):
@@ -80,6 +88,8 @@ def _describe_planes(pieces: Sequence[Held]) -> np.ndarray:
             raise RefusedError(f"{piece.spec.name} has {len(planes)} planes, but only data and scales can be sent")
         for role, plane in zip(_ROLES, planes, strict=False):
             check = _CHECK_INDEX.get((role, plane.dtype), NO_CHECK)
+            if index in finite_as:
+                check = _CHECK_INDEX[f"finite as {finite_as[index]}", plane.dtype]
             if role == "scale" and check == NO_CHECK:
                 raise RefusedError(f"the {plane.dtype} scales of {piece.spec.name} cannot be checked for NaN")
             records.append((*plane.place, plane.rows, plane.width, index, check))
@@ -114,12 +124,17 @@ class Table:
 
 
 class Tiles:
-    """The tiles of a list of pieces, in order, and their positions in the packed stream."""
+    """The tiles of a list of pieces, in order, and their positions in the packed stream.
 
-    def __init__(self, pieces: Sequence[Held], device: torch.device) -> None:
+    `finite_as` has, by piece, a type in which its values must be finite for a digest's check to pass.
+    """
+
+    def __init__(
+        self, pieces: Sequence[Held], device: torch.device, finite_as: Mapping[int, str] | None = None
+    ) -> None:
         self.device = device
         self.pieces = len(pieces)
-        planes = _describe_planes(pieces)
+        planes = _describe_planes(pieces, finite_as or {})
         self.places = np.column_stack([planes["buffer"], planes["offset"], planes["stride"]])  # by plane
         rows = planes["rows"]
         width = planes["width"]
@@ -173,6 +188,10 @@ class Tiles:
     def leading(self, buffers: int) -> int:
         """How many tiles, from the first on, lie in the first `buffers` buffers."""
         return int(self._highest_buffer.searchsorted(buffers))
+
+    def first_of(self, pieces: np.ndarray) -> np.ndarray:
+        """The first tile of each of these pieces."""
+        return self.tags[:, TAG_PIECE].searchsorted(pieces)
 
     def bind(self, addresses: np.ndarray) -> Table:
         """The tiles in buffers that lie at `addresses`. The same table for as long as those are the same."""

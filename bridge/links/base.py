@@ -1,9 +1,10 @@
 """What a link is: one way for a route's tiles to get from a trainer rank to a receiver."""
 
 import abc
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol
 
+from fp8sync.bridge import kernels
 from fp8sync.bridge.heartbeat import Pulse
 from fp8sync.bridge.kernels.delta import Change
 from fp8sync.bridge.kernels.tiles import Table, Tiles
@@ -25,13 +26,37 @@ class Pair(NamedTuple):
     wants_patches: bool = False
 
 
+class Budget(NamedTuple):
+    """What the buffers of one end may take."""
+
+    nbytes: int
+    # Set if the user gave no bound: for one sync, the end may take its part of the free memory, among this many ends.
+    shares_free_memory_with: int | None = None
+
+
 class Cargo(NamedTuple):
     """One version of a route, ready to go."""
 
     tiles: Tiles
-    table: Table
-    keepalive: object  # the memory that `table` points into
+    table: Table | None  # None if its tiles are made a band at a time, while they are read
+    read: Callable[[range], Iterable[tuple[Table, range]]]  # these tiles in parts, each valid until the next is taken
+    keepalive: object  # the memory that the tables point into
     hurry: bool = False  # the trainer is waiting, so a core may be spent on polling
+
+    @classmethod
+    def lying_at(cls, tiles: Tiles, table: Table, keepalive: object) -> "Cargo":
+        """A cargo whose tiles all exist at once."""
+        return cls(tiles, table, lambda span: [(table, span)], keepalive)
+
+    def copy_to(self, target: Table, span: range, base: int = 0) -> None:
+        """Copy the tiles in `span` to their places in `target`, whose addresses `base` is added to."""
+        for table, part in self.read(span):
+            kernels.copy(table, target, part, target_base=base)
+
+    def pack_at(self, span: range, address: int) -> None:
+        """Put the tiles in `span` side by side, in memory on the cargo's device."""
+        position, _ = self.tiles.extent(span)
+        self.copy_to(self.tiles.packed, span, address - position)
 
 
 class Target(Protocol):
@@ -40,9 +65,9 @@ class Target(Protocol):
 
 
 class SendEnd(abc.ABC):
-    """A trainer rank's end. Its buffers stay within `budget` bytes."""
+    """A trainer rank's end. Its buffers stay within `budget`."""
 
-    def __init__(self, peer: Peer, tiles: Tiles, budget: int) -> None:
+    def __init__(self, peer: Peer, tiles: Tiles, budget: Budget) -> None:
         self.peer = peer
         self.tiles = tiles
         self.budget = budget
@@ -50,7 +75,7 @@ class SendEnd(abc.ABC):
     async def attach(self, cargo: Cargo | None) -> None:  # noqa: B027
         """Do all that can fail for want of a resource, on both sides, while the engine still serves.
 
-        It is called when connecting, with no cargo, and before each update. An error here rules the link out.
+        It is called when connecting, perhaps with no cargo, and before each update. An error rules the link out.
         """
 
     @abc.abstractmethod
@@ -59,6 +84,9 @@ class SendEnd(abc.ABC):
 
         `changes` cover all tiles. They hold patches only if the link takes those.
         """
+
+    async def give_back(self) -> None:  # noqa: B027
+        """The call is over: free what `attach` took for this call alone, on both sides."""
 
     def unmap(self, only_if_freed: bool) -> None:  # noqa: B027
         """If the receiver maps the trainer's memory, post the request to let go of it."""
@@ -80,8 +108,8 @@ class ReceiveEnd(abc.ABC):
     def take(self, message: Any, payload: memoryview | None, target: Target) -> None:
         """Write the tiles of one of the link's `messages`. On return, the sender may reuse their memory."""
 
-    def unmap(self) -> None:  # noqa: B027
-        """Let go of the trainer's own memory."""
+    def unmap(self, message: m.Unmap) -> None:  # noqa: B027
+        """Let go of the trainer's own memory, or of its slots."""
 
     def close(self) -> None:  # noqa: B027
         """Let go of all shared memory."""

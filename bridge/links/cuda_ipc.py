@@ -1,9 +1,11 @@
 """The CUDA IPC link: the receiver maps the trainer's own GPU memory, and reads it with one kernel.
 
-Memory that cannot be shared, such as `expandable_segments`, goes through two slots that can.
+Two slots take its place for memory that cannot be shared, such as `expandable_segments`, for tiles that are made a band
+at a time, and for memory that has moved since the last sync: mapping a model anew takes longer than copying it twice.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,8 +13,8 @@ from fp8sync.bridge import kernels
 from fp8sync.bridge.errors import PeerError
 from fp8sync.bridge.kernels.delta import Change
 from fp8sync.bridge.kernels.tiles import Table, Tiles
-from fp8sync.bridge.links.base import Cargo, LinkKind, Pair, ReceiveEnd, Sent, Target
-from fp8sync.bridge.links.slots import Packer, Slots, pack_at, require_room, unpack_from
+from fp8sync.bridge.links.base import Budget, Cargo, LinkKind, Pair, ReceiveEnd, Sent, Target
+from fp8sync.bridge.links.slots import Packer, Slots, require_room, unpack_from
 from fp8sync.bridge.protocol import messages as m
 from fp8sync.bridge.protocol.peer import Peer
 from fp8sync.transport import cuda_ipc
@@ -21,6 +23,7 @@ from fp8sync.transport.errors import TransportError
 
 _GRANT_ROW_BYTES = 3 * 8  # a tile's allocation, its offset there, and its stride
 _LARGEST_OFFSET = 1 << 44  # so that no sum of a peer's numbers can overflow
+_SHARE_OF_FREE = 2  # the engine, and other ranks on this GPU, may need memory during the sync too
 
 
 class _Export:
@@ -58,31 +61,51 @@ def _allocations(addresses: np.ndarray) -> list[int]:
     return bases
 
 
+class _Seen(NamedTuple):
+    """How the trainer's memory was found in one sync."""
+
+    table: Table
+    frees: int
+
+
 class _Sender(Packer):
     most = Slots(2, 1 << 30)
 
-    def __init__(self, peer: Peer, tiles: Tiles, budget: int) -> None:
+    def __init__(self, peer: Peer, tiles: Tiles, budget: Budget) -> None:
         super().__init__(peer, tiles, budget)
         self._export: _Export | None = None
+        self._last_seen: _Seen | None = None
         self._unshareable: Table | None = None
         self._slot_memory: Allocation | None = None
+        # An older receiver cannot be told to let go of the slots, so they would never come back.
+        self._sharers = budget.shares_free_memory_with if m.UNMAPS_SLOTS in peer.features else None
 
     async def attach(self, cargo: Cargo | None) -> None:
         if cargo is None:
             return
-        # Handles travel again only when memory has moved or been replaced.
-        is_current = self._export and self._export.table is cargo.table and not self._export.is_stale()
-        if not is_current and cargo.table is not self._unshareable:
-            try:
-                self._export, self._unshareable = _Export(cargo.table), None
-            except TransportError:
-                self.unmap(only_if_freed=False)
-                self._unshareable = cargo.table
+        self._choose_export(cargo.table)
         if self._export is None:
             await super().attach(cargo)
         elif self._export.untold and m.ATTACHES in self.peer.features:  # else the grant has the handles
             await self.peer.do(self._export.untold)
             self._export.untold = None
+
+    def _choose_export(self, table: Table | None) -> None:
+        """Keep the export while it holds. Make a new one only of memory that looks as if it will stay."""
+        if table is None:
+            self.unmap(only_if_freed=False)
+            return
+        seen = _Seen(table, cuda_ipc.frees(table.device))
+        is_settled = self._last_seen in (None, seen)
+        self._last_seen = seen
+        if self._export and self._export.table is table and not self._export.is_stale():
+            return
+        self.unmap(only_if_freed=False)
+        if is_settled and table is not self._unshareable:
+            try:
+                self._export = _Export(table)
+            except TransportError:
+                self._unshareable = table
 
     async def send(self, cargo: Cargo, changes: Sequence[Change], sent: Sent) -> int:
         if cargo.hurry:
@@ -95,14 +118,24 @@ class _Sender(Packer):
         return cargo.tiles.nbytes
 
     def allocate(self) -> tuple[Slots, bytes]:
-        slots = self.most.within(self.budget, self.tiles.stream_bytes)
+        budget = self.budget.nbytes
+        if self._sharers is not None:
+            budget = min(self.most.nbytes, cuda_ipc.free_bytes() // _SHARE_OF_FREE) // self._sharers
+        slots = self.most.within(budget, self.tiles.stream_bytes)
         self._slot_memory = cuda_ipc.allocate(slots.nbytes)
         return slots, cuda_ipc.export(self._slot_memory.base)
 
     def pack(self, cargo: Cargo, span: range, offset: int) -> None:
         assert self._slot_memory is not None
-        pack_at(cargo, span, self._slot_memory.base + offset)
-        kernels.synchronize(cargo.table.device)
+        cargo.pack_at(span, self._slot_memory.base + offset)
+        kernels.synchronize(self.tiles.device)
+
+    async def give_back(self) -> None:
+        if self._slot_memory and self._sharers is not None:
+            try:
+                await self.peer.do(m.Unmap(slots=True))
+            finally:
+                self.close()
 
     def unmap(self, only_if_freed: bool) -> None:
         if self._export and (not only_if_freed or self._export.is_stale()):
@@ -112,7 +145,8 @@ class _Sender(Packer):
     def close(self) -> None:
         if self._slot_memory:
             cuda_ipc.free(self._slot_memory)
-            self._slot_memory = None
+        self._slot_memory = None
+        self.slots = None
 
 
 class _Receiver(ReceiveEnd):
@@ -127,7 +161,7 @@ class _Receiver(ReceiveEnd):
             self._detach_slots()
             self._slot_memory = cuda_ipc.attach(message.segment)
         if message.table is not None:
-            self.unmap()
+            self._detach_trainer()
             if len(message.table) != len(self.tiles) * _GRANT_ROW_BYTES:
                 raise PeerError("the grant does not match the plan")
             for handle in message.handles:
@@ -155,7 +189,13 @@ class _Receiver(ReceiveEnd):
         require_room(self.tiles, span, size - frame.offset)
         unpack_from(self.tiles, span, base + frame.offset, table)
 
-    def unmap(self) -> None:
+    def unmap(self, message: m.Unmap) -> None:
+        if message.slots:
+            self._detach_slots()
+        else:
+            self._detach_trainer()
+
+    def _detach_trainer(self) -> None:
         self._source = None
         while self._mapped:
             cuda_ipc.detach(self._mapped.pop())
@@ -166,7 +206,7 @@ class _Receiver(ReceiveEnd):
             self._slot_memory = None
 
     def close(self) -> None:
-        self.unmap()
+        self._detach_trainer()
         self._detach_slots()
 
 

@@ -11,28 +11,35 @@ from fp8sync.bridge.kernels.delta import Change
 from fp8sync.bridge.links.base import Cargo, LinkKind, Pair, ReceiveEnd, SendEnd, Sent, Target
 from fp8sync.bridge.protocol import messages as m
 
-_GRANTED: dict[str, Cargo] = {}  # by token, since no address from a message is ever trusted
+# By token, since no address from a message is ever trusted.
+_GRANTED: dict[str, tuple[Cargo, range]] = {}
+_GRANT_BYTES = 1 << 30  # where tiles are quantized as they are read, each answer is a sign of progress
 
 
 class _Sender(SendEnd):
     async def send(self, cargo: Cargo, changes: Sequence[Change], sent: Sent) -> int:
-        token = secrets.token_hex(16)
-        _GRANTED[token] = cargo
-        try:
-            await self.peer.do(m.Grant(token=token))
-        finally:
-            del _GRANTED[token]
-        sent(cargo.tiles.stream_bytes)
-        return cargo.tiles.nbytes
+        tiles = cargo.tiles
+        for span in tiles.frames(_GRANT_BYTES if cargo.table is None else tiles.stream_bytes):
+            token = secrets.token_hex(16)
+            _GRANTED[token] = cargo, span
+            try:
+                await self.peer.do(m.Grant(token=token))
+            finally:
+                del _GRANTED[token]
+            sent(tiles.extent(span)[1])
+        return tiles.nbytes
 
 
 class _Receiver(ReceiveEnd):
     def take(self, message: m.Grant, payload: memoryview | None, target: Target) -> None:
-        table = target(range(len(self.tiles)))
-        cargo = _GRANTED.get(message.token or "")
-        if cargo is None or not np.array_equal(cargo.tiles.packed.array, self.tiles.packed.array):
+        granted = _GRANTED.get(message.token or "")
+        if granted is None:
             raise PeerError("the grant does not match the plan")
-        kernels.copy(cargo.table, table)
+        cargo, span = granted
+        table = target(span)
+        if not np.array_equal(cargo.tiles.packed.array, self.tiles.packed.array):
+            raise PeerError("the grant does not match the plan")
+        cargo.copy_to(table, span)
         kernels.synchronize(table.device)
 
 

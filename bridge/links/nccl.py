@@ -57,12 +57,12 @@ class Rounds:
         self._peers = [rank for rank, _ in legs]
         self._device = legs[0][1].device
         self._sizes = np.zeros((rounds, len(legs)), np.int64)  # packed bytes, by round and leg
-        round_by_tile = []
+        self._round_by_tile: list[np.ndarray] = []  # by leg
         for leg, (_, tiles) in enumerate(legs):
-            round_by_tile.append(tiles.positions[:-1] // math.ceil(tiles.stream_bytes / rounds))
-            np.add.at(self._sizes[:, leg], round_by_tile[-1], np.diff(tiles.positions))
+            self._round_by_tile.append(tiles.positions[:-1] // math.ceil(tiles.stream_bytes / rounds))
+            np.add.at(self._sizes[:, leg], self._round_by_tile[-1], np.diff(tiles.positions))
         # One table holds the tiles of all legs, by round and then by leg, so that a round is one copy.
-        all_rounds = np.concatenate(round_by_tile)
+        all_rounds = np.concatenate(self._round_by_tile)
         self._order = np.argsort(all_rounds, kind="stable")
         self._first_tiles = np.searchsorted(all_rounds[self._order], np.arange(rounds + 1)).tolist()
         totals = self._sizes.sum(1)
@@ -89,13 +89,24 @@ class Rounds:
         )
         self._communicator.wait()
 
-    def send(self, tables: Sequence[Table]) -> None:
-        live = self._merge(tables)
+    def send(self, cargo: Sequence[Cargo]) -> None:
+        tables = [leg.table for leg in cargo if leg.table is not None]
+        live = self._merge(tables) if len(tables) == len(cargo) else None
         for turn in range(len(self._sizes)):
-            kernels.copy(live, self._packed, self._span(turn), target_base=self._origin(turn))
+            if live is None:
+                self._pack_each_leg(cargo, turn)
+            else:
+                kernels.copy(live, self._packed, self._span(turn), target_base=self._origin(turn))
             self._communicator.wait()
             self._communicator.post(self._transfers(turn, sending=True))
         self._communicator.wait()
+
+    def _pack_each_leg(self, cargo: Sequence[Cargo], turn: int) -> None:
+        """For tiles that are made as they are read, and so are in no one table."""
+        address = self._buffer(turn)
+        for leg, rounds, size in zip(cargo, self._round_by_tile, self._sizes[turn].tolist(), strict=True):
+            leg.pack_at(range(*rounds.searchsorted([turn, turn + 1]).tolist()), address)
+            address += size
 
     def receive(self, tables: Sequence[Table], seat: m.Seat, pulse: Pulse) -> None:
         """In each turn, one round arrives while the one before is handed on and unpacked."""
@@ -162,7 +173,7 @@ class _Senders(Cohort):
         await self._together(m.TakeSeat, lambda: self._connect().greet(None))
 
     async def send(self, cargo: Mapping[Hashable, Cargo]) -> int:
-        await self._together(m.Exchange, lambda: self._connect().send([cargo[head].table for head in self._legs]))
+        await self._together(m.Exchange, lambda: self._connect().send([cargo[head] for head in self._legs]))
         return sum(tiles.nbytes for tiles in self._legs.values())
 
     def _connect(self) -> Rounds:

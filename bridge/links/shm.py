@@ -17,7 +17,7 @@ class _Sender(Packer):
     _name: str | None = None
 
     def allocate(self) -> tuple[Slots, bytes]:
-        budget = min(self.budget, shm.free_bytes() // _SHARE_OF_FREE)
+        budget = min(self.budget.nbytes, shm.free_bytes() // _SHARE_OF_FREE)
         while True:
             slots = self.most.within(budget, self.tiles.stream_bytes)
             try:

@@ -14,10 +14,11 @@ import torch
 
 from fp8sync.bridge import kernels
 from fp8sync.bridge.errors import PeerError
+from fp8sync.bridge.formats import ceil_div
 from fp8sync.bridge.kernels import delta
 from fp8sync.bridge.kernels.delta import Change
 from fp8sync.bridge.kernels.tiles import TILE_BYTES, Table, Tiles
-from fp8sync.bridge.links.base import Cargo, ReceiveEnd, SendEnd, Sent, Target
+from fp8sync.bridge.links.base import Budget, Cargo, ReceiveEnd, SendEnd, Sent, Target
 from fp8sync.bridge.protocol import messages as m
 from fp8sync.bridge.protocol.peer import Peer
 
@@ -36,7 +37,7 @@ class Slots(NamedTuple):
         """As many of these as fit `budget` and are of use. Two slots of one tile are allowed whatever the budget."""
         size = max(TILE_BYTES, min(self.size, budget // self.number // 256 * 256))
         size = min(size, stream_bytes)
-        frames = -(-stream_bytes // size)
+        frames = ceil_div(stream_bytes, size)
         return Slots(min(self.number, frames, max(2, budget // size)), size)
 
 
@@ -45,7 +46,7 @@ class Packer(SendEnd):
 
     most: ClassVar[Slots]
 
-    def __init__(self, peer: Peer, tiles: Tiles, budget: int) -> None:
+    def __init__(self, peer: Peer, tiles: Tiles, budget: Budget) -> None:
         super().__init__(peer, tiles, budget)
         self.slots: Slots | None = None
         self._untold: bytes | None = None  # the name of the slots' memory, until the receiver has it
@@ -92,12 +93,6 @@ def _frames(tiles: Tiles, changes: Sequence[Change], slot_size: int) -> Iterator
             yield change
 
 
-def pack_at(cargo: Cargo, span: range, address: int) -> None:
-    """Pack the tiles in `span` into memory on the cargo's device."""
-    position, _ = cargo.tiles.extent(span)
-    kernels.copy(cargo.table, cargo.tiles.packed, span, target_base=address - position)
-
-
 class HostSlots:
     """Slots in host memory. Tiles on a GPU are packed there first, and then come over in one piece."""
 
@@ -110,9 +105,9 @@ class HostSlots:
         _, size = cargo.tiles.extent(span)
         frame = self.memory[offset : offset + size]
         if self._on_gpu is None:
-            pack_at(cargo, span, frame.data_ptr())
+            cargo.pack_at(span, frame.data_ptr())
         else:
-            pack_at(cargo, span, self._on_gpu.data_ptr())
+            cargo.pack_at(span, self._on_gpu.data_ptr())
             frame.copy_(self._on_gpu[:size])
         return frame
 

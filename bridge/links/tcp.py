@@ -17,14 +17,15 @@ class _Sender(Packer):
 
     def allocate(self) -> tuple[Slots, None]:
         device = self.tiles.device
-        slots = self.most.within(self.budget, self.tiles.stream_bytes)
+        slots = self.most.within(self.budget.nbytes, self.tiles.stream_bytes)
         memory = torch.empty(slots.nbytes, dtype=torch.uint8, pin_memory=device.type == "cuda")
         self._host = HostSlots(memory, slots, device)
         return slots, None
 
     def pack(self, cargo: Cargo, span: range, offset: int) -> object:
         _, size = cargo.tiles.extent(span)
-        if cargo.table.device.type == "cpu" and (address := cargo.table.start_of_run(span, size)):
+        table = cargo.table
+        if table is not None and table.device.type == "cpu" and (address := table.start_of_run(span, size)):
             in_place = (ctypes.c_ubyte * _ANY_SIZE).from_address(address)
             in_place.keepalive = cargo.keepalive  # type: ignore[attr-defined]  # ZeroMQ may outlast a failed sync
             return memoryview(in_place)[:size]

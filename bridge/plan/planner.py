@@ -1,13 +1,15 @@
 """The planner: which pieces of the catalog fill a rank's regions, from whom, and how. Pure, and local to a rank."""
 
 import enum
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from fp8sync.bridge.errors import RefusedError, some
 from fp8sync.bridge.formats import ALIGNED, BLOCK, FLOATS, Box, Format, Region, TensorSpec, cover_once
 from fp8sync.bridge.plan.catalog import Catalog, Share
+
+MOST_QUANTIZED_VALUES = 8 << 20  # in one piece
 
 
 class Way(enum.Enum):
@@ -86,6 +88,19 @@ def plan(catalog: Catalog, regions: Sequence[Region], *, near: Collection[int] =
                 sender = near_holders[sender % len(near_holders)]
             result.moves.append(Move(sender, Region(entry.spec, box, share.grid), target, way))
     return result
+
+
+def in_bands(moves: Iterable[Move]) -> Iterator[Move]:
+    """`moves`, with each large piece that its sender quantizes cut between rows of blocks, to fit a sender's window."""
+    for move in moves:
+        box = move.piece.box
+        if move.way is not Way.QUANTIZE_AT_SOURCE or box.rows * box.cols <= MOST_QUANTIZED_VALUES:
+            yield move
+            continue
+        step = max(1, MOST_QUANTIZED_VALUES // (BLOCK * box.cols)) * BLOCK
+        for top in range(box.top, box.bottom, step):
+            band = box._replace(top=top, bottom=min(top + step, box.bottom))
+            yield move._replace(piece=Region(move.piece.spec, band, move.piece.grid))
 
 
 def _way(source: TensorSpec, parts: list[tuple[Share, Box]], region: Region, regrid: bool) -> Way | str:

@@ -24,7 +24,8 @@ ATTACHES = "attaches"  # the receiver takes `Attach` and `TakeSeat`
 TRACKS_PAUSES = "tracks-pauses"  # the receiver takes `Pausing`
 KEEPS_FILES = "keeps-files"  # the receiver takes `File`, and keeps those from one update to the next
 LENDS_EARLY = "lends-early"  # the receiver takes an early loan, and answers with `Ready.loan_is_over`
-FEATURES = (ROUNDS_FIRST, TRANSPOSES, CHECKS_CLAIMS, ATTACHES, TRACKS_PAUSES, KEEPS_FILES, LENDS_EARLY)
+UNMAPS_SLOTS = "unmaps-slots"  # the receiver honours `Unmap.slots`
+FEATURES = (ROUNDS_FIRST, TRANSPOSES, CHECKS_CLAIMS, ATTACHES, TRACKS_PAUSES, KEEPS_FILES, LENDS_EARLY, UNMAPS_SLOTS)
 
 EARLY_LOAN = "early-"  # starts the token of a loan that may come before the `Begin` that names it
 
@@ -270,7 +271,9 @@ class Resumed(Message):
 
 
 class Unmap(Message):
-    """Let go of the sender's memory."""
+    """Let go of the sender's own memory or, with `slots`, of its slots."""
+
+    slots: bool = False
 
 
 class Goodbye(Message):

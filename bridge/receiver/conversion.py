@@ -8,7 +8,7 @@ import torch
 from fp8sync.bridge.formats import BLOCK, DTYPES, Grid, Recipe, Region, forward_dtype, fp8_block
 from fp8sync.bridge.heartbeat import Pulse
 from fp8sync.bridge.layout import Arena, Held, Layout, Memory
-from fp8sync.bridge.plan.planner import Move, Plan, Way, summarize_ways
+from fp8sync.bridge.plan.planner import Move, Plan, Way, in_bands, summarize_ways
 from fp8sync.bridge.protocol.messages import Piece
 
 _SCRATCH = -1  # the index of the scratch buffer, which is appended to the layout's
@@ -30,7 +30,7 @@ class Conversions:
         # The pieces in scratch memory, by the index of the region that they fill and the way.
         self._pending: dict[tuple[int, Way], list[Held]] = defaultdict(list)
         arena = Arena(_SCRATCH)
-        for move in plan.moves:
+        for move in in_bands(plan.moves):
             name = move.piece.spec.name
             place = self._place(move, arena)
             at_source = move.way is Way.QUANTIZE_AT_SOURCE

@@ -117,6 +117,7 @@ class Session:
         layout = patiently(lambda: self._sink.layout(offered, self.pulse), self.pulse)
         self._state.loan.release()
         self._planned = patiently(lambda: Update(offer, layout, self._sink, self.pulse), self.pulse)
+        patiently(lambda: kernels.warm_up(layout.device), self.pulse)
         self._planned.add_cohort(self.timeout, self._stand_by)
         self.step = Step.IDLE
         return self._planned.summary(notes)
@@ -128,7 +129,7 @@ class Session:
         self._inflow(envelope).attach(envelope.message)
 
     def unmap(self, envelope: Envelope) -> None:
-        self._inflow(envelope).unmap()
+        self._inflow(envelope).unmap(envelope.message)
 
     def take_seat(self, envelope: Envelope) -> None:
         self._update.take_seat(envelope.message.seat)

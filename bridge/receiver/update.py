@@ -45,9 +45,9 @@ class Inflow:
         if self._end:
             self._end.attach(message)
 
-    def unmap(self) -> None:
+    def unmap(self, message: m.Unmap) -> None:
         if self._end:
-            self._end.unmap()
+            self._end.unmap(message)
 
     def take(self, message: m.Message, payload: memoryview | None) -> None:
         if self._end is None or not isinstance(message, self.link.messages):

@@ -6,7 +6,7 @@ from fp8sync.bridge import links
 from fp8sync.bridge.errors import SyncError
 from fp8sync.bridge.kernels.delta import Change
 from fp8sync.bridge.layout import Layout, Memory
-from fp8sync.bridge.links.base import Cargo, LinkKind, Member, Sent
+from fp8sync.bridge.links.base import Budget, LinkKind, Member, Sent
 from fp8sync.bridge.options import Options
 from fp8sync.bridge.protocol import messages as m
 from fp8sync.bridge.protocol.loop import gather
@@ -16,6 +16,8 @@ from fp8sync.bridge.sender.records import Wiring
 from fp8sync.bridge.sender.route import Route
 from fp8sync.transport import files
 from fp8sync.transport.errors import TransportError
+
+RouteFor = Callable[[list[m.Piece], int, bool], Route]
 
 
 def dial(addresses: Sequence[str], options: Options, peers: list[Peer]) -> None:
@@ -28,15 +30,11 @@ def dial(addresses: Sequence[str], options: Options, peers: list[Peer]) -> None:
 class Outlet:
     """This rank's route to one receiver."""
 
-    def __init__(self, peer: Peer, link: LinkKind, route: Route, budget: int) -> None:
+    def __init__(self, peer: Peer, link: LinkKind, route: Route, budget: Budget) -> None:
         self.peer = peer
         self.link = link
         self.route = route
         self.end = link.ends[0](peer, route.tiles, budget) if link.ends else None  # None in a cohort
-
-    def cargo(self, hurry: bool = False) -> Cargo:
-        """The route as it was last prepared."""
-        return Cargo(self.route.tiles, self.route.table, self.route.keepalive, hurry)
 
     async def send(self, hurry: bool, sent: Sent) -> int:
         """Send the data, or in a cohort nothing, and the seal right behind. Returns the payload's size.
@@ -45,8 +43,8 @@ class Outlet:
         """
         payload_bytes = self.route.tiles.nbytes
         if self.end:
-            payload_bytes = await self.end.send(self.cargo(hurry), await self._changes(), sent)
-        self.peer.post(m.Seal(self.route.digests))
+            payload_bytes = await self.end.send(self.route.cargo(hurry), await self._changes(), sent)
+        self.peer.post(m.Seal(self.route.digests()))
         await self.peer.confirm(but_last=1)
         return payload_bytes
 
@@ -75,8 +73,8 @@ class Connection:
         """The link, if any trainer rank has one to this engine, on which engines succeed or fail together."""
         return next((link for link in map(links.named, self.wiring.links) if link.cohort), None)
 
-    async def join(self, options: Options, budget: int, route_for: Callable[[list[m.Piece]], Route]) -> None:
-        """Ask each receiver what it wants from this rank. `budget` bounds the buffers of all outlets together."""
+    async def join(self, options: Options, engines: int, route_for: RouteFor) -> None:
+        """Ask each receiver what it wants from this rank. The rank's buffers are split among `engines` engines."""
         served = {index: end for index, end in enumerate(self.wiring.endpoints) if self._rank in end.links}
         if self._rank:
             dial([endpoint.address for endpoint in served.values()], options, self._own_peers)
@@ -87,8 +85,11 @@ class Connection:
             peer = self.peers[index]
             peer.features = endpoint.features
             link = links.named(endpoint.links[self._rank])
-            share = min(budget // len(served), wanted.window)
-            self.outlets[index] = Outlet(peer, link, route_for(wanted.pieces), share)
+            sharers = engines * len(served)
+            kept = min(options.kept_staging_bytes // sharers, wanted.window)
+            budget = Budget(kept, sharers if options.staging_bytes is None else None)
+            route = route_for(wanted.pieces, sharers, link.cohort is not None)
+            self.outlets[index] = Outlet(peer, link, route, budget)
         self.is_joined = True
 
     def members(self) -> dict[int, Member]:

@@ -33,7 +33,8 @@ class EngineUpdate:
         self.again: list[str] = []  # the engines that failed in a way that a new session may mend
         self._rank = rank
         self._call = call
-        self._names = names
+        self._names = names  # those that are left
+        self._all_names = names
         self._link = rank.connections[names[0]].cohort_link
         self._label = "cohort" if self._link else f"engine {names[0]}"
         self._troubles: dict[str, Trouble] = {}  # this rank's, since its last vote
@@ -47,10 +48,20 @@ class EngineUpdate:
                 await self._write()
             else:
                 await self._vote(self._rank.coordinator.settle)
+            await self._give_back()
         except BaseException:  # the call is halted, perhaps in the middle of a message
             self._rank.drop(self._names)
             raise
         self._call.clock.include(self._clock)
+
+    async def _give_back(self) -> None:
+        """Free the buffers that were taken for this call. The engine may need that memory as soon as it returns."""
+
+        async def give_back(name: str) -> None:
+            await gather(outlet.end.give_back() for outlet in self._outlets(name) if outlet.end)
+
+        # The update stands whatever happens here. A connection that has failed is found at its next use.
+        await each({name: give_back(name) for name in self._all_names if name in self._rank.connections})
 
     @property
     def _untroubled(self) -> list[str]:
@@ -69,7 +80,7 @@ class EngineUpdate:
         with self._clock.phase("prepare"):
             for name in self._untroubled:
                 self._prepare(name, write)
-            await gather(self._attach(name, write) for name in self._untroubled)
+            await gather(self._attach(name) for name in self._untroubled)
         with self._clock.phase("connect"):
             if await self._renew_cohort():
                 await self._attach_cohort()
@@ -85,6 +96,8 @@ class EngineUpdate:
         try:
             if write:
                 routes.prepare(self._outlets(name))
+            elif self._call.method is Method.CONNECT:
+                routes.rehearse(self._outlets(name))
             if not self._call.is_snapshot_taken:
                 self._rank.connections[name].check_ties(routes.layout, routes.locate)
         except Exception as error:
@@ -92,9 +105,10 @@ class EngineUpdate:
             failure = failure if isinstance(error, RefusedError) else self._rank.collective.here(failure)
             self._troubles[name] = Trouble(failure, in_trainer=True)
 
-    async def _attach(self, name: str, write: bool) -> None:
+    async def _attach(self, name: str) -> None:
+        cargo_of = self._rank.routes.cargo_if_prepared
         outlets = {outlet: outlet.end for outlet in self._outlets(name) if outlet.end}
-        _, failures = await each({o: end.attach(o.cargo() if write else None) for o, end in outlets.items()})
+        _, failures = await each({outlet: end.attach(cargo_of(outlet.route)) for outlet, end in outlets.items()})
         for outlet, failure in failures.items():
             self._troubles.setdefault(name, Trouble(failure, link=outlet.link.name))
 
@@ -122,7 +136,9 @@ class EngineUpdate:
             (name, index): member for name in self._names for index, member in rank.connections[name].members().items()
         }
         options = rank.options
-        rank.set_cohort(self._names, kind(rendezvous, members, rank.number, options.staging_bytes, options.timeout))
+        rank.set_cohort(
+            self._names, kind(rendezvous, members, rank.number, options.kept_staging_bytes, options.timeout)
+        )
         return True
 
     async def _attach_cohort(self) -> None:
@@ -200,7 +216,7 @@ class EngineUpdate:
         for name in self._names:
             for index, outlet in self._rank.connections[name].outlets.items():
                 if outlet.link.cohort:
-                    yield (name, index), outlet.cargo()
+                    yield (name, index), outlet.route.cargo()
 
     async def _send(self, name: str, tally: Tally) -> None:
         call, outlets = self._call, self._outlets(name)
@@ -212,7 +228,9 @@ class EngineUpdate:
     async def _verify(self) -> None:
         async def read_back(name: str) -> None:
             await gather(outlet.peer.confirm() for outlet in self._outlets(name))
-            if not self._rank.options.verify and not self._call.is_snapshot_taken:
+            # Digests show a change only if they were all taken before it.
+            is_digested_ahead = self._rank.options.verify and not any(o.route.is_banded for o in self._outlets(name))
+            if not is_digested_ahead and not self._call.is_snapshot_taken:
                 self._rank.routes.layout.require_unchanged()
 
         _, failures = await each({name: read_back(name) for name in self._untroubled})

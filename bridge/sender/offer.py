@@ -72,7 +72,7 @@ class Offers:
             power_of_two=trainer.recipe.power_of_two,
             staged=options.staged,
             delta=options.delta,
-            staging_bytes=options.staging_bytes,
+            staging_bytes=options.kept_staging_bytes,
             compute_dtype=trainer.recipe.compute_dtype,
         )
         info = m.TrainerInfo(config, tuple(options.accept_config), m.FEATURES)

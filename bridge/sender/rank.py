@@ -52,7 +52,7 @@ class Rank:
     async def join(self, name: str, call: Call) -> None:
         connection = self.connections[name]
         if not connection.is_joined:
-            await connection.join(self.options, self.options.staging_bytes // len(call.engines), self.routes.route_for)
+            await connection.join(self.options, len(call.engines), self.routes.route_for)
 
     def drop(self, names: Collection[str]) -> None:
         """Close the connections to these engines, and the cohort if one of them is in it."""

@@ -1,7 +1,9 @@
 """A sender's route: the pieces that a receiver wants from this rank, tied to this rank's memory."""
 
+import contextlib
+import functools
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,17 +11,20 @@ import torch
 
 from fp8sync.bridge import kernels
 from fp8sync.bridge.errors import DivergedError, PeerError, some
-from fp8sync.bridge.formats import DTYPES, FLOATS, FP8, Box, Recipe, Region, TensorSpec, forward_dtype
+from fp8sync.bridge.formats import FLOATS, FP8, Box, Recipe, Region, TensorSpec
 from fp8sync.bridge.heartbeat import Pulse
 from fp8sync.bridge.kernels.delta import Base, Change
-from fp8sync.bridge.kernels.quantizer import Quantizer
 from fp8sync.bridge.kernels.tiles import Table, Tiles
 from fp8sync.bridge.layout import Arena, Held, Layout, Memory
+from fp8sync.bridge.links.base import Cargo
 from fp8sync.bridge.protocol.messages import Piece
+from fp8sync.bridge.sender.bands import WINDOW_BYTES, BandReader, Bands
 from fp8sync.bridge.sender.fed import FedPieces
+from fp8sync.bridge.sender.screen import Screen
 
-# The shadow holds the pieces that are fed, quantized or transposed. It is appended to the layout's buffers.
-_SHADOW = -1
+# A route appends two buffers of its own to the layout's.
+_WINDOW = -2  # for the pieces that are quantized or transposed, a band at a time
+_SHADOW = -1  # for the pieces that are fed, which can be read only once
 
 
 class _Snapshot(NamedTuple):
@@ -30,60 +35,66 @@ class _Snapshot(NamedTuple):
 
 
 class Route:
-    """Makes a list of pieces ready to send. Receivers that want the same pieces share one route.
+    """Makes a list of pieces ready to send. Receivers that want the same pieces can share one route.
 
-    `feed` and then `prepare` make `table` and `digests` valid until `release`.
+    `feed` and then `prepare` make `cargo` and `digests` valid until `release`.
     """
 
-    table: Table
-
     def __init__(
-        self, pieces: Sequence[Piece], layout: Layout, power_of_two: bool, compute_dtype: str | None = None
+        self,
+        pieces: Sequence[Piece],
+        layout: Layout,
+        power_of_two: bool,
+        compute_dtype: str | None = None,
+        *,
+        window_bytes: int = WINDOW_BYTES,
     ) -> None:
         self.pieces = pieces
-        self._recipe = Recipe(power_of_two, compute_dtype)
-        self.digests: bytes | None = None
-        self.keepalive: object = None  # the memory that `table` points into
         self.basis: bytes | None = None  # the digests of the version that `changes` start from
         self.changes: list[Change] = []
+        self._recipe = Recipe(power_of_two, compute_dtype)
+        self._window_bytes = window_bytes
         self._base: Base | None = None
         self._snapshot: _Snapshot | None = None
+        # These serve one sync.
+        self._cargo: Cargo | None = None
+        self._digest: Callable[[], kernels.Digest] | None = None  # gives the digests, once all tiles have been made
         self._early: kernels.Digester | None = None  # the digest that `digest_early` has begun
         self._attach(layout)
 
     def _attach(self, layout: Layout) -> None:
-        """Find each piece in `layout`, and give room in the shadow to those that cannot go as they lie."""
+        """Find each piece in `layout`, and give room of its own to each that cannot go as it lies."""
         by_name = defaultdict(list)
         for held in layout.held:
             by_name[held.spec.name].append(held)
-        arena = Arena(_SHADOW)
+        shadow = Arena(_SHADOW)
+        bands = Bands(_WINDOW, self._window_bytes, layout.device, self._recipe)
         sent: list[Held] = []
-        quantizes: list[tuple[Held, Held]] = []
         fed: list[tuple[Held, Held]] = []
-        self._transposes: list[tuple[Held, Held]] = []
-        self._quantized_on_arrival: list[Held] = []
-        for piece in self.pieces:
+        sources: list[Held] = []  # by piece: what it is, or is made from, once the feed is through
+        for number, piece in enumerate(self.pieces):
             part = _find(piece, by_name.get(piece.name, ()))
             region = Region(TensorSpec(piece.name, part.spec.shape, FP8), piece.box) if piece.quantize else part.region
+            outgoing = part
             if layout.fed_buffers(part):
-                outgoing = arena.hold(region, piece.transposed)
+                outgoing = shadow.hold(region, piece.transposed)
                 fed.append((part, outgoing))
-            elif piece.quantize:
-                outgoing = arena.hold(region, piece.transposed)
-                quantizes.append((part, outgoing))
-            elif piece.transposed != part.transposed:
-                outgoing = arena.hold(region, piece.transposed)
-                self._transposes.append((part, outgoing))
-            else:
-                outgoing = part
-            if piece.finite and outgoing.spec.format.dtype in FLOATS:
-                self._quantized_on_arrival.append(outgoing)
+                part = outgoing
+            elif piece.quantize or piece.transposed != part.transposed:
+                outgoing = bands.add(number, part, region, piece.transposed)
+            sources.append(part)
             sent.append(outgoing)
         self._layout = layout
         self.tiles = Tiles(sent, layout.device)
-        self._shadow = arena.allocate(layout.device)
-        self._quantizer = Quantizer(quantizes, layout.device, self._recipe.power_of_two, self._recipe.compute_dtype)
+        self._bands = bands.all
+        self._own_buffers = [bands.allocate_window(), shadow.allocate(layout.device)]
         self._fed = FedPieces(fed, layout.device, self._recipe)
+        self._screen = Screen(self.pieces, sources, layout.device, self._recipe, is_banded=self.is_banded)
+
+    @property
+    def is_banded(self) -> bool:
+        """Whether its pieces do not fit the window at once, and so are made while they are sent."""
+        return len(self._bands) > 1
 
     def fed_buffers(self, layout: Layout) -> set[int]:
         """The buffers of the layout's feed that must be given to `take`."""
@@ -92,91 +103,111 @@ class Route:
         return self._fed.buffers
 
     def take(self, index: int, tensor: torch.Tensor, pulse: Pulse) -> None:
-        self._fed.take(index, tensor, self._shadow, pulse)
+        self._fed.take(index, tensor, self._own_buffers[_SHADOW], pulse)
+
+    def _with_own_addresses(self, addresses: np.ndarray) -> np.ndarray:
+        return np.append(addresses, [buffer.data_ptr() for buffer in self._own_buffers])
 
     def digest_early(self, layout: Layout, addresses: np.ndarray, count: int, pulse: Pulse) -> None:
         """Before `prepare`: start the digest on the first `count` buffers, which are known to lie at `addresses`."""
-        # The tiles of another layout are not cut yet, and the shadow is not filled yet.
-        if layout is not self._layout or self._shadow.numel():
+        # The tiles of another layout are not cut yet, and the route's own buffers are not filled yet.
+        if layout is not self._layout or any(buffer.numel() for buffer in self._own_buffers):
             return
         if self._early is None:
-            table = self.tiles.bind(np.append(addresses, self._shadow.data_ptr()))
+            table = self.tiles.bind(self._with_own_addresses(addresses))
             self._early = kernels.Digester(self.tiles, table, check=True, pulse=pulse)
         self._early.advance(self.tiles.leading(count))
 
     def prepare(self, layout: Layout, memory: Memory, *, verify: bool, snapshot: bool, pulse: Pulse) -> None:
-        """Quantize what needs it, digest, and refuse invalid values. A `snapshot` lets the weights change after."""
-        if layout is not self._layout:
-            self._attach(layout)
-        memory = Memory([*memory.buffers, self._shadow], np.append(memory.addresses, self._shadow.data_ptr()))
-        self._fill_shadow(memory, pulse)
-        self.table = self.tiles.bind(memory.addresses)
-        self.keepalive = memory
-        self.digests = None
-        if verify:
-            self.digests = self._digest(pulse)
-        self._require_finite(memory)
+        """Refuse invalid values, and make all that can be made ahead. A `snapshot` lets the weights change after."""
+        memory = self._make_ready(layout, memory, verify, pulse)
+        infinite = self._fed.infinite()
+        if not self.is_banded:
+            self.digests()
+            infinite += self._bands[0].quantizer.infinite()
+        self._screen.require_finite(memory, infinite, pulse)
         if snapshot:
-            self._take_snapshot()
+            self._take_snapshot(pulse)
         kernels.synchronize(layout.device)
 
-    def _digest(self, pulse: Pulse) -> bytes:
-        """The digests of the pieces. Raises if one holds an invalid value."""
-        digester = self._early
+    def rehearse(self, layout: Layout, memory: Memory, *, verify: bool) -> None:
+        """Run each kernel of a sync, and leave a `cargo` that says where the tiles lie. It is not to be sent."""
+        memory = self._make_ready(layout, memory, verify, lambda: None)
+        with contextlib.suppress(DivergedError):
+            self._screen.require_finite(memory, [], lambda: None)
+        if self.is_banded:
+            for _ in self.cargo().read(range(len(self.tiles))):
+                pass
+        kernels.warm_up(layout.device)
+
+    def _make_ready(self, layout: Layout, memory: Memory, verify: bool, pulse: Pulse) -> Memory:
+        """Set the cargo and the digest. Returns `memory` with the route's own buffers."""
+        if layout is not self._layout:
+            self._attach(layout)
+        memory = Memory([*memory.buffers, *self._own_buffers], self._with_own_addresses(memory.addresses))
+        table = self.tiles.bind(memory.addresses)
+        if self.is_banded:
+            reader = BandReader(self._bands, self.tiles, table, memory, verify)
+            self._cargo = Cargo(self.tiles, None, reader.read, memory)
+            self._digest = functools.cache(reader.digest) if verify else None
+            return memory
+        self._bands[0].fill(memory, pulse)
+        self._cargo = Cargo.lying_at(self.tiles, table, memory)
+        self._digest = None
+        if verify:
+            digest = self._digester_for(table, pulse).finish()
+            self._digest = lambda: digest
+        return memory
+
+    def _digester_for(self, table: Table, pulse: Pulse) -> kernels.Digester:
+        early = self._early
         self._early = None
         # The early digest is of no use if a later buffer turned out to have moved.
-        if digester is None or digester.table is not self.table:
-            digester = kernels.Digester(self.tiles, self.table, check=True, pulse=pulse)
-        sums, invalid = digester.finish()
+        if early is not None and early.table is table:
+            return early
+        return kernels.Digester(self.tiles, table, check=True, pulse=pulse)
+
+    def cargo(self, hurry: bool = False) -> Cargo:
+        """The route as it was last prepared."""
+        assert self._cargo is not None
+        return self._cargo._replace(hurry=hurry)
+
+    def digests(self) -> bytes | None:
+        """The digests of the pieces, unless verification is off. Raises if one holds an invalid value."""
+        if self._digest is None:
+            return None
+        sums, invalid = self._digest()
         if len(invalid):
             names = list(dict.fromkeys(self.pieces[index].name for index in invalid))
             raise DivergedError(f"NaN values, or scales that are NaN, infinite or negative, in {some(names)}")
         return sums.tobytes()
 
-    def _take_snapshot(self) -> None:
-        """Copy the tiles, and point `table` at the copy. Its memory is kept for the next sync."""
+    def _take_snapshot(self, pulse: Pulse) -> None:
+        """Copy the tiles, and send the copy. Its memory is kept for the next sync."""
         if self._snapshot is None:
             buffer = torch.empty(self.tiles.stream_bytes, dtype=torch.uint8, device=self._layout.device)
             self._snapshot = _Snapshot(buffer, self.tiles.packed_in(buffer))
-        kernels.copy(self.table, self._snapshot.table)
-        self.table = self._snapshot.table
-        self.keepalive = self._snapshot.buffer
-
-    def _fill_shadow(self, memory: Memory, pulse: Pulse) -> None:
-        """Make the pieces that cannot be sent as they lie in the trainer's memory."""
-        self._quantizer.run(memory, pulse)
-        for source, target in self._transposes:
-            for read, written in zip(source.views(memory.buffers), target.views(memory.buffers), strict=True):
-                written.copy_(read)
+        for table, span in self.cargo().read(range(len(self.tiles))):
+            kernels.copy(table, self._snapshot.table, span)
             pulse()
-
-    def _require_finite(self, memory: Memory) -> None:
-        """Refuse an infinity in what either side quantizes: the engine would serve it as 448."""
-        names = self._quantizer.infinite() + self._fed.infinite()
-        flags = []
-        for part in self._quantized_on_arrival:
-            (values,) = part.views(memory.buffers)
-            dtype = DTYPES[forward_dtype(part.spec.format.dtype, self._recipe.compute_dtype)]
-            # Rounding to the compute type can overflow too, and the extremes tell whether it does.
-            extremes = torch.stack(values.aminmax())
-            flags.append(extremes.to(dtype).isinf().any())
-        if flags:
-            # All flags come to the host at once, so that the GPU is waited for only once.
-            infinite = np.flatnonzero(torch.stack(flags).cpu().numpy())
-            names += [self._quantized_on_arrival[index].spec.name for index in infinite]
-        if names:
-            raise DivergedError(f"infinite values, which FP8 cannot hold, in {some(list(dict.fromkeys(names)))}")
+        if self._digest is not None:
+            digest = self._digest()
+            self._digest = lambda: digest  # which holds none of the trainer's memory
+        self._cargo = Cargo.lying_at(self.tiles, self._snapshot.table, self._snapshot.buffer)
 
     def find_changes(self, on_host: bool, pulse: Pulse) -> None:
         """After `prepare`: sets `basis`, the digests of the version before, and the `changes` from it."""
+        table = self.cargo().table
+        assert table is not None
         self._base = self._base or Base(self.tiles, on_host)
-        self.basis, self.changes = self._base.advance(self.tiles, self.table, self.digests, pulse)
+        self.basis, self.changes = self._base.advance(self.tiles, table, self.digests(), pulse)
 
     def release(self) -> None:
         """Let go of the trainer's memory, and of all else that served only this sync."""
-        self.keepalive = None
         self.basis = None
         self.changes = []
+        self._cargo = None
+        self._digest = None
         self._early = None
 
 

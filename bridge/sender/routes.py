@@ -1,17 +1,22 @@
 """One rank's routes. Receivers that want the same pieces share one, and each is prepared once in a sync."""
 
+import contextlib
+import functools
 import weakref
 from collections.abc import Iterable
 
 import numpy as np
 import torch
 
-from fp8sync.bridge.errors import PeerError
+from fp8sync.bridge import kernels
+from fp8sync.bridge.errors import PeerError, SyncError
 from fp8sync.bridge.formats import Recipe
 from fp8sync.bridge.heartbeat import Pulse, patiently
 from fp8sync.bridge.layout import Layout, Memory
+from fp8sync.bridge.links.base import Cargo
 from fp8sync.bridge.options import Options
 from fp8sync.bridge.protocol.messages import Piece
+from fp8sync.bridge.sender import bands
 from fp8sync.bridge.sender.connection import Outlet
 from fp8sync.bridge.sender.route import Route, feed
 
@@ -25,18 +30,23 @@ class Routes:
         self._options = options
         self._recipe = recipe
         self._pulse = pulse
-        self._by_pieces: weakref.WeakValueDictionary[tuple[Piece, ...], Route] = weakref.WeakValueDictionary()
+        self._by_pieces: weakref.WeakValueDictionary[object, Route] = weakref.WeakValueDictionary()
         self._memory: Memory | None = None
         self._started: set[Route] = set()
         self._prepared: set[Route] = set()
         self._compared: set[Route] = set()  # with the version before
         self._is_closed = False  # the weights cannot be read again in this call
 
-    def route_for(self, pieces: list[Piece]) -> Route:
-        key = tuple(pieces)
+    def route_for(self, pieces: list[Piece], sharers: int, in_cohort: bool) -> Route:
+        """The route of one of this rank's `sharers` outlets."""
+        key = tuple(pieces), in_cohort
         route = self._by_pieces.get(key)
         if route is None:
-            route = self._by_pieces[key] = patiently(lambda: Route(key, self.layout, *self._recipe), self._pulse)
+            window = bands.WINDOW_BYTES // sharers
+            route = patiently(lambda: Route(pieces, self.layout, *self._recipe, window_bytes=window), self._pulse)
+            # Links that read at their own pace would keep pushing each other's band out of a shared window.
+            if in_cohort or not route.is_banded or self._options.delta:
+                self._by_pieces[key] = route
         return route
 
     def forget(self) -> None:
@@ -67,13 +77,32 @@ class Routes:
             memory = self.locate()
             feed(routes, self.layout, self._pulse)
             for route in routes:
-                route.prepare(self.layout, memory, verify=self._options.verify, snapshot=snapshot, pulse=self._pulse)
+                # A delta compares whole versions.
+                is_copied = snapshot or (self._options.delta and route.is_banded)
+                route.prepare(self.layout, memory, verify=self._options.verify, snapshot=is_copied, pulse=self._pulse)
             self.layout.require_unchanged()  # from here on, the digests show any change
         self._prepared |= routes
         if self._options.delta:
             for route in {outlet.route for outlet in outlets if outlet.link.takes_patches} - self._compared:
                 route.find_changes(self._options.delta_base_on_host, self._pulse)
                 self._compared.add(route)
+
+    def rehearse(self, outlets: Iterable[Outlet]) -> None:
+        """While connecting: compile the kernels and make the tables of a first sync, if the weights can be read now."""
+        if not kernels.compiles(self.layout.device):
+            return
+        for route in {outlet.route for outlet in outlets} - self._started:
+            self._started.add(route)
+            # The weights may be offloaded, or not loaded yet. If they still are in a sync, that sync will say so.
+            with contextlib.suppress(SyncError):
+                patiently(functools.partial(self._rehearse, route), self._pulse)
+
+    def _rehearse(self, route: Route) -> None:
+        route.rehearse(self.layout, self.locate(), verify=self._options.verify)
+        self._prepared.add(route)
+
+    def cargo_if_prepared(self, route: Route) -> Cargo | None:
+        return route.cargo() if route in self._prepared else None
 
     def release(self) -> None:
         """Stop holding the trainer's storage."""
