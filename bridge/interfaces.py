@@ -14,7 +14,7 @@ from fp8sync.bridge.protocol.messages import Claims, Link, TrainerInfo
 from fp8sync.bridge.protocol.peer import query
 from fp8sync.transport.address import Network
 
-InFlight = Literal["keep", "wait", "abort"]
+InFlight = Literal["keep", "continue", "wait", "abort"]
 
 
 class Source(abc.ABC):
@@ -141,14 +141,33 @@ class Engine(abc.ABC):
         return False
 
     def pause(self, running: bool, in_flight: InFlight, timeout: float) -> None:
-        """Stop serving, if `running`, and then `clear_caches`."""
-        self.clear_caches(timeout)
+        """Stop serving, if `running`, and then `clear_caches`, unless `in_flight` is "continue".
+
+        It is that only if `why_not_continue` has returned None.
+        """
+        if in_flight != "continue":
+            self.clear_caches(timeout)
 
     def clear_caches(self, timeout: float) -> None:  # noqa: B027
         """Drop all that was computed from the old weights. Where the caller pauses, only this is called."""
 
     def lend(self, loan: str) -> None:  # noqa: B027
         """Have each rank call `Receiver.lend(loan)` on the thread that runs its model; return when all have."""
+
+    def why_not_continue(self) -> str | None:
+        """Called after `locate`: why `in_flight="continue"` cannot be had. The engine then gets "keep", with a note.
+
+        To return None is to promise that no new request will use what the old weights computed, though the bridge
+        does not call `clear_caches`. A handle with its own `pause`, `clear_caches` or `lend` has to say so itself.
+        """
+        for method in (self.pause, self.clear_caches, self.lend):
+            if not method.__module__.startswith("fp8sync."):
+                return f"{type(self).__name__} has methods of its own that may not know that value"
+        return None
+
+    def lend_continuing(self, loan: str) -> None:
+        """Called in place of `lend` where running requests keep their caches."""
+        self.lend(loan)
 
     def resume(self, timeout: float) -> None:  # noqa: B027
         """Undo `pause`."""

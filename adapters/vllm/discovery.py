@@ -2,7 +2,8 @@
 
 import secrets
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
 import msgspec
 
@@ -18,7 +19,7 @@ _POLL_SECONDS = 0.005
 class Call:
     """The `init_info` of fp8sync's one RPC: with `loan` to lend the worker's thread, else to call back.
 
-    Add no field: an older worker refuses a call with one that it does not know.
+    An older worker refuses a call with a field that it does not know, so send a new one only if it was announced.
     """
 
     loan: str = ""
@@ -26,6 +27,13 @@ class Call:
     token: str = ""  # tells this roll call's answers from those to an earlier one
     timeout: float = 60.0
     reload: bool = False
+    continues: bool = False  # running requests keep their KV cache over this loan's write; needs `can_continue`
+
+    def as_dict(self) -> dict[str, Any]:
+        fields = asdict(self)
+        if not self.continues:
+            del fields["continues"]
+        return fields
 
 
 class Announcement(msgspec.Struct, frozen=True):
@@ -44,6 +52,7 @@ class Announcement(msgspec.Struct, frozen=True):
     coupled_replicas: int = 1  # data-parallel replicas that compute together, as those of a MoE model do
     has_siblings: bool = False  # it is one of several replicas, whose number only the front end knows
     balanced_outside: bool = False  # some of those have other front ends
+    can_continue: bool = False  # it knows `Call.continues`
 
 
 def unreached(fact: str) -> PeerError:

@@ -10,10 +10,11 @@ from fp8sync.transport.shm import FOLDER
 
 # The offsets in the file. Each flag is a byte of its own, so that no write needs a lock.
 _DIRTY = 0
-_CHANGED = 1
+_MUST_CLEAR = 1
 _IDLE = 2
 _HOLDS = 3
 _SYNCED = 4
+_CHANGED = 5
 _STEPS = 8
 _COUNTER = struct.Struct("Q")
 _SIZE = _STEPS + _COUNTER.size
@@ -52,6 +53,10 @@ class Marker:
         self._bytes[_DIRTY] = True
         self._bytes[_CHANGED] = True
 
+    def demand_clearing(self) -> None:
+        """No KV block may outlast this write, not even a running request's. No later write takes that back."""
+        self._bytes[_MUST_CLEAR] = True
+
     def clear(self) -> None:
         """The write is committed."""
         self._bytes[_DIRTY] = False
@@ -65,10 +70,17 @@ class Marker:
 
     def take_change(self) -> bool:
         """Whether the weights were written since the last call."""
-        changed = bool(self._bytes[_CHANGED])
-        if changed:
-            self._bytes[_CHANGED] = False
-        return changed
+        return self._take(_CHANGED)
+
+    def take_demand_to_clear(self) -> bool:
+        """Whether any write since the last call has demanded that."""
+        return self._take(_MUST_CLEAR)
+
+    def _take(self, flag: int) -> bool:
+        is_set = bool(self._bytes[flag])
+        if is_set:
+            self._bytes[flag] = False
+        return is_set
 
     @property
     def idle(self) -> bool:

@@ -8,6 +8,7 @@ from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request, RequestStatus
 
+from fp8sync.adapters.vllm.cache_salt import VersionSalt
 from fp8sync.adapters.vllm.guard_flags import Marker, path_for
 
 log = logging.getLogger("fp8sync")
@@ -30,6 +31,7 @@ class GuardedScheduler(Scheduler):
         self._must_warn_of_noise = vllm_config.load_config.load_format == "dummy"
         self._multimodal = vllm_config.model_config.is_multimodal_model
         super().__init__(vllm_config, *arguments, **keywords)
+        self._salt = VersionSalt(self.kv_cache_manager)
 
     @property
     def _pause_state(self) -> PauseState:
@@ -45,24 +47,34 @@ class GuardedScheduler(Scheduler):
         """What it reports: the state that it returns to. vLLM fails if data-parallel replicas differ in this."""
         return PauseState.PAUSED_ALL if self._marker.holds else self._asked
 
-    def add_request(self, *arguments: Any, **keywords: Any) -> None:
+    def add_request(self, request: Request, *arguments: Any, **keywords: Any) -> None:
         self._marker.idle = False
         if self._must_warn_of_noise and not (self._marker.synced or self._marker.dirty):
             log.warning("fp8sync: a request has come before the first sync: the dummy weights answer with noise")
             self._must_warn_of_noise = False
-        super().add_request(*arguments, **keywords)
+        self._salt.apply(request)  # vLLM also reads its hashes before the look-up, as when it orders the queue
+        super().add_request(request, *arguments, **keywords)
 
     def schedule(self, *arguments: Any, **keywords: Any) -> Any:
         self._batches_under_way += 1
         if self._marker.take_change():  # here, no resume by someone else can come between the clearing and the write
-            self.reset_prefix_cache(reset_running_requests=True)
-            if self._multimodal:  # the workers have dropped the embeddings themselves
-                self.reset_encoder_cache()
+            self._retire_old_caches()
         self._rewind_emptied_sessions()
         batch = super().schedule(*arguments, **keywords)
         if batch.total_num_scheduled_tokens:
             self._marker.count_step()
         return batch
+
+    def _retire_old_caches(self) -> None:
+        """See to it that no request which starts from now on uses what the old weights computed."""
+        if self._marker.take_demand_to_clear():
+            self.reset_prefix_cache(reset_running_requests=True)
+            self._salt.drop()
+        else:
+            self._salt.renew()
+        # The workers have dropped the embeddings themselves. vLLM encodes again an image that a request is halfway in.
+        if self._multimodal:
+            self.reset_encoder_cache()
 
     def reset_prefix_cache(self, reset_running_requests: bool = False, *arguments: Any, **keywords: Any) -> bool:
         """vLLM's reset frees only the blocks of running requests, and raises if a streaming session holds others."""

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from fp8sync.bridge import links
 from fp8sync.bridge.errors import Failure, InputError, PeerError, SyncTimeout
-from fp8sync.bridge.interfaces import Engine
+from fp8sync.bridge.interfaces import Engine, InFlight
 from fp8sync.bridge.protocol.loop import finishes, gather
 from fp8sync.bridge.sender.records import Listing
 from fp8sync.bridge.threads import background
@@ -27,6 +27,7 @@ class Located(NamedTuple):
     networked: bool
     skips_idle_pause: bool
     calls_may_overlap: bool
+    notes: Sequence[str] = ()
 
 
 class Handle:
@@ -40,8 +41,9 @@ class Handle:
         self._probe_now = threading.Event()
         self._probe_error = "no answer"
         self._closed = False
+        self._continues = False  # `in_flight="continue"` was asked for, and the engine has agreed
 
-    def locate(self, timeout: float, patience: float | None) -> Located:
+    def locate(self, timeout: float, patience: float | None, in_flight: InFlight = "keep") -> Located:
         """With `patience`, the engine is known to be silent: wait only that long for a sign of life."""
         engine = self.engine
         if patience is not None:
@@ -51,8 +53,38 @@ class Handle:
                 raise SyncTimeout(f"timed out waiting for it to come back: {self._probe_error}")
             self._probe = None
         addresses = list(engine.locate(self._network, timeout))
-        flags = (engine.networked, engine.skips_idle_pause, engine.calls_may_overlap)
-        return Located(addresses, engine.link, *map(bool, flags))
+        obstacle = engine.why_not_continue() if in_flight == "continue" else None
+        self._continues = in_flight == "continue" and obstacle is None
+        notes = [f'in_flight="continue" acts as "keep", so running requests are recomputed: {obstacle}']
+        return Located(
+            addresses,
+            engine.link,
+            bool(engine.networked),
+            bool(engine.skips_idle_pause),
+            bool(engine.calls_may_overlap),
+            notes if obstacle else [],
+        )
+
+    def is_running(self, timeout: float) -> bool:
+        return bool(self.engine.is_running(timeout))
+
+    def pause(self, running: bool, in_flight: InFlight, timeout: float) -> None:
+        if in_flight == "continue" and not self._continues:
+            in_flight = "keep"
+        self.engine.pause(running, in_flight, timeout)
+
+    def clear_caches(self, timeout: float) -> None:
+        if not self._continues:
+            self.engine.clear_caches(timeout)
+
+    def lend(self, loan: str) -> None:
+        if self._continues:
+            self.engine.lend_continuing(loan)
+        else:
+            self.engine.lend(loan)
+
+    def resume(self, timeout: float) -> None:
+        self.engine.resume(timeout)
 
     def watch(self, timeout: float) -> None:
         """Probe the engine until it answers. An in-process one is not, since it takes no call between syncs."""
@@ -111,17 +143,9 @@ class Handles:
         return None
 
     def serve(self, request: Sequence[Any]) -> Future:
-        """Start one call: an engine's name, a method of its `Handle` or `Engine`, and the arguments."""
+        """Start one call: an engine's name, a method of its `Handle`, and the arguments."""
         name, method, *arguments = request
-
-        def call() -> Any:
-            handle = self._handles[name]
-            if method in ("locate", "watch"):
-                return getattr(handle, method)(*arguments)
-            result = getattr(handle.engine, method)(*arguments)
-            return bool(result) if method == "is_running" else None
-
-        return background(call)
+        return background(lambda: getattr(self._handles[name], method)(*arguments))
 
     def close(self) -> None:
         for handle in self._handles.values():

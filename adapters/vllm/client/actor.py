@@ -42,10 +42,12 @@ class VllmActor(VllmEngine):
         return not (self._can_pause and self._call("is_paused", timeout))
 
     def pause(self, running: bool, in_flight: InFlight, timeout: float) -> None:
-        if running and self._can_pause:
-            self._call("pause_generation", timeout, mode=in_flight, clear_cache=True)
+        if not (running and self._can_pause):
+            super().pause(running, in_flight, timeout)
+        elif in_flight == "continue":
+            self._call("pause_generation", timeout, mode="keep", clear_cache=False)
         else:
-            self.clear_caches(timeout)
+            self._call("pause_generation", timeout, mode=in_flight, clear_cache=True)
 
     def resume(self, timeout: float) -> None:
         if self._can_pause:

@@ -1,7 +1,6 @@
 """What all handles on a vLLM engine share: finding its workers, lending their threads, and clearing its caches."""
 
 import abc
-import dataclasses
 from typing import Any
 
 from fp8sync.adapters.vllm.discovery import Announcement, Call, roll_call, unreached
@@ -26,7 +25,7 @@ class VllmEngine(Engine):
         self._workers: list[Announcement] = []
 
     def locate(self, network: Network, timeout: float) -> list[str]:
-        workers = roll_call(lambda call: self._rpc(dataclasses.asdict(call), timeout), network, timeout, self._reload)
+        workers = roll_call(lambda call: self._rpc(call.as_dict(), timeout), network, timeout, self._reload)
         self._require_all(workers, timeout)
         self._workers = workers
         is_built_in = type(self).__module__.startswith("fp8sync.adapters.vllm.client.")
@@ -43,7 +42,19 @@ class VllmEngine(Engine):
             self._reset_encoder_cache(timeout)
 
     def lend(self, loan: str) -> None:
-        self._rpc(dataclasses.asdict(Call(loan=loan)), MAX_TIMEOUT)
+        self._rpc(Call(loan=loan).as_dict(), MAX_TIMEOUT)
+
+    def lend_continuing(self, loan: str) -> None:
+        self._rpc(Call(loan=loan, continues=True).as_dict(), MAX_TIMEOUT)
+
+    def why_not_continue(self) -> str | None:
+        if not all(worker.can_continue for worker in self._workers):
+            return "the engine's fp8sync is older"
+        if not all(worker.guarded for worker in self._workers):
+            return "the engine has no GuardedScheduler, or has workers on another machine than it"
+        if any(worker.has_connector for worker in self._workers):
+            return "the engine has a KV connector, which could hand old blocks to new requests"
+        return super().why_not_continue()
 
     def _require_all(self, workers: list[Announcement], timeout: float) -> None:
         """Raise unless these are all of the engine's workers. A missing one would go on serving the old weights."""

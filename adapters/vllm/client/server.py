@@ -69,8 +69,9 @@ class VllmServer(VllmEngine):
     def pause(self, running: bool, in_flight: InFlight, timeout: float) -> None:
         # Sleep level 0 only pauses the scheduler. Unlike /pause it has no fixed delay, and queues new requests.
         if running:
-            self._request("POST", f"/sleep?level=0&mode={in_flight}", timeout)
-        self.clear_caches(timeout)
+            mode = "keep" if in_flight == "continue" else in_flight
+            self._request("POST", f"/sleep?level=0&mode={mode}", timeout)
+        super().pause(running, in_flight, timeout)
 
     def resume(self, timeout: float) -> None:
         self._request("POST", "/wake_up?tags=scheduling", timeout)

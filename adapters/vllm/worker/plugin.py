@@ -65,6 +65,7 @@ class Fp8SyncEngine(WeightTransferEngine):
             if not call.loan:
                 self._call_back(call)
             elif self._receiver:
+                self._sink.continues = call.continues
                 self._receiver.lend(call.loan)
         except Exception as error:
             log.error("cannot answer the trainer: %s", error)
@@ -103,6 +104,7 @@ class Fp8SyncEngine(WeightTransferEngine):
             coupled_replicas=parallel.data_parallel_size,
             has_siblings=_has_siblings(parallel),
             balanced_outside=parallel.data_parallel_external_lb or parallel.data_parallel_hybrid_lb,
+            can_continue=True,
         )
 
     def start_weight_update(self) -> None:

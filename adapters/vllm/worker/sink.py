@@ -1,6 +1,7 @@
 """One vLLM worker's model as a sink: it takes each update from `begin` to `commit`, and tells the guard."""
 
 import contextlib
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -22,6 +23,8 @@ from fp8sync.bridge.interfaces import Pulse, Sink
 from fp8sync.bridge.layout import Layout
 from fp8sync.bridge.protocol import messages as m
 
+log = logging.getLogger("fp8sync")
+
 
 class VllmSink(Sink):
     """Make it right after the model is loaded: before any sleep, and before CUDA graphs are captured."""
@@ -31,6 +34,7 @@ class VllmSink(Sink):
     def __init__(self, model: Any, vllm_config: Any, device: torch.device, runner: Any) -> None:
         self.device = indexed_device(device)
         self.always_reload = False
+        self.continues = False  # whether running requests are to keep their KV cache; set with each loan
         draft = runner.get_draft_model() if hasattr(runner, "get_draft_model") else None
         self._models = Models(model, draft, vllm_config, self.device)
         self.starts_on_dummy_weights = self._models.start_on_dummy_weights
@@ -48,6 +52,9 @@ class VllmSink(Sink):
         self._planned_for: Request | None = None
         if self.starts_on_dummy_weights:
             kv_scales.reset(self._models.both())
+        attention = kv_scales.layers_of(self._models.both())
+        self._scaled_layers = [layer for layer in attention if getattr(layer, "kv_cache_dtype", None) != "auto"]
+        self._scales_of_kept_cache: list[float] | None = None  # from a write that keeps the cache until a commit
         self._parameters = list(self._models.both().parameters())
         self._untrained = Untrained(self._models.optional_parameters(), self.device)
 
@@ -113,7 +120,24 @@ class VllmSink(Sink):
         if self._in_place:
             self._in_place.derived.require_attached()
         if self._marker:
-            self._marker.mark()
+            self._mark(self._marker)
+
+    def _mark(self, marker: Marker) -> None:
+        """Stop the scheduler, and tell it whether running requests may keep their KV cache."""
+        cache_is_noise = self.starts_on_dummy_weights and not marker.synced
+        if self.continues and not cache_is_noise:
+            if self.device.type == "cuda":  # if nobody has paused the engine, its last batch may still be running
+                torch.cuda.synchronize(self.device)
+            if self._scales_of_kept_cache is None:  # else a write has failed, and may have changed them
+                self._scales_of_kept_cache = self._cache_scales()
+        else:
+            marker.demand_clearing()
+        marker.mark()
+
+    def _cache_scales(self) -> list[float]:
+        """The scales with which a quantized KV cache is written and read."""
+        scales = [scale.flatten() for layer in self._scaled_layers for scale in (layer._k_scale, layer._v_scale)]
+        return torch.cat(scales).tolist() if scales else []
 
     @VLLM.blamed()
     def finish(self, pulse: Pulse) -> None:
@@ -127,6 +151,10 @@ class VllmSink(Sink):
             torch.autograd.graph.increment_version(self._parameters)
             if hasattr(self._runner, "on_target_weights_replaced"):  # what a draft derives from the target
                 self._runner.on_target_weights_replaced()
+        kept_scales = self._scales_of_kept_cache
+        if self._marker and kept_scales is not None and kept_scales != self._cache_scales():
+            log.warning("fp8sync: the KV-cache scales have changed, so running requests compute their cache again")
+            self._marker.demand_clearing()
         if self._marker and self._config.model_config.is_multimodal_model:
             self._runner.reset_encoder_cache()  # the scheduler forgets these embeddings before its next step
 
@@ -142,4 +170,5 @@ class VllmSink(Sink):
     def commit(self, version: int) -> None:
         if self._marker:
             self._marker.clear()
+        self._scales_of_kept_cache = None
         super().commit(version)
