@@ -1,5 +1,6 @@
 """Drawing benchmark results. Needs matplotlib."""
 
+import math
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -7,6 +8,7 @@ from fp8sync.bridge import InputError
 
 _OURS = "#1a7f5a"
 _OTHERS = "#9aa3ad"
+_GRID = "#e6e9ec"
 
 
 def require_drawable(path: Path) -> None:
@@ -21,20 +23,28 @@ def require_drawable(path: Path) -> None:
 
 
 def draw(panels: Mapping[str, Mapping[str, float]], path: Path) -> None:
-    """A bar chart for each title, of seconds by route."""
+    """A bar chart for each title, of seconds by route. The scale is logarithmic: routes differ a thousandfold."""
     from matplotlib.figure import Figure
+    from matplotlib.ticker import NullLocator
 
     routes = list(dict.fromkeys(route for panel in panels.values() for route in panel))
-    figure = Figure(figsize=(3 + 3.8 * len(panels), 1.1 + 0.34 * len(routes)), layout="constrained")
-    row = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
+    figure = Figure(figsize=(3 + 4.3 * len(panels), 1.1 + 0.34 * len(routes)), layout="constrained")
+    row = figure.subplots(1, len(panels), sharex=True, sharey=True, squeeze=False)[0]
+    all_times = [time * 1e3 for seconds in panels.values() for time in seconds.values()]
+    start = 10 ** math.floor(math.log10(min(all_times) / 2))  # the shortest bar still has a length
+    end = start * (max(all_times) / start) ** 1.25  # leaves room for the labels
     for axes, (title, seconds) in zip(row, panels.items(), strict=True):
-        times = [seconds.get(route, 0) * 1e3 for route in routes]
-        colours = [_OURS if route.startswith(("fp8sync", "direct")) else _OTHERS for route in routes]
-        bars = axes.barh(routes, times, color=colours)
-        axes.bar_label(bars, [f"{time:,.1f}" if time else "" for time in times], padding=3)
-        axes.set(title=title, xlabel="median ms per sync")
-        axes.set_xlim(0, max(times) * 1.25)  # leaves room for the labels
+        places = [routes.index(route) for route in seconds]
+        times = [time * 1e3 for time in seconds.values()]
+        colours = [_OURS if route.startswith(("fp8sync", "direct")) else _OTHERS for route in seconds]
+        bars = axes.barh(places, [time - start for time in times], left=start, color=colours)
+        axes.bar_label(bars, [f"{time:,.1f}" if time < 100 else f"{time:,.0f}" for time in times], padding=3)
+        axes.set(title=title, xlabel="median ms per sync (log scale)", xscale="log", xlim=(start, end))
+        axes.set_yticks(range(len(routes)), routes)
         axes.set_ylim(len(routes) - 0.5, -0.5)  # puts the first route on top
-        axes.locator_params("x", nbins=4)
+        axes.xaxis.set_major_formatter("{x:,g}")
+        axes.xaxis.set_minor_locator(NullLocator())
+        axes.grid(axis="x", color=_GRID)
+        axes.set_axisbelow(True)
         axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=110)
