@@ -8,7 +8,6 @@ import contextlib
 import functools
 import multiprocessing
 import os
-import statistics
 import sys
 import tempfile
 import time
@@ -19,7 +18,7 @@ from typing import Any
 import torch
 
 from benchmarks import full_size
-from benchmarks.common import publish, summary, timed
+from benchmarks.common import median_phases, publish, summary, timed
 from fp8sync.adapters.megatron import MegatronSource
 from fp8sync.adapters.vllm import VllmServer
 from fp8sync.bridge import Bridge
@@ -52,8 +51,7 @@ class Trainer:
 
     def finish(self) -> dict[str, Any]:
         self.bridge.close()
-        later = self.reports[1:]
-        phases = {name: statistics.median(report.phases[name] for report in later) for name in later[0].phases}
+        phases = median_phases(self.reports[1:])
         return {"connect_seconds": self.connect_seconds, **summary(self.times), "phases": phases}
 
 

@@ -3,22 +3,27 @@
 import json
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+Around = Callable[[], AbstractContextManager[object]]
 
-def timed(work: Callable[[], object], repeats: int) -> list[float]:
-    """Seconds for each call, with the GPU's work included."""
+
+def timed(work: Callable[[], object], repeats: int, around: Around = nullcontext) -> list[float]:
+    """Seconds for each call, with the GPU's work included. Each call is made inside `around`, which is not timed."""
     times = []
     for _ in range(repeats):
-        wait()
-        began = time.perf_counter()
-        work()
-        wait()
-        times.append(time.perf_counter() - began)
+        with around():
+            wait()
+            began = time.perf_counter()
+            work()
+            wait()
+            times.append(time.perf_counter() - began)
     return times
 
 
@@ -42,6 +47,20 @@ def summary(times: list[float]) -> dict[str, Any]:
         "p95_seconds": p95,
         "syncs": len(later),
     }
+
+
+def median_phases(reports: Sequence[Any]) -> dict[str, float]:
+    return {name: statistics.median(report.phases[name] for report in reports) for name in reports[0].phases}
+
+
+def measure_floor(size: int, repeats: int) -> dict[str, Any]:
+    """One plain copy of `size` bytes. It goes in parts of up to 10 GiB, which fit beside the models."""
+    parts = -(-size // (10 << 30))
+    source, target = torch.empty((2, size // parts // 256 * 256), dtype=torch.uint8, device=DEVICE)
+    for part in source.split(1 << 30):
+        part.random_()
+    seconds = median_of(lambda: [target.copy_(source) for _ in range(parts)], repeats)
+    return {"median_seconds": seconds, "bytes": size}
 
 
 def publish(result: dict[str, Any], path: Path | None) -> None:

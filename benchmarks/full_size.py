@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +10,21 @@ import torch
 
 from fp8sync.adapters.checkpoint.writer import Blueprint
 from fp8sync.adapters.models import families, shapes
+from fp8sync.adapters.models.config import ModelConfig
 from fp8sync.adapters.models.quantization import quantization_config
 from fp8sync.bridge.formats import BF16, TensorSpec
-from tests.stack.engines import Server
+from tests.stack.engines import CUTLASS, Server
+from tests.stack.processes import GPU
+
+# The tiny shapes are for trying a benchmark out, also on a CPU.
+SHAPES = shapes.SHAPES | {
+    "tiny-dense": shapes.shape("qwen3", 384, (4, 2, 128), 512, 2, 1024),
+    "tiny-moe": shapes.shape("qwen3_moe", 384, (4, 2, 128), 512, 2, 1024, **shapes.experts(256, 4, 2)),
+}
+
+
+def specs_of(shape: str) -> Sequence[TensorSpec]:
+    return families.describe(ModelConfig(SHAPES[shape], shape)).specs
 
 
 def write_empty_checkpoint(shape: str, folder: Path) -> int:
@@ -19,18 +32,19 @@ def write_empty_checkpoint(shape: str, folder: Path) -> int:
 
     Returns the model's size in FP8.
     """
-    specs = families.describe(shapes.named(shape)).specs
+    specs = specs_of(shape)
     blueprint = Blueprint([TensorSpec(spec.name, spec.shape, BF16) for spec in specs], shard_bytes=1 << 60)
-    (folder / "config.json").write_text(json.dumps(shapes.SHAPES[shape] | {"rms_norm_eps": 1e-6, "hidden_act": "silu"}))
+    (folder / "config.json").write_text(json.dumps(SHAPES[shape] | {"rms_norm_eps": 1e-6, "hidden_act": "silu"}))
     (folder / blueprint.names[0]).write_bytes(blueprint.headers[0])
     os.truncate(folder / blueprint.names[0], blueprint.sizes[0])
     return sum(spec.nbytes for spec in specs)
 
 
 def start_server(shape: str, folder: Path, **changes: Any) -> Server:
-    config = quantization_config(families.describe(shapes.named(shape)).specs)
-    settings = {"enforce_eager": True, "compilation_config": None, "kv_cache_memory_bytes": 1 << 28}
-    settings |= {"linear_backend": "cutlass", "moe_backend": "triton"}
+    config = quantization_config(specs_of(shape))
+    settings = {"enforce_eager": True, "kv_cache_memory_bytes": 1 << 28, **CUTLASS}
+    if GPU:
+        settings["compilation_config"] = None
     return Server(folder, config, **settings | changes)
 
 

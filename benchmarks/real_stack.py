@@ -18,26 +18,13 @@ from typing import Any
 import torch
 
 from benchmarks import full_size, peers, stock
-from benchmarks.common import median_of, summary, timed
+from benchmarks.common import measure_floor, median_phases, summary, timed
+from benchmarks.memory import PeakMemory
 from fp8sync.adapters.megatron import MegatronSource
 from fp8sync.adapters.vllm import VllmServer
 from fp8sync.adapters.vllm.weight_source import Fp8WeightSource
 from fp8sync.bridge import Bridge
 from tests.stack.engines import AlwaysPaused, Server
-
-
-class PeakMemory:
-    """How far torch's allocations on each side rise above where they stood."""
-
-    def __init__(self, server: Server) -> None:
-        self._server = server
-        server.inspect("peak")
-        torch.cuda.reset_peak_memory_stats()
-        self._before = torch.cuda.memory_allocated()
-
-    def read(self) -> dict[str, int]:
-        trainer = torch.cuda.max_memory_allocated() - self._before
-        return {"trainer_peak_bytes": trainer, "engine_peak_bytes": self._server.inspect("peak")[0][0]}
 
 
 def measure_fp8sync(
@@ -51,7 +38,7 @@ def measure_fp8sync(
         reports = []
         row |= summary(timed(lambda: reports.append(bridge.sync()), repeats + 1))
         row |= memory.read() | {"both_sides_driver_bytes": free - torch.cuda.mem_get_info()[0]}
-    row["phases"] = {key: statistics.median(r.phases[key] for r in reports[1:]) for key in reports[0].phases}
+    row["phases"] = median_phases(reports[1:])
     row["paused_seconds"] = statistics.median(report.engines[0].paused_seconds for report in reports[1:])
     return row | {"bytes": reports[0].bytes_sent, "converted": len(reports[0].converted)}
 
@@ -142,16 +129,6 @@ class Run:
 def wait_for(*servers: Server | None) -> None:
     for server in filter(None, servers):
         server.ready()
-
-
-def measure_floor(size: int, repeats: int) -> dict[str, Any]:
-    """In parts of up to 10 GiB, which fit beside the models."""
-    parts = -(-size // (10 << 30))
-    source, target = torch.empty((2, size // parts // 256 * 256), dtype=torch.uint8, device="cuda")
-    for part in source.split(1 << 30):
-        part.random_()
-    seconds = median_of(lambda: [target.copy_(source) for _ in range(parts)], repeats)
-    return {"median_seconds": seconds, "bytes": size}
 
 
 if __name__ == "__main__":

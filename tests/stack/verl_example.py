@@ -15,12 +15,12 @@ SMALL = """
     reward.num_workers=1 transfer_queue.backend.SimpleStorage.num_data_storage_units=1
     trainer.device=cpu trainer.total_training_steps=3
 """.split()  # noqa: SIM905
+OVERRIDES = [*(f"actor_rollout_ref.{each}" for each in SMALL_AND_ON_A_CPU), *SMALL]
 
 if __name__ == "__main__":
     folder = sys.argv[1]
     ray_cluster.start(num_cpus=16, num_gpus=1)
-    overrides = [*(f"actor_rollout_ref.{each}" for each in SMALL_AND_ON_A_CPU), *SMALL]
-    overrides.append(f"trainer.default_local_dir={folder}/out")
+    overrides = [*OVERRIDES, f"trainer.default_local_dir={folder}/out"]
     try:
         verl_grpo.train(folder, *(f"++{each}" for each in overrides), f"hydra.run.dir={folder}/hydra")
     finally:

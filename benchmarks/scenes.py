@@ -1,0 +1,206 @@
+"""A sync as RL runs make it, scene by scene, on one GPU: after an offload, under load, from other trainers.
+
+python -m benchmarks.scenes --shape qwen3-8b --scenes idle offload --out scenes.json
+"""
+
+import argparse
+import itertools
+import os
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from safetensors.torch import save_file
+
+from benchmarks import full_size, load, scene_rows
+from benchmarks.common import DEVICE, measure_floor
+from benchmarks.rows import ResultFile, Row, Rows, at_least, prepare_process
+from benchmarks.scene_rows import Stage
+from fp8sync.adapters.megatron import MegatronSource
+from fp8sync.adapters.torch import ModuleSource
+from fp8sync.adapters.vllm import engine_settings
+from tests.stack import tiny
+from tests.stack.engines import Server
+from tests.stack.processes import GPU, Ranks, alone
+from tests.stack.trainer import Trainer
+
+
+class Scene(NamedTuple):
+    server: str
+    trainer: str
+    measure: Callable[[Stage], Row]
+
+
+# In the order in which they run. Neighbours share their server, and their trainer's process, if they can.
+SCENES = {
+    "first": Scene("fp8sync", "fp8", scene_rows.first_sync),
+    "idle": Scene("fp8sync", "fp8", scene_rows.idle),
+    "offload": Scene("fp8sync", "fp8", scene_rows.after_offload),
+    "load-keep": Scene("fp8sync", "fp8", partial(scene_rows.under_load, in_flight="keep")),
+    "load-continue": Scene("fp8sync", "fp8", partial(scene_rows.under_load, in_flight="continue")),
+    "expandable": Scene("fp8sync", "fp8 expandable", scene_rows.expandable),
+    "bf16": Scene("fp8sync", "bf16", partial(scene_rows.with_memory, staging_bytes=None)),
+    "bf16-bounded": Scene("fp8sync", "bf16", partial(scene_rows.with_memory, staging_bytes=128 << 20)),
+    "fsdp2": Scene("fp8sync", "fsdp2", scene_rows.idle),
+    "stock-idle": Scene("stock", "fp8", partial(scene_rows.stock_fp8, offload=False)),
+    "verl-idle": Scene("stock", "fp8", partial(scene_rows.verl_transfer, offload=False)),
+    "stock-offload": Scene("stock", "fp8", partial(scene_rows.stock_fp8, offload=True)),
+    "verl-offload": Scene("stock", "fp8", partial(scene_rows.verl_transfer, offload=True)),
+    "idle-defaults": Scene("defaults", "fp8", scene_rows.idle),
+}
+FLOOR = "copy floor"
+COMPARED_WITH = {
+    "expandable": "idle",
+    "bf16": "idle",
+    "fsdp2": "idle",
+    "idle-defaults": "idle",
+    "stock-idle": "idle",
+    "verl-idle": "idle",
+    "stock-offload": "offload",
+    "verl-offload": "offload",
+}
+
+
+def compare(rows: Rows) -> Rows:
+    """How many times as long each scene's sync takes as the floor, and as fp8sync's sync in the like scene."""
+    seconds = {name: row["median_seconds"] for name, row in rows.items()}
+    ratios: Rows = {}
+    for name in (name for name in SCENES if name in seconds):
+        bases = [base for base in (FLOOR, COMPARED_WITH.get(name)) if base in seconds]
+        ratios[name] = {f"times {base}": seconds[name] / seconds[base] for base in bases}
+    return ratios
+
+
+def write_checkpoint(shape: str, folder: Path) -> int:
+    """Returns the model's size in FP8."""
+    size = full_size.write_empty_checkpoint(shape, folder)
+    if not GPU:  # there Megatron makes no random weights, and loads these
+        (path,) = folder.glob("*.safetensors")
+        save_file(tiny.randomize({spec.name: torch.empty(spec.shape) for spec in full_size.specs_of(shape)}, 0), path)
+    return size
+
+
+def _room_for_load(shape: str) -> dict[str, int]:
+    """Settings with which all the requests run at once, and none is preempted."""
+    config = full_size.SHAPES[shape]
+    bytes_a_token = 2 * torch.bfloat16.itemsize * config["num_key_value_heads"] * config["head_dim"]  # key and value
+    return {
+        "max_model_len": 4096,
+        "max_num_seqs": load.REQUESTS,
+        "max_num_batched_tokens": 8192 if GPU else 4096,
+        "kv_cache_memory_bytes": load.REQUESTS * 4096 * config["num_hidden_layers"] * bytes_a_token,
+    }
+
+
+def start_server(kind: str, shape: str, folder: Path, names: list[str]) -> Server:
+    changes: dict[str, Any] = {"enable_sleep_mode": GPU or None}
+    if kind == "stock":
+        from benchmarks import stock
+
+        changes |= stock.SERVER
+    elif kind == "defaults":  # what `fp8sync serve` passes, with vLLM's own choice of kernels and compilation
+        changes = engine_settings(folder)
+        if GPU:
+            changes |= dict.fromkeys(("enforce_eager", "compilation_config", "linear_backend", "moe_backend"))
+    elif GPU:
+        changes |= {"enforce_eager": None, "compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}}
+    if any(name.startswith("load-") for name in names):
+        changes |= _room_for_load(shape)
+    return full_size.start_server(shape, folder, **changes)
+
+
+def _fsdp2_model(folder: Path) -> torch.nn.Module:
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    with torch.device(DEVICE):
+        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder), dtype=torch.bfloat16)
+    dist.init_process_group("nccl" if GPU else "gloo", os.environ["RENDEZVOUS"], rank=0, world_size=1)
+    mesh = init_device_mesh(DEVICE, (1,))
+    for module in [*model.model.layers, model]:
+        fully_shard(module, mesh=mesh)
+    return model
+
+
+def _build_stage(trainer: str, folder: Path, server: Server, repeats: int) -> Stage:
+    if trainer == "fsdp2":
+        model = _fsdp2_model(folder)
+        return Stage(server, ModuleSource(model), model, None, repeats)
+    has_fp8_parameters = trainer != "bf16"
+    if GPU:
+        (folder / "rendezvous").unlink(missing_ok=True)  # an earlier trainer's
+        auto_bridge, model = full_size.build_trainer(folder, fp8_param=has_fp8_parameters)
+    else:
+        on_the_cpu = Trainer(folder, fp8=has_fp8_parameters)
+        auto_bridge = on_the_cpu.bridge
+        model = on_the_cpu.model
+    return Stage(server, MegatronSource(model, auto_bridge), model, auto_bridge, repeats)
+
+
+@torch.no_grad()
+def _in_trainer(names: list[str], folder: Path, server: Server, repeats: int, results: ResultFile) -> None:
+    stage = _build_stage(SCENES[names[0]].trainer, folder, server, repeats)
+    server.ready(600)
+    for name in names:
+        torch.cuda.empty_cache()
+        with results.attempt(name):
+            results.record(name, SCENES[name].measure(stage))
+
+
+def run_trainer(names: list[str], folder: Path, server: Server, repeats: int, results: ResultFile) -> None:
+    """Measure scenes that share a trainer. It has a process of its own, and starts while the server does."""
+    environment = {"TORCHDYNAMO_DISABLE": "1", "NVTE_TORCH_COMPILE": "0"}
+    if SCENES[names[0]].trainer != "fsdp2":
+        environment["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"  # as Megatron is run on Hopper
+    if "expandable" in SCENES[names[0]].trainer:
+        environment["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+    earlier = results.rows
+    with mock.patch.dict(os.environ, environment):  # torch reads these as it is imported
+        trainer = Ranks(1, _in_trainer, names, folder, server, repeats, results)
+    try:
+        server.ready(600)  # only this process sees it die
+        trainer.results(timeout=None)
+    except Exception:
+        for name in names:
+            if results.rows.get(name) == earlier.get(name):
+                results.fail(name)
+    finally:
+        trainer.processes[0].kill()
+        trainer.processes[0].join()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shape", choices=full_size.SHAPES, default="qwen3-8b")
+    parser.add_argument("--scenes", nargs="+", choices=SCENES, help="by default all; on a CPU, all of fp8sync's")
+    parser.add_argument("--repeats", type=at_least(1), default=40)
+    parser.add_argument("--out", type=Path, required=True, help="gains rows if it exists")
+    arguments = parser.parse_args()
+    possible = [name for name, scene in SCENES.items() if GPU or scene.server != "stock"]
+    if impossible := [name for name in arguments.scenes or () if name not in possible]:
+        parser.error(f"{impossible[0]} needs a GPU")
+    names = [name for name in possible if name in (arguments.scenes or possible)]
+    if any(name.startswith("verl-") for name in names) and not scene_rows.has_verl():
+        parser.error("the verl scenes need `pip install --no-deps verl==0.9.1`; or choose others with --scenes")
+    prepare_process()
+    results = ResultFile(arguments.out.resolve(), {"shape": arguments.shape}, compare)
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        size = write_checkpoint(arguments.shape, folder)
+        results.record(FLOOR, alone(measure_floor, size, arguments.repeats))
+        for kind, group in itertools.groupby(names, lambda name: SCENES[name].server):
+            on_this_server = list(group)
+            with start_server(kind, arguments.shape, folder, on_this_server) as server:
+                for _, scenes in itertools.groupby(on_this_server, lambda name: SCENES[name].trainer):
+                    run_trainer(list(scenes), folder, server, arguments.repeats, results)
+    results.finish(names)
+
+
+if __name__ == "__main__":
+    main()
