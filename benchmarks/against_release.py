@@ -108,7 +108,7 @@ def measure(shape: str, scratch: Path, turns: int) -> dict[str, Any]:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shape", default="qwen3-8b")
+    parser.add_argument("--shape", choices=full_size.SHAPES, default="qwen3-8b")
     parser.add_argument("--turns", type=int, default=8, help=f"of {SYNCS_A_TURN} syncs, for each build")
     parser.add_argument("--out", type=Path)
     arguments = parser.parse_args()

@@ -133,7 +133,7 @@ def wait_for(*servers: Server | None) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shape", default="qwen3-8b")
+    parser.add_argument("--shape", choices=full_size.SHAPES, default="qwen3-8b")
     parser.add_argument("--repeats", type=int, default=40)
     parser.add_argument("--peer-repeats", type=int, default=5, help="0 measures fp8sync and the floor alone")
     parser.add_argument("--bf16-parameters", action="store_true", help="also sync from a trainer with BF16 parameters")
