@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from fp8sync.bridge.errors import InputError
-from fp8sync.bridge.links import cuda_ipc, local, nccl, shm, tcp
+from fp8sync.bridge.links import cuda_ipc, forward, local, nccl, shm, tcp
 from fp8sync.bridge.links.base import LinkKind, Pair
 
 KINDS: dict[str, LinkKind] = {
-    kind.name: kind for kind in (local.Local(), cuda_ipc.CudaIpc(), shm.SharedMemory(), nccl.Nccl(), tcp.Tcp())
+    kind.name: kind
+    for kind in (local.Local(), cuda_ipc.CudaIpc(), shm.SharedMemory(), nccl.Nccl(), forward.NcclForward(), tcp.Tcp())
 }
 LINKS = tuple(KINDS)
 

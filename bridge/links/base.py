@@ -4,6 +4,8 @@ import abc
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol
 
+import torch
+
 from fp8sync.bridge import kernels
 from fp8sync.bridge.heartbeat import Pulse
 from fp8sync.bridge.kernels.delta import Change
@@ -24,6 +26,7 @@ class Pair(NamedTuple):
     networked: bool = False  # the engine asks for the network even on one machine
     gpu_is_shared: bool = False  # a trainer rank or another engine uses the receiver's GPU
     wants_patches: bool = False
+    forwarder: Site | None = None  # a trainer rank on the receiver's GPU, whose memory the receiver can read
 
 
 class Budget(NamedTuple):
@@ -57,6 +60,14 @@ class Cargo(NamedTuple):
         """Put the tiles in `span` side by side, in memory on the cargo's device."""
         position, _ = self.tiles.extent(span)
         self.copy_to(self.tiles.packed, span, address - position)
+
+
+class SharedBuffer(NamedTuple):
+    """Memory of a trainer rank that a receiver maps by `name`, and reads frames from."""
+
+    address: int
+    name: bytes
+    free: Callable[[], object]
 
 
 class Target(Protocol):
@@ -167,12 +178,13 @@ class CohortEnd(abc.ABC):
 
 
 class LinkKind(abc.ABC):
-    """A link has either ends, one for each pair of ranks, or a cohort."""
+    """A link has ends, one for each pair of ranks, or has a cohort, or is forwarded."""
 
     name: ClassVar[str]
     messages: ClassVar[tuple[type[m.Message], ...]] = ()  # those that carry its data to a `ReceiveEnd`
     takes_patches: ClassVar[bool] = False
     reads_in_place: ClassVar[bool] = False  # the receiver reads the trainer's memory, so the nearest replica sends
+    is_forwarded: ClassVar[bool] = False  # the receiver is offered the forwarder's link in its place
     ends: ClassVar[tuple[type[SendEnd], type[ReceiveEnd]] | None] = None
     cohort: ClassVar[tuple[type[Cohort], type[CohortEnd]] | None] = None
 
@@ -187,3 +199,7 @@ class LinkKind(abc.ABC):
     def fault(self, pair: Pair) -> str | None:
         """Why it would fail between these two, though usable. The user is told, since that can be mended."""
         return None
+
+    def share(self, nbytes: int, device: torch.device) -> SharedBuffer:
+        """Slots for forwarded frames. Every link that reads in place has this."""
+        raise NotImplementedError

@@ -8,12 +8,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from fp8sync.bridge import kernels
 from fp8sync.bridge.errors import PeerError
 from fp8sync.bridge.kernels.delta import Change
 from fp8sync.bridge.kernels.tiles import Table, Tiles
-from fp8sync.bridge.links.base import Budget, Cargo, LinkKind, Pair, ReceiveEnd, Sent, Target
+from fp8sync.bridge.links.base import Budget, Cargo, LinkKind, Pair, ReceiveEnd, Sent, SharedBuffer, Target
 from fp8sync.bridge.links.slots import Packer, Slots, require_room, unpack_from
 from fp8sync.bridge.protocol import messages as m
 from fp8sync.bridge.protocol.peer import Peer
@@ -234,3 +235,11 @@ class CudaIpc(LinkKind):
 
     def preference(self, pair: Pair) -> int:
         return 10 if pair.sender.gpu == pair.receiver.gpu else 30  # between two GPUs, NCCL comes first
+
+    def share(self, nbytes: int, device: torch.device) -> SharedBuffer:
+        memory = cuda_ipc.allocate(nbytes)
+        try:
+            return SharedBuffer(memory.base, cuda_ipc.export(memory.base), lambda: cuda_ipc.free(memory))
+        except TransportError:
+            cuda_ipc.free(memory)
+            raise

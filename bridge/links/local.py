@@ -4,15 +4,18 @@ import secrets
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 
 from fp8sync.bridge import kernels
 from fp8sync.bridge.errors import PeerError
 from fp8sync.bridge.kernels.delta import Change
-from fp8sync.bridge.links.base import Cargo, LinkKind, Pair, ReceiveEnd, SendEnd, Sent, Target
+from fp8sync.bridge.links.base import Cargo, LinkKind, Pair, ReceiveEnd, SendEnd, Sent, SharedBuffer, Target
+from fp8sync.bridge.links.slots import require_room, unpack_from
 from fp8sync.bridge.protocol import messages as m
 
 # By token, since no address from a message is ever trusted.
 _GRANTED: dict[str, tuple[Cargo, range]] = {}
+_SHARED: dict[bytes, torch.Tensor] = {}  # the slots of forwarded frames
 _GRANT_BYTES = 1 << 30  # where tiles are quantized as they are read, each answer is a sign of progress
 
 
@@ -31,8 +34,22 @@ class _Sender(SendEnd):
 
 
 class _Receiver(ReceiveEnd):
-    def take(self, message: m.Grant, payload: memoryview | None, target: Target) -> None:
-        granted = _GRANTED.get(message.token or "")
+    _slots: torch.Tensor | None = None
+
+    def attach(self, message: m.Attach) -> None:
+        self._slots = _SHARED.get(message.segment or b"")
+        if self._slots is None:
+            raise PeerError("the sender's slots are not in this process")
+
+    def take(self, message: m.Grant | m.Frame, payload: memoryview | None, target: Target) -> None:
+        if isinstance(message, m.Grant):
+            self._read_trainer(message, target)
+        else:
+            self._read_slot(message, target)
+        kernels.synchronize(self.tiles.device)
+
+    def _read_trainer(self, grant: m.Grant, target: Target) -> None:
+        granted = _GRANTED.get(grant.token or "")
         if granted is None:
             raise PeerError("the grant does not match the plan")
         cargo, span = granted
@@ -40,12 +57,22 @@ class _Receiver(ReceiveEnd):
         if not np.array_equal(cargo.tiles.packed.array, self.tiles.packed.array):
             raise PeerError("the grant does not match the plan")
         cargo.copy_to(table, span)
-        kernels.synchronize(table.device)
+
+    def _read_slot(self, frame: m.Frame, target: Target) -> None:
+        if self._slots is None:
+            raise PeerError("the sender's memory is not mapped")
+        span = range(frame.start, frame.stop)
+        table = target(span)
+        require_room(self.tiles, span, len(self._slots) - frame.offset)
+        unpack_from(self.tiles, span, self._slots.data_ptr() + frame.offset, table)
+
+    def close(self) -> None:
+        self._slots = None
 
 
 class Local(LinkKind):
     name = "local"
-    messages = (m.Grant,)
+    messages = (m.Grant, m.Frame)
     reads_in_place = True
     ends = _Sender, _Receiver
 
@@ -54,3 +81,8 @@ class Local(LinkKind):
 
     def preference(self, pair: Pair) -> int:
         return 0
+
+    def share(self, nbytes: int, device: torch.device) -> SharedBuffer:
+        name = secrets.token_bytes(16)
+        _SHARED[name] = torch.empty(nbytes, dtype=torch.uint8, device=device)
+        return SharedBuffer(_SHARED[name].data_ptr(), name, lambda: _SHARED.pop(name))

@@ -7,11 +7,13 @@ from fp8sync.bridge.errors import SyncError
 from fp8sync.bridge.kernels.delta import Change
 from fp8sync.bridge.layout import Layout, Memory
 from fp8sync.bridge.links.base import Budget, LinkKind, Member, Sent
+from fp8sync.bridge.links.forward import Flow
 from fp8sync.bridge.options import Options
 from fp8sync.bridge.protocol import messages as m
 from fp8sync.bridge.protocol.loop import gather
 from fp8sync.bridge.protocol.peer import Peer
 from fp8sync.bridge.sender.claims import Ties
+from fp8sync.bridge.sender.hand_over import HandOver
 from fp8sync.bridge.sender.records import Wiring
 from fp8sync.bridge.sender.route import Route
 from fp8sync.transport import files
@@ -67,6 +69,27 @@ class Connection:
         self._rank = rank
         self._own_peers: list[Peer] = []
         self._ties: Ties | None = None
+        self.is_forwarded = any(endpoint.forwarder for endpoint in wiring.endpoints)  # by any rank
+        self._flows = [flow for flow in wiring.flows() if rank in flow.ends]
+        self.hand_overs = [
+            HandOver(endpoint, [flow for flow in self._flows if flow.receiver == index])
+            for index, endpoint in enumerate(wiring.endpoints)
+            if endpoint.forwarder and endpoint.forwarder.rank == rank
+        ]
+
+    @property
+    def in_cohort(self) -> bool:
+        """Whether it needs NCCL. Such engines share one update, so that no two exchanges run side by side."""
+        return self.is_forwarded or self.cohort_link is not None
+
+    @property
+    def far_routes(self) -> dict[Flow, Route]:
+        """This rank's routes that another rank forwards."""
+        return {flow: self.outlets[flow.receiver].route for flow in self._flows if flow.sender == self._rank}
+
+    @property
+    def _hand_over_peers(self) -> list[Peer]:
+        return [peer for hand_over in self.hand_overs for peer in hand_over.peers]
 
     @property
     def cohort_link(self) -> LinkKind | None:
@@ -88,7 +111,7 @@ class Connection:
             sharers = engines * len(served)
             kept = min(options.kept_staging_bytes // sharers, wanted.window)
             budget = Budget(kept, sharers if options.staging_bytes is None else None)
-            route = route_for(wanted.pieces, sharers, link.cohort is not None)
+            route = route_for(wanted.pieces, sharers, link.ends is None)
             self.outlets[index] = Outlet(peer, link, route, budget)
         self.is_joined = True
 
@@ -112,14 +135,14 @@ class Connection:
     def is_sound(self) -> bool:
         """Whether the session has outlasted the time since the last call."""
         try:
-            for peer in self.peers.values():
+            for peer in (*self.peers.values(), *self._hand_over_peers):
                 peer.require_quiet()
         except (SyncError, TransportError):
             return False
         return True
 
     def close(self) -> None:
-        for peer in self._own_peers:
+        for peer in (*self._own_peers, *self._hand_over_peers):
             peer.channel.close()
         for outlet in self.outlets.values():
             if outlet.end:

@@ -12,13 +12,15 @@ import msgspec
 
 from fp8sync.bridge.errors import Failure, RefusedError
 from fp8sync.bridge.links.base import Cargo, Member
+from fp8sync.bridge.links.forward import NcclForward
 from fp8sync.bridge.protocol import messages as m
 from fp8sync.bridge.protocol.loop import Async, Wait, each, gather, next_turn
 from fp8sync.bridge.report import EngineReport, Stopwatch
 from fp8sync.bridge.sender.call import Call, Method
-from fp8sync.bridge.sender.connection import Outlet
+from fp8sync.bridge.sender.connection import Connection, Outlet
 from fp8sync.bridge.sender.records import Committed, Tally, Trouble, Verdict
 from fp8sync.bridge.sender.session import Session
+from fp8sync.transport import nccl
 
 if TYPE_CHECKING:
     from fp8sync.bridge.sender.rank import Rank
@@ -35,8 +37,9 @@ class EngineUpdate:
         self._call = call
         self._names = names  # those that are left
         self._all_names = names
-        self._link = rank.connections[names[0]].cohort_link
-        self._label = "cohort" if self._link else f"engine {names[0]}"
+        self._is_cohort = rank.connections[names[0]].in_cohort
+        self._link = next((link for name in names if (link := rank.connections[name].cohort_link)), None)
+        self._label = "cohort" if self._is_cohort else f"engine {names[0]}"
         self._troubles: dict[str, Trouble] = {}  # this rank's, since its last vote
         self._clock = Stopwatch()
 
@@ -67,6 +70,17 @@ class EngineUpdate:
     def _untroubled(self) -> list[str]:
         return [name for name in self._names if name not in self._troubles]
 
+    @property
+    def _seated(self) -> list[str]:
+        """The engines with receivers that take part in an exchange themselves."""
+        return [name for name in self._names if self._rank.connections[name].cohort_link]
+
+    @property
+    def _forwarded(self) -> dict[str, Connection]:
+        """The engines with receivers that a trainer rank forwards to."""
+        connections = self._rank.connections
+        return {name: connections[name] for name in self._names if connections[name].is_forwarded}
+
     def _outlets(self, name: str) -> list[Outlet]:
         return list(self._rank.connections[name].outlets.values())
 
@@ -84,6 +98,8 @@ class EngineUpdate:
         with self._clock.phase("connect"):
             if await self._renew_cohort():
                 await self._attach_cohort()
+            if self._forwarded:
+                await self._connect_forwarding()
 
     async def _let_others_finish(self) -> None:
         """A new route takes long to make, and the loop would leave other engines out of service meanwhile."""
@@ -111,50 +127,70 @@ class EngineUpdate:
         _, failures = await each({outlet: end.attach(cargo_of(outlet.route)) for outlet, end in outlets.items()})
         for outlet, failure in failures.items():
             self._troubles.setdefault(name, Trouble(failure, link=outlet.link.name))
+        try:
+            await self._rank.forwarding.attach(self._rank.connections[name], self._rank.routes.layout.device)
+        except Exception as error:
+            self._troubles.setdefault(name, Trouble(Failure.of(error), link=NcclForward.name))
 
     async def _renew_cohort(self) -> bool:
         """Make a new cohort unless the last one had just these sessions. Returns whether it did."""
         rank, link = self._rank, self._link
-        if link is None or link.cohort is None or not self._names or rank.has_cohort(self._names):
+        if link is None or link.cohort is None or not self._seated or rank.has_cohort(self._seated):
             return False
         kind = link.cohort[0]
-
-        async def decide(tallies: list[Tally]) -> Verdict:
-            verdict = await rank.coordinator.settle(tallies)
-            try:
-                verdict.rendezvous = kind.new_rendezvous()
-            except Exception as error:
-                trouble = Trouble(Failure.of(error), link=link.name)
-                tallies = [Tally(dict.fromkeys(set(self._names) - verdict.failures.keys(), trouble))]
-                verdict = _joined(verdict, await rank.coordinator.settle(tallies))
-            return verdict
-
-        rendezvous = (await self._vote(decide)).rendezvous
-        if not self._names or rendezvous is None:
+        rendezvous = await self._meet(self._seated, link.name, kind.new_rendezvous, is_needed=True)
+        names = self._seated
+        if not names or rendezvous is None:
             return False
         members: dict[Hashable, Member] = {
-            (name, index): member for name in self._names for index, member in rank.connections[name].members().items()
+            (name, index): member for name in names for index, member in rank.connections[name].members().items()
         }
         options = rank.options
-        rank.set_cohort(
-            self._names, kind(rendezvous, members, rank.number, options.kept_staging_bytes, options.timeout)
-        )
+        rank.set_cohort(names, kind(rendezvous, members, rank.number, options.kept_staging_bytes, options.timeout))
         return True
+
+    async def _meet(self, names: list[str], link: str, make: Callable[[], bytes], is_needed: bool) -> bytes | None:
+        """Vote. If any rank needs a rendezvous for the `link` of these engines, the first rank makes one for all."""
+        settle = self._rank.coordinator.settle
+
+        async def decide(tallies: list[Tally]) -> Verdict:
+            verdict = await settle(tallies)
+            try:
+                verdict.rendezvous = make() if any(tally.needs_rendezvous for tally in tallies) else None
+            except Exception as error:
+                trouble = Trouble(Failure.of(error), link=link)
+                tallies = [Tally(dict.fromkeys(set(names) - verdict.failures.keys(), trouble))]
+                verdict = _joined(verdict, await settle(tallies))
+            return verdict
+
+        return (await self._vote(decide, Tally({}, needs_rendezvous=is_needed))).rendezvous
 
     async def _attach_cohort(self) -> None:
         """Older receivers join only when the exchange starts, and then so do all."""
-        endpoints = [end for name in self._names for end in self._rank.connections[name].wiring.endpoints]
+        endpoints = [end for name in self._seated for end in self._rank.connections[name].wiring.endpoints]
         if all(m.ATTACHES in endpoint.features for endpoint in endpoints):
             assert self._link is not None
             try:
                 await self._rank.cohort.attach()
             except Exception as error:
-                self._fail_together(error, link=self._link.name)
+                self._rank.close_cohort()  # at once, so that those who wait for this rank give up too
+                self._fail_together(self._seated, error, link=self._link.name)
 
-    def _fail_together(self, error: Exception, link: str | None = None) -> None:
-        self._rank.close_cohort()  # at once, so that those who wait for this rank give up too
-        trouble = Trouble(Failure.of(error), link, in_exchange=len(self._names) > 1)
-        self._troubles |= dict.fromkeys(self._names, trouble)
+    async def _connect_forwarding(self) -> None:
+        """Give the trainer's ranks a communicator for these engines, unless each rank still has one."""
+        forwarding = self._rank.forwarding
+        is_needed = not forwarding.serves(list(self._forwarded.values()))
+        rendezvous = await self._meet(list(self._forwarded), NcclForward.name, nccl.new_id, is_needed)
+        if rendezvous is None or not self._forwarded:
+            return
+        try:
+            await forwarding.connect(rendezvous, list(self._forwarded.values()), self._rank.routes.layout.device)
+        except Exception as error:
+            self._fail_together(list(self._forwarded), error, link=NcclForward.name)
+
+    def _fail_together(self, names: list[str], error: Exception, link: str | None = None) -> None:
+        trouble = Trouble(Failure.of(error), link, in_exchange=len(names) > 1)
+        self._troubles |= dict.fromkeys(names, trouble)
 
     async def _write(self) -> None:
         self._call.writing += 1
@@ -174,7 +210,7 @@ class EngineUpdate:
             await session.begin(files)
             await session.admit_data()
 
-        if self._link is None:
+        if not self._is_cohort:
             await self._advance(begin_and_admit)
             return
         # No member of a cohort is paused before all have answered, and those that did have their communicator.
@@ -201,16 +237,32 @@ class EngineUpdate:
     async def _copy(self) -> Tally:
         tally = Tally({}, {})
         await self._renew_cohort()  # if a member has failed to pause
-        if self._link and self._names:
+        if self._seated:
             try:
                 tally.left += await self._rank.cohort.send(dict(self._cohort_cargo()))
             except Exception as error:
-                self._fail_together(error)
+                self._rank.close_cohort()
+                self._fail_together(self._seated, error)
             # NCCL may buffer a send, so a seal could otherwise reach a receiver before its part in the exchange.
             await self._vote(self._rank.coordinator.settle)
+        if self._forwarded:
+            await self._forward(tally)
         _, failures = await each({name: self._send(name, tally) for name in self._untroubled})
         self._troubles |= {name: Trouble(failure) for name, failure in failures.items()}
         return tally
+
+    async def _forward(self, tally: Tally) -> None:
+        """No rank seals a forwarded route before its forwarder has voted that all of it was read."""
+        forwarded = self._forwarded
+        try:
+            tally.left += await self._rank.forwarding.send(list(forwarded.values()))
+        except Exception as error:
+            self._fail_together(list(forwarded), error)
+        for name, connection in forwarded.items():
+            for hand_over in connection.hand_overs:
+                if hand_over.failure:
+                    self._troubles[name] = Trouble(hand_over.failure)
+        await self._vote(self._rank.coordinator.settle)
 
     def _cohort_cargo(self) -> Iterator[tuple[Hashable, Cargo]]:
         for name in self._names:

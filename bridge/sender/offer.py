@@ -15,7 +15,7 @@ from fp8sync.bridge.plan.planner import Way, summarize_ways
 from fp8sync.bridge.protocol import messages as m
 from fp8sync.bridge.sender import claims
 from fp8sync.bridge.sender.handles import Located
-from fp8sync.bridge.sender.records import Endpoint, Manifest, Wiring
+from fp8sync.bridge.sender.records import Endpoint, Forwarder, Manifest, Wiring
 from fp8sync.transport.site import Site
 
 
@@ -42,6 +42,13 @@ class Circumstances(NamedTuple):
     failed_links: Mapping[str, str]
 
 
+class _Choices(NamedTuple):
+    """The links to one receiver."""
+
+    by_rank: list[links.Choice]
+    near: list[int]  # the trainer ranks on its GPU whose memory it reads; the first forwards for the far ones
+
+
 class Offers:
     """One offer for each of an engine's receivers."""
 
@@ -52,21 +59,31 @@ class Offers:
         self._welcomes = welcomes
         self._options = options
         self._circumstances = circumstances
-        self._notes: list[list[list[str]]] = []  # on the links, by receiver and trainer rank
-        self.messages = [self._offer(welcome.site) for welcome in welcomes]
+        self._choices = [self._choose(welcome.site) for welcome in welcomes]
+        self.messages = [self._offer(choices) for choices in self._choices]
 
-    def _offer(self, receiver: Site) -> m.Offer:
+    def _choose(self, receiver: Site) -> _Choices:
+        """The ranks on the receiver's GPU come first, since one of them may forward for the others."""
+        sites, options = self._trainer.sites, self._options
+        located, _, used_gpus, failed_links = self._circumstances
+        gpu_is_shared = receiver.gpu in used_gpus or any(site.gpu == receiver.gpu for site in sites)
+        forced = located.link or options.link
+
+        def choose(rank: int, link: str | None, forwarder: Site | None) -> links.Choice:
+            pair = Pair(sites[rank], receiver, located.networked, gpu_is_shared, options.delta, forwarder)
+            return links.choose(pair, link, failed_links)
+
+        forces_forwarding = forced and receiver.gpu and links.named(forced).is_forwarded
+        forced_here = None if forces_forwarding else forced
+        here = {rank: choose(rank, forced_here, None) for rank, site in enumerate(sites) if site.gpu == receiver.gpu}
+        near = [rank for rank, choice in here.items() if choice.link.reads_in_place]
+        forwarder = sites[near[0]] if near and receiver.gpu else None
+        return _Choices([here.get(rank) or choose(rank, forced, forwarder) for rank in range(len(sites))], near)
+
+    def _offer(self, choices: _Choices) -> m.Offer:
         trainer, options = self._trainer, self._options
-        located, config, used_gpus, failed_links = self._circumstances
-        gpu_is_shared = receiver.gpu in used_gpus or any(site.gpu == receiver.gpu for site in trainer.sites)
-        pairs = [Pair(sender, receiver, located.networked, gpu_is_shared, options.delta) for sender in trainer.sites]
-        choices = [links.choose(pair, located.link or options.link, failed_links) for pair in pairs]
-        self._notes.append([choice.notes for choice in choices])
-        near = [
-            rank
-            for rank, choice in enumerate(choices)
-            if choice.link.reads_in_place and trainer.sites[rank].gpu == receiver.gpu
-        ]
+        by_rank, near = choices
+        offered = [by_rank[near[0]].link if choice.link.is_forwarded else choice.link for choice in by_rank]
         terms = m.Terms(
             regrid=options.regrid,
             power_of_two=trainer.recipe.power_of_two,
@@ -75,8 +92,8 @@ class Offers:
             staging_bytes=options.kept_staging_bytes,
             compute_dtype=trainer.recipe.compute_dtype,
         )
-        info = m.TrainerInfo(config, tuple(options.accept_config), m.FEATURES)
-        return m.Offer(trainer.encoded, [choice.link.name for choice in choices], near, terms, info)
+        info = m.TrainerInfo(self._circumstances.config, tuple(options.accept_config), m.FEATURES)
+        return m.Offer(trainer.encoded, [link.name for link in offered], near, terms, info)
 
     def wiring(self, session: str, plans: Sequence[m.Planned]) -> Wiring:
         """Check the receivers' plans against each other, and sum them up for all trainer ranks."""
@@ -89,8 +106,8 @@ class Offers:
         left_out = [entry.spec.name for index, entry in enumerate(catalog.entries) if index in unclaimed]
         ties = {copy: original for plan in plans for copy, original in plan.claims.ties.items()}
         notes = [note for plan in plans for note in plan.notes]
-        for by_rank, plan in zip(self._notes, plans, strict=True):
-            notes += [note for rank in plan.inflows for note in by_rank[rank]]
+        for choices, plan in zip(self._choices, plans, strict=True):
+            notes += [note for rank in plan.inflows for note in choices.by_rank[rank].notes]
         return Wiring(
             session=session,
             endpoints=endpoints,
@@ -111,12 +128,14 @@ class Offers:
         return both
 
     def _endpoint(self, index: int, plan: m.Planned) -> Endpoint:
-        offered = self.messages[index].links
-        if max(plan.inflows, default=0) >= len(offered):
+        by_rank, near = self._choices[index]
+        if max(plan.inflows, default=0) >= len(by_rank):
             raise PeerError("the receiver's plan names a rank that does not exist")
-        used = {rank: offered[rank] for rank in plan.inflows}
+        used = {rank: by_rank[rank].link.name for rank in plan.inflows}
+        far = [rank for rank in plan.inflows if by_rank[rank].link.is_forwarded]
+        forwarder = Forwarder(near[0], by_rank[near[0]].link.name, far) if far else None
         address = self._circumstances.located.addresses[index]
-        return Endpoint(address, self._welcomes[index].features, used, plan.inflows, plan.twins)
+        return Endpoint(address, self._welcomes[index].features, used, plan.inflows, plan.twins, forwarder)
 
     @staticmethod
     def _unverified(plan: m.Planned) -> list[str]:

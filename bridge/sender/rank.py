@@ -15,6 +15,7 @@ from fp8sync.bridge.sender.call import Call
 from fp8sync.bridge.sender.collective import Collective
 from fp8sync.bridge.sender.connection import Connection, Outlet
 from fp8sync.bridge.sender.coordinator import Coordinator
+from fp8sync.bridge.sender.forwarding import Forwarding
 from fp8sync.bridge.sender.handles import Handles
 from fp8sync.bridge.sender.records import Manifest
 from fp8sync.bridge.sender.routes import Routes
@@ -35,6 +36,7 @@ class Rank:
         self.number = team.rank
         self.handles = Handles(team.rank, team.size, options.network, team.host)
         self.routes = Routes(options, recipe, self.collective.pulse)
+        self.forwarding = Forwarding(options, self.collective)
 
     def _request(self, rank: int, request: Sequence[Any]) -> Future:
         return self.collective.team.request(rank, request) if rank else self.handles.serve(request)
@@ -61,6 +63,8 @@ class Rank:
                 if self._cohort and connection.wiring.session in self._cohort[0]:
                     self.close_cohort()
                 connection.close()
+        if not any(connection.is_forwarded for connection in self.connections.values()):
+            self.forwarding.close()
 
     @property
     def cohort(self) -> Cohort:

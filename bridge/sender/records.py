@@ -4,6 +4,7 @@ import msgspec
 
 from fp8sync.bridge.errors import Failure
 from fp8sync.bridge.formats import Region
+from fp8sync.bridge.links.forward import Flow
 from fp8sync.transport.site import Site
 
 
@@ -42,6 +43,14 @@ class Roster(msgspec.Struct):
     notes: list[str]
 
 
+class Forwarder(msgspec.Struct, frozen=True):
+    """The trainer rank on a receiver's GPU, and the link over which it hands over what far ranks send."""
+
+    rank: int
+    link: str
+    senders: list[int]
+
+
 class Endpoint(msgspec.Struct, frozen=True):
     """One receiver. The mappings are by trainer rank, and hold only the ranks that send to it."""
 
@@ -50,6 +59,7 @@ class Endpoint(msgspec.Struct, frozen=True):
     links: dict[int, str]
     inflows: dict[int, int]  # packed bytes
     twins: str
+    forwarder: Forwarder | None = None  # None if nothing is forwarded to it
 
 
 class Wiring(msgspec.Struct, frozen=True, tag=True):
@@ -67,6 +77,15 @@ class Wiring(msgspec.Struct, frozen=True, tag=True):
     def links(self) -> list[str]:
         return sorted({link for endpoint in self.endpoints for link in endpoint.links.values()})
 
+    def flows(self) -> list[Flow]:
+        """The forwarded routes of all trainer ranks."""
+        return [
+            Flow(self.session, index, sender, endpoint.forwarder.rank, endpoint.inflows[sender])
+            for index, endpoint in enumerate(self.endpoints)
+            if endpoint.forwarder
+            for sender in endpoint.forwarder.senders
+        ]
+
 
 class Trouble(msgspec.Struct, frozen=True):
     """Why one rank cannot go on with an engine."""
@@ -83,6 +102,7 @@ class Tally(msgspec.Struct):
     troubles: dict[str, Trouble]
     sent: dict[str, int] = {}  # payload by engine
     left: int = 0  # the bytes that left this rank
+    needs_rendezvous: bool = False  # it has no communicator for these engines
 
 
 class Committed(msgspec.Struct, frozen=True):
@@ -102,4 +122,4 @@ class Verdict(msgspec.Struct):
     committed: dict[str, Committed] = {}
     received: dict[str, int] = {}
     bytes_by_rank: list[int] = []
-    rendezvous: bytes | None = None  # for a new cohort
+    rendezvous: bytes | None = None  # for a new communicator

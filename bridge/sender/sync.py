@@ -111,7 +111,7 @@ class Sync:
         """Let these engines get ready meanwhile. One in a cohort may not leave service before all have answered."""
         rank = self._rank
         for name in names:
-            if rank.number == 0 and not rank.connections[name].cohort_link:
+            if rank.number == 0 and not rank.connections[name].in_cohort:
                 rank.coordinator.session_of(name).anticipate()
 
     def _prepare(self, names: list[str], *, snapshot: bool) -> None:
@@ -136,7 +136,7 @@ class Sync:
         if self._has_in_process_engine:
             call.notes.append("start_sync waited for the whole sync, since an engine shares the trainer's process")
             return
-        in_cohort = any(self._rank.connections[name].cohort_link for name in names)
+        in_cohort = any(self._rank.connections[name].in_cohort for name in names)
         if in_cohort and (self._team.size > 1 or (dist.is_initialized() and dist.get_world_size() > 1)):
             # Two communicators whose kernels start in different orders on different ranks can deadlock.
             call.notes.append("start_sync waited for the whole sync, since training has collectives of its own")
@@ -163,12 +163,12 @@ class Sync:
 
     async def _update(self, names: list[str], *, write: bool) -> None:
         """Each engine on its own, but for those that share the cohort."""
-        cohort = [name for name in names if self._rank.connections[name].cohort_link]
+        cohort = [name for name in names if self._rank.connections[name].in_cohort]
         groups = [[name] for name in names if name not in cohort]
         await gather(self._update_group(group, write) for group in [*groups, cohort] if group)
 
     async def _update_group(self, names: list[str], write: bool) -> None:
-        is_cohort = self._rank.connections[names[0]].cohort_link is not None
+        is_cohort = self._rank.connections[names[0]].in_cohort
         update = EngineUpdate(self._rank, self._call, names)
         await update.run(write=write)
         if is_cohort:
@@ -180,7 +180,7 @@ class Sync:
     async def _connect_and_update(self, name: str, write: bool) -> None:
         if not await self._connect(name):
             return
-        if self._rank.connections[name].cohort_link:
+        if self._rank.connections[name].in_cohort:
             self._latecomers.append(name)
         else:
             await self._update_group([name], write)

@@ -1,0 +1,188 @@
+"""The forwarding link: NCCL to the trainer rank on the receiver's GPU, which hands the bytes over there.
+
+NCCL allows one rank per GPU, so the communicator holds only trainer ranks, and each may both send and forward.
+The routes are dealt into rounds, in each of which a rank sends at most one and forwards at most one. All ranks go
+through the rounds and their frames in the same order, so none can wait for another in a circle.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import pairwise, zip_longest
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from fp8sync.bridge import kernels
+from fp8sync.bridge.formats import ceil_div
+from fp8sync.bridge.heartbeat import Pulse
+from fp8sync.bridge.kernels.tiles import TILE_BYTES, Tiles
+from fp8sync.bridge.links.base import Cargo, LinkKind, Pair
+from fp8sync.transport import nccl
+
+SLOTS = 2  # a rank has this many to send from, and as many to hand over from
+
+
+class Flow(NamedTuple):
+    """One forwarded route. Its sender and its forwarder, both trainer ranks, know it by the same value."""
+
+    session: str
+    receiver: int
+    sender: int
+    forwarder: int
+    nbytes: int  # packed
+
+    @property
+    def ends(self) -> tuple[int, int]:
+        return self.sender, self.forwarder
+
+
+class Frame(NamedTuple):
+    """The tiles of a flow that go through a slot at one time."""
+
+    flow: Flow
+    span: range
+    nbytes: int
+
+
+class Turn(NamedTuple):
+    """What one rank sends and receives at the same time."""
+
+    leaving: Frame | None
+    arriving: Frame | None
+
+
+def slot_bytes(budget: int) -> int:
+    """The size of each slot. The least budget gives two tiles."""
+    return budget // (2 * SLOTS) // 256 * 256
+
+
+def deal(flows: Iterable[Flow], ranks: int) -> dict[Flow, int]:
+    """The round of each flow, among `ranks` trainer ranks. Every rank derives the same.
+
+    A round lasts as long as its largest flow, so the largest go first, each into the first round that has room.
+    """
+    sending: dict[int, int] = defaultdict(int)  # by rank, with a bit for each round in which it does
+    forwarding: dict[int, int] = defaultdict(int)
+    rounds = {}
+    # Flows that reach equally many ranks ahead never get in each other's way.
+    for flow in sorted(flows, key=lambda flow: (-flow.nbytes, (flow.forwarder - flow.sender) % ranks, flow)):
+        taken = sending[flow.sender] | forwarding[flow.forwarder]
+        lowest_free_bit = ~taken & (taken + 1)
+        sending[flow.sender] |= lowest_free_bit
+        forwarding[flow.forwarder] |= lowest_free_bit
+        rounds[flow] = lowest_free_bit.bit_length() - 1
+    return rounds
+
+
+class Exchange:
+    """One trainer rank's part in carrying `flows`. Its calls wait for other ranks, and call `watch` meanwhile."""
+
+    def __init__(
+        self,
+        rendezvous: bytes,
+        flows: Sequence[Flow],
+        rank: int,
+        device: torch.device,
+        slot_size: int,
+        timeout: float,
+        watch: Pulse,
+    ) -> None:
+        ranks = sorted({end for flow in flows for end in flow.ends})
+        self._rounds = {flow: number for flow, number in deal(flows, ranks[-1] + 1).items() if rank in flow.ends}
+        self._seats = {trainer_rank: seat for seat, trainer_rank in enumerate(ranks)}  # NCCL's ranks
+        self._rank = rank
+        self._device = device
+        self._slots = torch.empty((SLOTS, slot_size), dtype=torch.uint8, device=device)
+        # A frame has the tiles that start within one stretch of the packed stream. The last may reach beyond it.
+        self._stretch = slot_size - TILE_BYTES
+        self._frames: dict[Flow, list[Frame]] = {}
+        # Loading a kernel waits for the GPU, with no deadline: do it before anything can be stuck there.
+        kernels.warm_up(device)
+        self._communicator = nccl.Communicator(rendezvous, self._seats[rank], len(ranks), timeout, watch)
+
+    def greet(self, tiles: Mapping[Flow, Tiles]) -> None:
+        """Each sender tells its forwarder where the frames start. This also makes NCCL open each connection.
+
+        `tiles` has the flows that this rank sends.
+        """
+        tables = {flow: self._edges(flow, tiles.get(flow)) for flow in sorted(self._rounds)}
+        self._communicator.post([self._transfer(flow, t.data_ptr(), t.nbytes) for flow, t in tables.items()])
+        self._communicator.wait()
+        for flow, table in tables.items():
+            self._frames[flow] = [
+                Frame(flow, range(start, stop), end - position)
+                for (start, position), (stop, end) in pairwise(table.tolist())
+                if start < stop
+            ]
+
+    def _edges(self, flow: Flow, tiles: Tiles | None) -> torch.Tensor:
+        """The first tile and packed position of each frame, and then the flow's end. Without `tiles`, room for that."""
+        count = ceil_div(flow.nbytes, self._stretch)
+        if tiles is None:
+            return torch.zeros((count + 1, 2), dtype=torch.int64, device=self._device)
+        first_tiles = tiles.positions[:-1].searchsorted(np.arange(count + 1) * self._stretch)
+        return torch.from_numpy(np.column_stack([first_tiles, tiles.positions[first_tiles]])).to(self._device)
+
+    def turns(self, flows: Iterable[Flow]) -> list[Turn]:
+        """This rank's turns, for those of its flows that are still wanted."""
+        leaving: dict[int, list[Frame]] = defaultdict(list)
+        arriving: dict[int, list[Frame]] = defaultdict(list)
+        for flow in flows:
+            side = leaving if flow.sender == self._rank else arriving
+            side[self._rounds[flow]] = self._frames[flow]
+        return [
+            Turn(*frames)
+            for number in sorted({*leaving, *arriving})
+            for frames in zip_longest(leaving[number], arriving[number])
+        ]
+
+    def take_turn(self, turns: Sequence[Turn], number: int, cargo: Mapping[Flow, Cargo], address: int) -> None:
+        """Send one frame and receive one, at `address`. The next turn's frame is packed while they travel."""
+        if number == 0:
+            self._pack(turns, 0, cargo)
+        leaving, arriving = turns[number]
+        transfers = []
+        if leaving:
+            transfers.append(self._transfer(leaving.flow, self._slot(number), leaving.nbytes))
+        if arriving:
+            transfers.append(self._transfer(arriving.flow, address, arriving.nbytes))
+        self._communicator.post(transfers)
+        if number + 1 < len(turns):
+            self._pack(turns, number + 1, cargo)
+        self._communicator.wait()
+
+    def _pack(self, turns: Sequence[Turn], number: int, cargo: Mapping[Flow, Cargo]) -> None:
+        if frame := turns[number].leaving:
+            cargo[frame.flow].pack_at(frame.span, self._slot(number))
+
+    def _slot(self, number: int) -> int:
+        return self._slots[number % SLOTS].data_ptr()
+
+    def _transfer(self, flow: Flow, address: int, nbytes: int) -> nccl.Transfer:
+        is_sending = flow.sender == self._rank
+        peer = flow.forwarder if is_sending else flow.sender
+        return nccl.Transfer(is_sending, self._seats[peer], address, nbytes)
+
+    def close(self) -> None:
+        self._communicator.close()
+
+
+class NcclForward(LinkKind):
+    name = "nccl_forward"
+    is_forwarded = True
+
+    def usable(self, pair: Pair) -> bool:
+        return pair.forwarder is not None and pair.sender.gpu not in (None, pair.receiver.gpu)
+
+    def preference(self, pair: Pair) -> int | None:
+        return None if pair.wants_patches else 45  # it takes the place of TCP, and of no other link
+
+    def fault(self, pair: Pair) -> str | None:
+        ours, theirs = pair.sender, pair.forwarder
+        assert theirs is not None
+        if fault := ours.nccl_fault or theirs.nccl_fault:
+            return f"in the trainer, {fault}"
+        if ours.nccl != theirs.nccl:
+            return f"one trainer rank has NCCL {ours.nccl} and another {theirs.nccl}"
+        return None
