@@ -17,6 +17,12 @@ def _parameters(model):
     return {name: tensor.data for name, tensor in found.items() if tensor.numel()}
 
 
+def _checksum(model):
+    """A tensor, so that a GPU computes it in turn with the forward passes, and nothing waits for it."""
+    flat = (tensor.contiguous().view(-1).view(torch.uint8) for tensor in _parameters(model).values())
+    return sum(tensor.sum() for tensor in flat)
+
+
 class Inspector:
     def inspect_bits(self):
         return {
@@ -42,6 +48,28 @@ class Inspector:
         methods = [getattr(module, "quant_method", None) for module in self.get_model().modules()]
         linear = {type(method.fp8_linear).__name__ for method in methods if hasattr(method, "fp8_linear")}
         return sorted(linear | {method.fp8_backend.name for method in methods if hasattr(method, "fp8_backend")})
+
+    def inspect_checksum(self):
+        return [int(_checksum(self.get_model()))]
+
+    def inspect_record_passes(self):
+        """From now on, note each forward pass: its tokens, and the weights' checksum before and after it."""
+        execute = self.model_runner.execute_model
+        self._passes = []
+
+        def recording(batch, *arguments, **keywords):
+            before = _checksum(self.get_model())
+            output = execute(batch, *arguments, **keywords)
+            if batch.total_num_scheduled_tokens:
+                self._passes.append((batch.total_num_scheduled_tokens, before, _checksum(self.get_model())))
+            return output
+
+        self.model_runner.execute_model = recording
+
+    def inspect_passes(self):
+        """Ends the recording, and returns it."""
+        del self.model_runner.execute_model
+        return [[int(number) for number in recorded] for recorded in self._passes]
 
     def inspect_resources(self):
         import psutil

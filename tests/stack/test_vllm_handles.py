@@ -12,7 +12,8 @@ import pytest
 
 from fp8sync.adapters.vllm import VllmActor, VllmLLM, VllmServer
 from fp8sync.adapters.vllm.discovery import Announcement
-from fp8sync.bridge import InputError, Network, PeerError, SyncTimeout
+from fp8sync.bridge import InputError, Network, PeerError, Remote, SyncTimeout
+from fp8sync.bridge.sender.handles import Handle
 
 ROLL_CALL = "/init_weight_transfer_engine"
 HANG_UP = "hang up"
@@ -114,3 +115,53 @@ def test_one_worker_of_two_is_too_few_without_the_external_launcher():
     with mock.patch("fp8sync.adapters.vllm.client.base.roll_call", return_value=[Announcement("", rank=0, ranks=2)]):
         with pytest.raises(PeerError, match="not all of the engine's workers"):
             VllmLLM(llm_with("mp", 2)).locate(Network(), 5)
+
+
+GUARDED = {"guarded": True, "clears_cache": True, "can_continue": True}
+
+
+def continuing(engine, **worker):
+    """The bridge's side of a handle whose one worker has announced these facts, and the notes for the report."""
+    handle = Handle(engine, None, Network())
+    with (
+        mock.patch("fp8sync.adapters.vllm.client.base.roll_call", return_value=[Announcement("", 0, 1, **worker)]),
+        mock.patch.object(engine, "_count_workers", return_value=None),
+    ):
+        return handle, handle.locate(5, None, "continue").notes
+
+
+class OwnPause(VllmServer):
+    def pause(self, running, in_flight, timeout):
+        self._request("POST", f"/pause?mode={in_flight}", timeout)
+
+
+@pytest.mark.parametrize(
+    ("kind", "worker", "reason"),
+    [
+        (VllmServer, GUARDED | {"can_continue": False}, "older"),
+        (VllmServer, {"can_continue": True}, "no GuardedScheduler"),
+        (VllmServer, GUARDED | {"has_connector": True, "clears_cache": False}, "KV connector"),
+        (OwnPause, GUARDED, "OwnPause has methods of its own"),
+    ],
+)
+def test_an_engine_that_cannot_continue_gets_just_the_calls_of_keep_and_a_note(kind, worker, reason):
+    engine = kind("http://127.0.0.1:1")
+    handle, notes = continuing(engine, multimodal=True, **worker)
+    with mock.patch.object(engine, "_request") as request:
+        handle.pause(True, "continue", 5), handle.clear_caches(5), handle.lend("loan")
+    with mock.patch.object(engine, "_request") as expected:
+        engine.pause(True, "keep", 5), engine.clear_caches(5), engine.lend("loan")
+    assert request.call_args_list == expected.call_args_list
+    assert "continues" not in request.call_args.args[-1]["init_info"]
+    assert len(notes) == 1 and reason in notes[0]
+
+
+def test_a_server_that_continues_is_paused_and_no_cache_is_cleared():
+    with serving({}) as (url, routes):
+        handle, notes = continuing(VllmServer(url), multimodal=True, **GUARDED)
+        handle.pause(True, "continue", 5), handle.clear_caches(5)
+    assert routes == ["/sleep"] and not notes
+
+
+def test_standalone_receivers_have_no_cache_and_get_no_note():
+    assert not Handle(Remote("ipc://receiver"), None, Network()).locate(5, None, "continue").notes

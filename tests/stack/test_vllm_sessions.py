@@ -1,10 +1,13 @@
-"""Streaming-input sessions, which hold KV blocks between their turns, across a sync on vLLM's real scheduler."""
+"""Requests and streaming-input sessions that hold KV blocks across a sync, on vLLM's real scheduler, step by step."""
+
+import contextlib
+from unittest import mock
 
 import pytest
 
 from fp8sync.adapters.checkpoint import CheckpointSource
 from fp8sync.adapters.vllm import VllmLLM
-from fp8sync.bridge import Bridge
+from fp8sync.bridge import Bridge, SyncError
 from tests.stack.engines import PROMPT, InProcess, cold_loads
 from tests.stack.processes import alone
 from tests.stack.test_vllm import config_for, two_versions
@@ -36,10 +39,72 @@ class Session:
                 tokens += [token for output in batch.outputs for token in output.new_token_ids]
         return tokens
 
+    def close(self):
+        self._core.abort_requests([self._name])
 
-def _sync_between_turns(folder, cold):
-    engine = InProcess(folder / "bf16", config_for(folder / "a"))
-    Bridge(CheckpointSource(folder / "a"), [VllmLLM(engine.llm)]).sync()
+
+class Requests:
+    """Ordinary requests, on an engine that runs only as many steps as it is told to."""
+
+    def __init__(self, engine):
+        self._engine = engine.llm.llm_engine
+        self.outputs = {}
+
+    def add(self, name, prompt, tokens, **more):
+        from vllm import SamplingParams
+
+        sampling = SamplingParams(temperature=0, max_tokens=tokens, logprobs=0, detokenize=False, ignore_eos=True)
+        self._engine.add_request(name, {"prompt_token_ids": list(prompt), **more}, sampling)
+
+    def run(self, until=lambda: False):
+        while self._engine.has_unfinished_requests() and not until():
+            self.outputs |= {output.request_id: output for output in self._engine.step()}
+
+    def start(self, name, prompt, tokens):
+        self.add(name, prompt, tokens)
+        self.run(until=lambda: name in self.outputs)
+
+    def tokens(self, name):
+        return list(self.outputs[name].outputs[0].token_ids)
+
+    def answer(self, name):
+        """As `InProcess.generate` gives it."""
+        steps = zip(self.tokens(name), self.outputs[name].outputs[0].logprobs, strict=True)
+        return self.tokens(name), [step[token].logprob for token, step in steps]
+
+    def cached(self, name):
+        return self.outputs[name].num_cached_tokens
+
+
+def sync(engine, folder, **options):
+    with Bridge(CheckpointSource(folder), [VllmLLM(engine.llm)], **options) as bridge:
+        assert bridge.sync().engines[0].notes == ()
+
+
+@contextlib.contextmanager
+def computing(engine, tokens):
+    """Checks that the model is given just so many tokens meanwhile."""
+    engine.inspect("record_passes")
+    yield
+    assert sum(count for count, _, _ in engine.inspect("passes")[0]) == tokens
+
+
+def _noise_is_not_kept(engine, folder, _):
+    """The cache of a request that began on the dummy weights is computed again."""
+    requests = Requests(engine)
+    requests.start("early", PROMPT, 8)
+    sync(engine, folder / "a", in_flight="continue")
+    assert_recomputed(engine, requests)
+
+
+def assert_recomputed(engine, requests):
+    engine.inspect("record_passes")
+    requests.run()
+    assert engine.inspect("passes")[0][0][0] > len(PROMPT)
+
+
+def _sessions_compute_their_history_again(engine, folder, cold):
+    sync(engine, folder / "a")
     prompts = {"eager": PROMPT[::-1], "silent": PROMPT}
     sessions = {name: Session(engine, name) for name in prompts}
     histories = {}
@@ -47,7 +112,7 @@ def _sync_between_turns(folder, cold):
         session.say(prompts[name])
         histories[name] = prompts[name] + session.answer()[:-1] + NEXT_INPUT  # vLLM drops a turn's last token
 
-    Bridge(CheckpointSource(folder / "b"), [VllmLLM(engine.llm)]).sync()
+    sync(engine, folder / "b")
 
     # One session has its next input when the scheduler learns of the sync. The other is still waiting for it.
     answers = {}
@@ -63,9 +128,125 @@ def _sync_between_turns(folder, cold):
         tokens, _ = engine.generate(history)
         assert engine.cached_tokens == 0
         assert answers[name] == tokens
+        sessions[name].close()
+
+
+def _a_session_continues(engine, folder, cold):
+    sync(engine, folder / "a")
+    session = Session(engine, "continuing")
+    session.say(PROMPT)
+    session.answer()
+    sync(engine, folder / "b", in_flight="continue")
+    engine.inspect("record_passes")
+    session.say(NEXT_INPUT)
+    assert len(session.answer()) == 6
+    assert engine.inspect("passes")[0][0][0] == len(NEXT_INPUT)
+    assert engine.generate() == cold[1] and engine.cached_tokens == 0
+    session.close()
+
+
+def _the_same_weights_change_no_answer(engine, folder, _):
+    """So the cache that was kept is intact."""
+    sync(engine, folder / "a")
+    expected = engine.generate(tokens=10)
+    sync(engine, folder / "a")
+    requests = Requests(engine)
+    requests.start("running", PROMPT, 10)
+    sync(engine, folder / "a", in_flight="continue")
+    requests.run()
+    assert requests.answer("running") == expected
+
+
+def _blocks_filled_after_the_sync_are_hidden_too(engine, folder, cold):
+    """The short request fills even its first block only after the sync."""
+    sync(engine, folder / "a")
+    requests = Requests(engine)
+    prompts = {"long": PROMPT, "short": [5, 6, 7]}
+    with computing(engine, tokens=sum(len(prompt) + 39 for prompt in prompts.values())):
+        for name, prompt in prompts.items():
+            requests.start(name, prompt, 40)
+        sync(engine, folder / "b", in_flight="continue")
+        requests.run()
+    for name, prompt in prompts.items():
+        assert len(requests.tokens(name)) == 40
+        engine.generate(prompt + requests.tokens(name), 1)
+        assert engine.cached_tokens == 0
+    assert engine.generate()[0] == cold[1][0] and engine.cached_tokens > 0, "the new version's blocks are not shared"
+
+
+def _a_waiting_request_is_a_new_one(engine, folder, cold):
+    """It was queued, and hashed, while its prompt was in the cache. Each sync hides the blocks of the one before."""
+    requests = Requests(engine)
+    for name in ("first", "second"):
+        sync(engine, folder / "a", in_flight="continue")
+        engine.generate()
+        requests.add(name, PROMPT, 6)
+        sync(engine, folder / "b", in_flight="continue")
+        requests.run()
+        assert requests.answer(name) == cold[1] and requests.cached(name) == 0
+
+
+def _clients_salts_still_part_them(engine, folder, _):
+    sync(engine, folder / "a", in_flight="continue")
+    requests = Requests(engine)
+    for name, salt in (("one", "x"), ("other", "y"), ("one again", "x")):
+        requests.add(name, PROMPT, 1, cache_salt=salt)
+        requests.run()
+    assert requests.cached("one") == requests.cached("other") == 0 < requests.cached("one again")
+
+
+def _a_preempted_request_finds_no_old_block(engine, folder, _):
+    """vLLM preempts when it is short of blocks. Here it is told once that there are none."""
+    sync(engine, folder / "a")
+    requests = Requests(engine)
+    requests.start("running", PROMPT, 8)
+    sync(engine, folder / "b", in_flight="continue")
+    manager = engine.llm.llm_engine.engine_core.engine_core.scheduler.kv_cache_manager
+    manager.allocate_slots = lambda *_, **__: delattr(manager, "allocate_slots")
+    assert_recomputed(engine, requests)
+
+
+def _after_a_failure(engine, folder, cold):
+    """The cache is kept only if both the sync that failed and the one that heals say so."""
+    for failing, healing in (("continue", "continue"), ("continue", "keep"), ("keep", "continue")):
+        sync(engine, folder / "a")
+        requests = Requests(engine)
+        requests.start("running", PROMPT, 8)
+        failure = mock.patch("fp8sync.adapters.vllm.worker.sink.VllmSink.finish", side_effect=SyncError("too late"))
+        with failure, pytest.raises(SyncError, match="too late"):
+            sync(engine, folder / "b", in_flight=failing)
+        sync(engine, folder / "b", in_flight=healing)
+        if failing == healing:
+            engine.inspect("record_passes")
+            requests.run()
+            assert {count for count, _, _ in engine.inspect("passes")[0]} == {1}
+            assert engine.generate() == cold[1] and engine.cached_tokens == 0
+        else:
+            assert_recomputed(engine, requests)
+        assert len(requests.tokens("running")) == 8
+
+
+CHECKS = [
+    _noise_is_not_kept,  # first, while the engine has its dummy weights
+    _sessions_compute_their_history_again,
+    _a_session_continues,
+    _the_same_weights_change_no_answer,
+    _blocks_filled_after_the_sync_are_hidden_too,
+    _a_waiting_request_is_a_new_one,
+    _clients_salts_still_part_them,
+    _a_preempted_request_finds_no_old_block,
+    _after_a_failure,
+]
+
+
+def check_all(folder, cold):
+    """They share an engine, which takes longer to start than they take to run."""
+    engine = InProcess(folder / "bf16", config_for(folder / "a"))
+    for check in CHECKS:
+        check(engine, folder, cold)
 
 
 @pytest.mark.oldest_versions
-def test_open_sessions_survive_a_sync_and_no_old_block_is_used_again(tmp_path):
+def test_what_holds_blocks_survives_a_sync_and_no_new_request_gets_an_old_block(tmp_path):
     _, second = two_versions(tmp_path, "qwen3")
-    alone(_sync_between_turns, tmp_path, cold_loads([second])[0])
+    alone(check_all, tmp_path, cold_loads([second])[0])
