@@ -183,6 +183,7 @@ class Layout:
         self._pointers: list[int] | None = None
         self._addresses = np.zeros(0, np.int64)
         self._strides: list[object] = []
+        self._passed_extents: list[list[int]] | None = None
 
     def locate(self, unmoved: Callable[[np.ndarray, int], None] = lambda addresses, count: None) -> Memory:
         """The buffers as they are now. Kernels use raw addresses, so storage that moved is checked again.
@@ -205,9 +206,7 @@ class Layout:
                 unmoved(self._addresses, len(pointers))
         strides = self._read_strides(buffers)
         if moved or len(pointers) != len(known) or strides != self._strides:
-            for index, (end, name) in self._needs.items():
-                if index not in self.feed.buffers:
-                    self._check(index, buffers[index], end, name)
+            self._check_all(buffers, has_same_strides=strides == self._strides)
             self._pointers = pointers
             self._addresses = np.array(pointers, np.int64)
             self._strides = strides
@@ -242,6 +241,22 @@ class Layout:
         """The strides and types of the watched buffers, in one list that is quick to compare."""
         watched = buffers if self._strided is None else [buffers[index] for index in self._strided]
         return [*map(torch.Tensor.stride, watched), *map(attrgetter("dtype"), watched)]
+
+    def _check_all(self, buffers: list[torch.Tensor], *, has_same_strides: bool) -> None:
+        """`_check` each buffer that is not fed, unless all are as they were when they last passed, but for the address.
+
+        An offload moves them all in every step, so that case has no Python per buffer.
+        """
+        storages = map(torch.Tensor.untyped_storage, buffers)
+        extents = [list(map(torch.UntypedStorage.nbytes, storages))]
+        extents += [list(map(read, buffers)) for read in (torch.Tensor.storage_offset, torch.Tensor.numel)]
+        is_on_device = set(map(attrgetter("device"), buffers)) <= {self.device}
+        if has_same_strides and is_on_device and extents == self._passed_extents:
+            return
+        for index, (end, name) in self._needs.items():
+            if index not in self.feed.buffers:
+                self._check(index, buffers[index], end, name)
+        self._passed_extents = extents
 
     def _check(self, index: int, buffer: torch.Tensor, end: int, name: str) -> None:
         """Raise unless the kernels can use the first `end` bytes of `buffer` as they were planned."""

@@ -110,7 +110,7 @@ def main():
         receiver.close()
     cap, decoder = psutil.Process().memory_info().vms + (1 << 30), msgspec.msgpack.Decoder(messages.Request)
     resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
-    for trial in range(2500):
+    for trial in range(5000):
         receiver, spoilt = receivers[trial % 2], list(session)
         at = 1 if trial % 5 < 2 else chance.randrange(len(session))  # the offer is by far the richest
         spoilt[at] = spoil(*spoilt[at], chance)

@@ -59,6 +59,16 @@ class Peer:
         await self.confirm()
         return self._as(kind, await self.receive())
 
+    async def ask_then_do(self, question: m.Message, kind: type[T], request: m.Message) -> T:
+        """`ask` and then `do`, in one round trip. If the first fails, the session ends and the second is not done."""
+        await self.confirm()
+        self.channel.send(question)
+        self.channel.send(request)
+        answer = self._as(kind, await self.receive())
+        self._unconfirmed.append(type(request).__name__)
+        await self.confirm()
+        return answer
+
     def tell(self, message: m.Message) -> None:
         """Send a message that has no answer, and whose loss is noticed elsewhere."""
         with contextlib.suppress(TransportError):

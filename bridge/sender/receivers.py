@@ -87,6 +87,14 @@ class Receivers:
         await self.threads_returned()
         return False
 
+    async def finish_and_commit(self, commit: m.Commit) -> list[m.Finished]:
+        """No rank commits before all have finished. A single one has no other to wait for."""
+        if len(self.peers) == 1:
+            return [await self.peers[0].ask_then_do(m.Finish(), m.Finished, commit)]
+        finished = await gather(peer.ask(m.Finish(), m.Finished) for peer in self.peers)
+        await self.all_do(commit)
+        return finished
+
     async def all_do(self, request: m.Message) -> None:
         await gather(peer.do(request) for peer in self.peers)
 

@@ -10,7 +10,6 @@ from fp8sync.bridge.errors import Failure, InputError
 from fp8sync.bridge.heartbeat import Pulse, patiently
 from fp8sync.bridge.options import Options
 from fp8sync.bridge.protocol import messages as m
-from fp8sync.bridge.protocol.loop import gather
 from fp8sync.bridge.protocol.peer import Peer
 from fp8sync.bridge.sender.connection import dial
 from fp8sync.bridge.sender.handles import EngineCalls, Located
@@ -109,8 +108,7 @@ class Session:
         if self._options.staged:
             await self._pausing.enter(self._ready)
         version = max(ready.version for ready in self._ready) + 1
-        finished = await gather(peer.ask(m.Finish(), m.Finished) for peer in self.peers)
-        await self._receivers.all_do(m.Commit(version, step))
+        finished = await self._receivers.finish_and_commit(m.Commit(version, step))
         resume_failure = await self._return_to_service()
         seconds = time.perf_counter() - self._pausing.entered_at
         with contextlib.suppress(Exception):  # the next update tries again, and says what is wrong
