@@ -70,7 +70,8 @@ def install(engine: Mapping[str, Any] | None = None, **options: Any) -> None:
     def sync_in_place_of_streaming(_: Callable[..., None], trainer: Any) -> Iterable[Any]:
         """Every rank asks for the stream of weights, between TRL's own pause and resume."""
         engines = [VllmServer(trainer.args.vllm_server_base_url)] if trainer.accelerator.is_main_process else []
-        _syncers[trainer.accelerator].sync(trainer.model, engines, pause="caller")
+        in_flight = options.get("in_flight") or "continue"  # TRL lets running requests keep their KV cache
+        _syncers[trainer.accelerator].sync(trainer.model, engines, pause="caller", in_flight=in_flight)
         return ()
 
 

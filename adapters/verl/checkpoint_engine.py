@@ -25,7 +25,8 @@ class Fp8SyncCheckpointEngine(CheckpointEngine):
     def __init__(self, bucket_size: int, is_master: bool = False, ignore: Iterable[str] = (), **options: Any) -> None:
         self.report: SyncReport | None = None  # of the last sync
         self._options = options | _FIXED_OPTIONS
-        Options.of(self._options)
+        if Options.of(self._options).in_flight == "continue":
+            raise InputError('in_flight="continue" does not work with verl, which ends all requests before an update')
         self._worker: Any = None
         self._source: Source | None = None
         self._colocated = _Rollout()

@@ -143,6 +143,8 @@ def _train(folder, kind, settings, lora, server, wrapper):
     def sync_and_check(bridge, **keywords):
         report = sync(bridge, **keywords)
         bridges.add(bridge)
+        assert bridge.options.in_flight == ("continue" if kind == "AsyncGRPO" else "keep")
+        assert not any("acts as" in note for engine in report.engines for note in engine.notes)
         due = rl.due_from(_weights_by_trl(trainer))
         if server is None:
             _assert_holds(trainer.vllm_generation.llm, due, own, settings.get("vllm_tensor_parallel_size", 1))
