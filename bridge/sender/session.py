@@ -6,6 +6,8 @@ import secrets
 import time
 from collections.abc import Callable, Mapping
 
+from msgspec.structs import replace
+
 from fp8sync.bridge.errors import Failure, InputError
 from fp8sync.bridge.heartbeat import Pulse, patiently
 from fp8sync.bridge.options import Options
@@ -76,10 +78,10 @@ class Session:
         plans = await receivers.plan(offers.messages)
         wiring = patiently(lambda: offers.wiring(self.token, plans), pulse)
         self.phase = Phase.IDLE
-        return wiring
+        return replace(wiring, notes=(*wiring.notes, *located.notes))
 
     async def _locate(self, patience: float | None) -> Located:
-        found = self._engine.start("locate", self._options.timeout, patience)
+        found = self._engine.start("locate", self._options.timeout, patience, self._options.in_flight)
         parts = [Located(*part) for part in await self._engine.result(found, patience or 0)]
         addresses = [address for part in parts for address in part.addresses]
         if not addresses or len(set(addresses)) < len(addresses):

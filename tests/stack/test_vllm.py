@@ -259,13 +259,8 @@ def test_the_command_sends_to_a_server(moe, server):
 
 
 def wrong_digests():
-    prepare = Route.prepare
-
-    def spoil(route, *arguments, **keywords):
-        prepare(route, *arguments, **keywords)
-        route.digests = bytes(len(route.digests))
-
-    return mock.patch.object(Route, "prepare", spoil)
+    digests = Route.digests
+    return mock.patch.object(Route, "digests", lambda route: bytes(len(digests(route))))
 
 
 @pytest.mark.oldest_versions
