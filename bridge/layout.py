@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -248,8 +248,8 @@ class Layout:
         An offload moves them all in every step, so that case has no Python per buffer.
         """
         storages = map(torch.Tensor.untyped_storage, buffers)
-        extents = [list(map(torch.UntypedStorage.nbytes, storages))]
-        extents += [list(map(read, buffers)) for read in (torch.Tensor.storage_offset, torch.Tensor.numel)]
+        extents: list[list[Any]] = [list(map(torch.UntypedStorage.nbytes, storages))]
+        extents += [list(map(torch.Tensor.storage_offset, buffers)), list(map(torch.Tensor.numel, buffers))]
         is_on_device = set(map(attrgetter("device"), buffers)) <= {self.device}
         if has_same_strides and is_on_device and extents == self._passed_extents:
             return
