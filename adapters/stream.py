@@ -8,9 +8,9 @@ import torch.distributed as dist
 from fp8sync.adapters.schemes import Stored, pair
 from fp8sync.adapters.views import indexed_device, require_plain
 from fp8sync.bridge.errors import InputError, some
-from fp8sync.bridge.formats import dtype_name, matrix
+from fp8sync.bridge.formats import dtype_name
 from fp8sync.bridge.interfaces import Source, recipe_of
-from fp8sync.bridge.layout import Feed, Held, Layout, Place
+from fp8sync.bridge.layout import Feed, Held, Layout
 
 Stream = Callable[[], Iterable[tuple[str, torch.Tensor]]]
 
@@ -19,7 +19,8 @@ class StreamSource(Source):
     """`stream()` yields whole tensors under checkpoint names, one at a time. None is kept once the next is asked for.
 
     It runs to its end once in each sync, on every rank, so it may gather. One more pass, in the first call, learns the
-    names and shapes. Ranks that yield the same tensor share the sending, and each keeps only its share, in the form
+    names and shapes, and one more in each finds the largest values if the engine's scales span whole rows or matrices.
+    Ranks that yield the same tensor share the sending, and each keeps only its share, in the form
     in which it travels. `device` is where that is kept and quantized, by default that of the first tensor.
     """
 
@@ -65,18 +66,16 @@ class StreamSource(Source):
 
     def _learn(self) -> Layout:
         self._stored = {}
-        places = {}
-        for index, (name, tensor, stored) in enumerate(self._pairs()):
+        for name, tensor, stored in self._pairs():
             self._device = self._device or tensor.device
             self._stored[name] = stored
-            places[name] = Place(index, 0, matrix(stored.shape).cols * tensor.element_size())
-        if self._device is None or not places:
+        if self._device is None or not self._stored:
             raise InputError("the stream is empty")
+        buffers = {name: index for index, name in enumerate(self._stored)}
         held = []
         for spec in pair(self._stored):
-            scale = places[spec.name + spec.scale_suffix] if spec.format.block else None
-            held.append(Held(spec, spec.box, places[spec.name], scale))
-        return Layout(held, list, self._device, feed=Feed(range(len(places)), self._make, is_collective=True))
+            held += Held.as_in_files(spec, [(buffers[each.name], 0) for each in spec.file_tensors])
+        return Layout(held, list, self._device, feed=Feed(range(len(buffers)), self._make, is_collective=True))
 
     def _make(self, wanted: Collection[int]) -> Iterator[tuple[int, torch.Tensor]]:
         """A stream that has changed is still read to its end, since other ranks may be gathering with this one."""

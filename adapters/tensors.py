@@ -2,18 +2,27 @@
 
 import operator
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 import torch.distributed as dist
 
 from fp8sync.adapters.schemes import Stored, pair
-from fp8sync.adapters.views import Shard, indexed_device, is_rowwise, layout_of, named_tensors, place_of, require_plain
+from fp8sync.adapters.views import (
+    Shard,
+    indexed_device,
+    is_rowwise,
+    layout_of,
+    layout_of_files,
+    named_tensors,
+    place_of,
+    require_plain,
+)
 from fp8sync.bridge.errors import InputError
 from fp8sync.bridge.formats import Region, TensorSpec, dtype_name
 from fp8sync.bridge.heartbeat import Pulse
 from fp8sync.bridge.interfaces import Sink, Source
-from fp8sync.bridge.layout import Arena, Layout
+from fp8sync.bridge.layout import Arena, Held, Layout
 
 __all__ = [
     "CallbackSink",
@@ -31,13 +40,20 @@ __all__ = [
 ]
 
 
-def shards_of(tensors: Mapping[str, torch.Tensor]) -> list[Shard]:
-    """Whole tensors under checkpoint names: an FP8 `X.weight` comes with its `X.weight_scale_inv`."""
+def _specs_of(tensors: Mapping[str, torch.Tensor]) -> list[TensorSpec]:
     for name, tensor in tensors.items():
         require_plain(name, tensor)
-    specs = pair({name: Stored(tuple(tensor.shape), dtype_name(tensor.dtype)) for name, tensor in tensors.items()})
-    scales = {spec.name: tensors[spec.name + spec.scale_suffix] for spec in specs if spec.format.block}
-    return [Shard(Region(spec, spec.box), tensors[spec.name], scales.get(spec.name)) for spec in specs]
+    return pair({name: Stored(tuple(tensor.shape), dtype_name(tensor.dtype)) for name, tensor in tensors.items()})
+
+
+def shards_of(tensors: Mapping[str, torch.Tensor]) -> list[Shard]:
+    """Whole tensors under checkpoint names: a quantized `X.weight` comes with its scales."""
+    shards = []
+    for spec in _specs_of(tensors):
+        if spec.format.columnwise:
+            raise InputError(f"{spec.name} is stored transposed, which a shard cannot be")
+        shards.append(Shard(Region(spec, spec.box), *(tensors[each.name] for each in spec.file_tensors)))
+    return shards
 
 
 class TensorSource(Source):
@@ -63,7 +79,7 @@ class TensorSource(Source):
         self._read()
 
     def _read(self) -> None:
-        self._layout = layout_of(shards_of(self.tensors))
+        self._layout = layout_of_files(_specs_of(self.tensors), self.tensors)
         self._names = list(self.tensors)
         self._values = list(self.tensors.values())
 
@@ -99,10 +115,10 @@ class ShardSource(Source):
 
 
 class ShardSink(Sink):
-    """Writes in place into one rank's shards, for engines that have no adapter."""
+    """Writes in place into one rank's shards, for engines that have no adapter. `fused` is as in `Layout`."""
 
-    def __init__(self, shards: Sequence[Shard]) -> None:
-        self._layout = layout_of(shards, writable=True)
+    def __init__(self, shards: Sequence[Shard], *, fused: Iterable[Sequence[str]] = ()) -> None:
+        self._layout = layout_of(shards, writable=True, fused=fused)
         self.device = self._layout.device
 
     def layout(self, offered: Sequence[TensorSpec], pulse: Pulse) -> Layout:
@@ -133,8 +149,7 @@ class CallbackSink(Sink):
         self.device = indexed_device(device)
 
     def layout(self, offered: Sequence[TensorSpec], pulse: Pulse) -> Layout:
-        layout = whole_tensors(offered, self.device)
-        self._tensors = dict(named_tensors(layout))
+        layout, self._tensors = allocate_as_in_files(offered, self.device)
         return layout
 
     def commit(self, version: int) -> None:
@@ -144,8 +159,21 @@ class CallbackSink(Sink):
 
 def whole_tensors(specs: Sequence[TensorSpec], device: torch.device) -> Layout:
     """New memory for all of each tensor."""
+    layout, _ = allocate_as_in_files(specs, device)
+    return layout
+
+
+def allocate_as_in_files(specs: Sequence[TensorSpec], device: torch.device) -> tuple[Layout, dict[str, torch.Tensor]]:
+    """New memory for all of each tensor, as a layout and as the tensors that a checkpoint would list."""
     arena = Arena(0)
-    held = [arena.hold(Region(spec, spec.box)) for spec in specs]
+    offsets = {each: arena.place(1, each.nbytes).offset for spec in specs for each in spec.file_tensors}
     require_memory(arena.size, device, "the model")
-    buffers = [arena.allocate(device)]
-    return Layout(held, lambda: buffers, device)
+    buffer = arena.allocate(device)
+    held = [
+        part for spec in specs for part in Held.as_in_files(spec, [(0, offsets[each]) for each in spec.file_tensors])
+    ]
+    tensors = {
+        each.name: buffer[offset : offset + each.nbytes].view(each.torch_dtype).view(each.shape)
+        for each, offset in offsets.items()
+    }
+    return Layout(held, lambda: [buffer], device), tensors

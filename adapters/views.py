@@ -2,29 +2,38 @@
 
 import itertools
 import math
-from collections import ChainMap, defaultdict
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from fp8sync.bridge.errors import InputError, RefusedError
-from fp8sync.bridge.formats import ALIGNED, BLOCK, DTYPES, Region, TensorSpec, dtype_name, matrix
+from fp8sync.bridge.formats import ALIGNED, DTYPES, FP8, Box, Region, TensorSpec, ceil_div, dtype_name, matrix
+from fp8sync.bridge.formats.elements import stored_as
 from fp8sync.bridge.layout import Held, Layout, Place
 
 
 class Shard(NamedTuple):
-    """One rank's part of a tensor: `data` and, if that is FP8, its `scale`, whose blocks start at its corner."""
+    """One rank's part of a tensor: `data` and, if that is quantized, its `scale`, whose blocks start at its corner.
+
+    4-bit data is packed into uint8, and so are powers of two. `tensor_scale` is NVFP4's second level.
+    """
 
     region: Region
     data: torch.Tensor
     scale: torch.Tensor | None = None
+    tensor_scale: torch.Tensor | None = None
 
     @classmethod
     def empty(cls, region: Region, device: torch.device) -> "Shard":
         """A shard in new, uninitialized memory."""
         tensors = [torch.empty(rows, cols, dtype=DTYPES[dtype], device=device) for rows, cols, dtype in _forms(region)]
         return cls(region, *tensors)
+
+    @property
+    def planes(self) -> list[torch.Tensor]:
+        return [tensor for tensor in (self.data, self.scale, self.tensor_scale) if tensor is not None]
 
 
 def indexed_device(device: torch.device | str) -> torch.device:
@@ -33,13 +42,9 @@ def indexed_device(device: torch.device | str) -> torch.device:
 
 
 def _forms(region: Region) -> list[tuple[int, int, str]]:
-    """The rows, columns and type of a region's data and, if it has any, of its scales."""
-    format = region.spec.format
-    forms = [(region.box.rows, region.box.cols, format.dtype)]
-    if format.scale is not None:
-        scales = region.box.scales(region.grid)
-        forms.append((scales.rows, scales.cols, format.scale))
-    return forms
+    """The rows, columns and type of each of a region's planes."""
+    by_plane = zip(region.spec.cells(region.box, region.grid), region.spec.planes, strict=True)
+    return [(cells.rows, cells.cols, plane.dtype) for cells, plane in by_plane]
 
 
 def require_plain(name: str, tensor: torch.Tensor) -> None:
@@ -61,20 +66,45 @@ def place_of(tensor: torch.Tensor, buffer: int) -> Place:
     return Place(buffer, 0, elements_per_row * tensor.element_size())
 
 
-def layout_of(shards: Sequence[Shard], *, writable: bool = False) -> Layout:
+def layout_of(shards: Sequence[Shard], *, writable: bool = False, fused: Iterable[Sequence[str]] = ()) -> Layout:
     """The layout of tensors that the caller owns. Unless `writable`, any that is not rowwise is copied on each sync."""
     tensors: list[torch.Tensor] = []
-
-    def add_buffer(tensor: torch.Tensor) -> Place:
-        tensors.append(tensor)
-        return place_of(tensor, buffer=len(tensors) - 1)
-
     held = []
-    for region, data, scale in shards:
-        _check_shard(region, data, scale)
-        data_place = add_buffer(data)
-        scale_place = None if scale is None else add_buffer(scale)
-        held.append(Held(region.spec, region.box, data_place, scale_place, region.grid))
+    for shard in shards:
+        _check_shard(shard)
+        places = []
+        for tensor, (_, cols, _) in zip(shard.planes, _forms(shard.region), strict=True):
+            place = place_of(tensor, buffer=len(tensors))
+            if cols == 1 and tensor.dim() == 1:  # a vector of scales, one for each row or matrix
+                place = place._replace(stride=tensor.element_size())
+            places.append(place)
+            tensors.append(tensor)
+        held.append(Held.at(shard.region, places))
+    return _layout_in(tensors, held, writable=writable, fused=fused)
+
+
+def layout_of_files(specs: Sequence[TensorSpec], tensors: Mapping[str, torch.Tensor]) -> Layout:
+    """The layout of whole tensors, given under the names and shapes that a checkpoint has for their planes."""
+    buffers: list[torch.Tensor] = []
+    held = []
+    for spec in specs:
+        planes = [tensors[each.name] for each in spec.file_tensors]
+        first = len(buffers)
+        if spec.format.block is None or spec.format.scheme is FP8.scheme:
+            # These keep their shapes, so they can be read in place even with gaps between their rows.
+            places = [place_of(tensor, buffer) for buffer, tensor in enumerate(planes, first)]
+            held.append(Held.at(Region(spec, spec.box), places))
+        elif all(tensor.is_contiguous() or not is_rowwise(tensor) for tensor in planes):
+            held += Held.as_in_files(spec, [(first + index, 0) for index in range(len(planes))])
+        else:
+            raise InputError(f"{spec.name} has gaps between its rows: make it and its scales contiguous")
+        buffers += planes
+    return _layout_in(buffers, held)
+
+
+def _layout_in(
+    tensors: list[torch.Tensor], held: list[Held], *, writable: bool = False, fused: Iterable[Sequence[str]] = ()
+) -> Layout:
     device = _common_device(tensors)
     needs_copy = [index for index, tensor in enumerate(tensors) if not is_rowwise(tensor)]
     if needs_copy and writable:
@@ -86,7 +116,7 @@ def layout_of(shards: Sequence[Shard], *, writable: bool = False) -> Layout:
             current[index] = tensors[index].contiguous()
         return current
 
-    return Layout(held, buffers, device)
+    return Layout(held, buffers, device, fused=fused)
 
 
 def _common_device(tensors: Sequence[torch.Tensor]) -> torch.device:
@@ -96,13 +126,16 @@ def _common_device(tensors: Sequence[torch.Tensor]) -> torch.device:
     return devices.pop() if devices else torch.device("cpu")
 
 
-def _check_shard(region: Region, data: torch.Tensor, scale: torch.Tensor | None) -> None:
-    """Raise unless the tensors have the shapes and types that `region` calls for."""
+def _check_shard(shard: Shard) -> None:
+    """Raise unless the tensors have the shapes and types that the shard's region calls for."""
+    region = shard.region
     given = []
-    for tensor in (data, scale):
+    for tensor, due_form in itertools.zip_longest(shard.planes, _forms(region)):
         if tensor is not None:
             box = matrix(tensor.shape)
-            given.append((box.rows, box.cols, dtype_name(tensor.dtype)))
+            is_column = due_form is not None and due_form[1] == 1 and tensor.dim() == 1
+            rows, cols = (box.cols, 1) if is_column else (box.rows, box.cols)
+            given.append((rows, cols, stored_as(dtype_name(tensor.dtype))))
     due = _forms(region)
     if given != due:
         raise InputError(f"the tensors given for {region.spec.name} {region.box} are {given}, where {due} is due")
@@ -116,48 +149,66 @@ def named_tensors(layout: Layout) -> Iterator[tuple[str, torch.Tensor]]:
     if layout.feed.is_collective:
         raise InputError("a stream cannot be read by name: iterate the stream itself")
     layout.exchange()
-    buffers: Any = ChainMap({}, dict(enumerate(layout.locate().buffers)))
+    buffers: Any = dict(enumerate(layout.locate().buffers))
+    at_hand: set[int] = set()  # the fed buffers among those
     by_name = defaultdict(list)
     for held in layout.held:
         by_name[held.spec.name].append(held)
     for name, parts in by_name.items():
         spec = parts[0].spec
-        if spec.format.block and not all(part.grid == ALIGNED and part.box.starts_on_a_block for part in parts):
-            raise RefusedError(f"{name} shares {BLOCK}x{BLOCK} blocks with its neighbours, so it has no exact export")
-        shapes = _checkpoint_shapes(spec)
+        if any(part.grid != ALIGNED or spec.format.grid_at(part.box.top, part.box.left) != ALIGNED for part in parts):
+            rows, cols = spec.format.unit
+            raise RefusedError(f"{name} shares {rows}x{cols} blocks with its neighbours, so it has no exact export")
         # Neighbours, such as a layer's experts, often share a fed buffer.
         fed = {index for part in parts if math.prod(spec.shape) for index in layout.fed_buffers(part)}
-        if not fed <= buffers.maps[0].keys():
-            buffers.maps[0] = dict(layout.fed(fed))
-        planes = _join(parts, buffers)
-        if len(planes) != len(shapes):
-            raise RefusedError(f"{name} has {len(planes)} planes, but a checkpoint has names for {len(shapes)}")
-        is_whole = sum(part.box.rows * part.box.cols for part in parts) == math.prod(spec.shape)
-        for (key, shape), plane in zip(shapes.items(), planes, strict=True):
-            if is_whole:
-                yield key, plane.reshape(shape)
-            elif len(shape) == 1:
-                yield key, plane.squeeze(0)
-            else:
-                yield key, plane
+        if not fed <= at_hand:
+            for index in at_hand:
+                del buffers[index]
+            buffers.update(layout.fed(fed))
+            at_hand = fed
+        yield from _file_tensors(spec, parts, buffers)
 
 
-def _checkpoint_shapes(spec: TensorSpec) -> dict[str, tuple[int, ...]]:
-    """The name and shape under which a checkpoint keeps each plane of a tensor."""
-    shapes = {spec.name: spec.shape}
-    if spec.format.block:
-        shapes[spec.name + spec.scale_suffix] = spec.scale_shape
-    return shapes
+def _file_tensors(spec: TensorSpec, parts: list[Held], buffers: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    """Each plane of the `parts` of one tensor, under its name in a checkpoint."""
+    is_whole = sum(part.box.rows * part.box.cols for part in parts) == math.prod(spec.shape)
+    views = [part.views(buffers) for part in parts]
+    cells = [spec.cells(part.box) for part in parts]
+    for index, tensor in enumerate(spec.file_tensors):
+        key, shape, _ = tensor
+        by_cells = _once_each(spec, [(boxes[index], each[index]) for boxes, each in zip(cells, views, strict=True)])
+        plane = _join(by_cells)
+        if spec.format.columnwise:
+            plane = _turn_each_matrix(plane, spec, index)
+        plane = plane.view(tensor.torch_dtype)
+        if is_whole:
+            yield key, plane.reshape(shape)
+        elif len(shape) < 2:
+            yield key, plane.flatten()
+        else:
+            yield key, plane
 
 
-def _join(parts: list[Held], buffers: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """Each plane of `parts` as one matrix: those that start on one row side by side, and the rows in order."""
-    in_reading_order = sorted(parts, key=lambda part: part.box)
-    bands = []
-    for _, band in itertools.groupby(in_reading_order, key=lambda part: part.box.top):
-        by_plane = zip(*(part.views(buffers) for part in band), strict=True)
-        bands.append([_concatenate(views, along=1) for views in by_plane])
-    return [_concatenate(views, along=0) for views in zip(*bands, strict=True)]
+def _once_each(spec: TensorSpec, views: list[tuple[Box, torch.Tensor]]) -> dict[Box, torch.Tensor]:
+    """Parts that lie under one shared scale each have it, and must have the same."""
+    by_cells: dict[Box, torch.Tensor] = {}
+    for cells, view in views:
+        other = by_cells.setdefault(cells, view)
+        if other is not view and not torch.equal(other, view):
+            raise RefusedError(f"the shards of {spec.name} have different scales, so it has no exact export")
+    return by_cells
+
+
+def _join(views: dict[Box, torch.Tensor]) -> torch.Tensor:
+    """One matrix: the views that start on one row side by side, and the rows in order."""
+    bands = itertools.groupby(sorted(views), key=lambda box: box.top)
+    return _concatenate([_concatenate([views[box] for box in band], along=1) for _, band in bands], along=0)
+
+
+def _turn_each_matrix(plane: torch.Tensor, spec: TensorSpec, index: int) -> torch.Tensor:
+    """A columnwise plane as a checkpoint has it."""
+    height = ceil_div(spec.shape[-2], spec.planes[index].block[0])
+    return plane.unflatten(0, (-1, min(height, len(plane)))).mT.flatten(0, 1).contiguous()
 
 
 def _concatenate(views: Sequence[torch.Tensor], along: int) -> torch.Tensor:

@@ -10,7 +10,20 @@ from fp8sync.bridge.errors import (
     SyncTimeout,
     VerificationError,
 )
-from fp8sync.bridge.formats import BF16, FP8, FP32, Box, Format, Region, TensorSpec
+from fp8sync.bridge.formats import (
+    BF16,
+    FP8,
+    FP8_CHANNEL,
+    FP8_TENSOR,
+    FP32,
+    MXFP4,
+    MXFP8,
+    NVFP4,
+    Box,
+    Format,
+    Region,
+    TensorSpec,
+)
 from fp8sync.bridge.heartbeat import Pulse
 from fp8sync.bridge.interfaces import Engine, InFlight, Remote, Sink, Source
 from fp8sync.bridge.layout import Arena, Feed, Held, Layout, Place
@@ -25,7 +38,12 @@ from fp8sync.transport.address import Network
 __all__ = [
     "BF16",
     "FP8",
+    "FP8_CHANNEL",
+    "FP8_TENSOR",
     "FP32",
+    "MXFP4",
+    "MXFP8",
+    "NVFP4",
     "Arena",
     "Box",
     "Bridge",

@@ -55,7 +55,7 @@ class Plane(NamedTuple):
 
 
 class Held(NamedTuple):
-    """A region and its memory. `scale` is the place of the scale of the region's first block.
+    """A region and its memory: a place for each plane of its format. That of a scale is the first block's.
 
     If `transposed`, each row in memory is a column of the region, for data and scales alike. Such a region
     lies within one matrix of a stacked tensor.
@@ -67,39 +67,64 @@ class Held(NamedTuple):
     scale: Place | None = None
     grid: Grid = ALIGNED
     transposed: bool = False
+    tensor_scale: Place | None = None
+
+    @classmethod
+    def at(cls, region: Region, places: Sequence[Place], transposed: bool = False) -> "Held":
+        """From the places of its planes, in order."""
+        data, *scales = places
+        scale = scales[0] if scales else None
+        tensor_scale = scales[1] if len(scales) > 1 else None
+        return cls(region.spec, region.box, data, scale, region.grid, transposed, tensor_scale)
+
+    @classmethod
+    def as_in_files(cls, spec: TensorSpec, starts: Sequence[tuple[int, int]]) -> list["Held"]:
+        """A whole tensor whose `file_tensors` are contiguous, from the buffer and offset of each."""
+        transposed = spec.format.columnwise
+        held = []
+        for number, box in enumerate(spec.by_matrix(spec.box) if transposed else [spec.box]):
+            places = []
+            for (buffer, offset), cells, plane in zip(starts, spec.cells(box), spec.planes, strict=True):
+                width = (cells.rows if transposed else cells.cols) * plane.itemsize
+                places.append(Place(buffer, offset + number * cells.rows * cells.cols * plane.itemsize, width))
+            held.append(cls.at(Region(spec, box), places, transposed))
+        return held
 
     @property
     def region(self) -> Region:
         return Region(self.spec, self.box, self.grid)
 
+    @property
+    def places(self) -> list[Place]:
+        """The place of each plane. Raises unless there is one for each that the format has."""
+        places = [place for place in (self.data, self.scale, self.tensor_scale) if place is not None]
+        if len(places) != len(self.spec.planes):
+            due = len(self.spec.planes)
+            raise InputError(f"{self.spec.name} is {self.spec.format}, which has {due} planes, not {len(places)}")
+        return places
+
     def part(self, box: Box) -> "Held":
         """The rectangle `box` of this region, in the same memory."""
-        format = self.spec.format
-        data = self.data.at(self._stored(box), self._stored(self.box), format.itemsize)
-        scale = None
-        if self.scale is not None:
-            inner = self._stored(box.scales(self.grid))
-            outer = self._stored(self.box.scales(self.grid))
-            scale = self.scale.at(inner, outer, format.scale_size)
-        return Held(self.spec, box, data, scale, self.grid, self.transposed)
+        if box == self.box:
+            return self
+        spec = self.spec
+        by_plane = zip(self.places, spec.planes, self._stored_cells(box), self._stored_cells(self.box), strict=True)
+        places = [place.at(inner, outer, plane.itemsize) for place, plane, inner, outer in by_plane]
+        return Held.at(Region(spec, box, self.grid), places, self.transposed)
 
     def planes(self) -> list[Plane]:
-        """The data and, if there are any, the scales, as they lie in memory."""
-        format = self.spec.format
-        data = self._stored(self.box)
-        planes = [Plane(self.data, data.rows, data.cols, format.dtype)]
-        if self.scale is not None and format.scale is not None:
-            scales = self._stored(self.box.scales(self.grid))
-            planes.append(Plane(self.scale, scales.rows, scales.cols, format.scale))
-        return planes
+        """The data and each level of scales, as they lie in memory."""
+        by_plane = zip(self.places, self.spec.planes, self._stored_cells(self.box), strict=True)
+        return [Plane(place, cells.rows, cells.cols, plane.dtype) for place, plane, cells in by_plane]
 
     def views(self, buffers: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """The planes as tensors on live memory, with the region's own rows and columns."""
         views = [plane.view(buffers) for plane in self.planes()]
         return [view.T for view in views] if self.transposed else views
 
-    def _stored(self, box: Box) -> Box:
-        return box.transposed() if self.transposed else box
+    def _stored_cells(self, box: Box) -> list[Box]:
+        cells = self.spec.cells(box, self.grid)
+        return [each.transposed() for each in cells] if self.transposed else cells
 
 
 class Memory(NamedTuple):
@@ -151,6 +176,9 @@ class Layout:
     A tensor can be given other strides at the same address, so each sync checks those too. `strided` limits that
     check to these buffers, where the others are raw bytes whose strides mean nothing to their owner.
 
+    `fused` is for sinks: groups of tensors for which the engine keeps one tensor-wide scale, such as q, k and v. In
+    stacks of matrices, those of one index share it.
+
     The rest is for sources. `exchange` may use the trainer's collectives: every rank calls it once in each call, after
     all have arrived and before any buffer is read. `converted` says by tensor what the source has done to it.
     """
@@ -163,6 +191,7 @@ class Layout:
         notes: Iterable[str] = (),
         *,
         strided: Sequence[int] | None = None,
+        fused: Iterable[Sequence[str]] = (),
         feed: Feed | None = None,
         exchange: Callable[[], None] = lambda: None,
         converted: Mapping[str, str] | None = None,
@@ -172,6 +201,7 @@ class Layout:
         self.held = held
         self.device = device
         self.notes = list(notes)
+        self.fused = list(fused)
         self.feed = feed or Feed()
         self.exchange = exchange
         self.converted = dict(converted or {})
@@ -226,8 +256,7 @@ class Layout:
 
     def fed_buffers(self, held: Held) -> set[int]:
         """Those of the feed's buffers that `held` lies in."""
-        places = filter(None, (held.data, held.scale))
-        return {place.buffer for place in places if place.buffer in self.feed.buffers}
+        return {place.buffer for place in held.places if place.buffer in self.feed.buffers}
 
     def require_unchanged(self) -> None:
         """Raises if another process has written the buffers since this layout was made, as it can with files."""
@@ -283,19 +312,20 @@ class Arena:
         self.size += round_up(rows * width, ALIGNMENT)
         return Place(self.buffer, offset, width)
 
-    def scales(self, region: Region, transposed: bool = False) -> Place | None:
-        """Room for the region's scales, if it has any."""
-        size = region.spec.format.scale_size
-        return self._place_box(region.box.scales(region.grid), size, transposed) if size else None
-
     def hold(self, region: Region, transposed: bool = False) -> Held:
-        """Room for the region's data and scales."""
-        data = self._place_box(region.box, region.spec.format.itemsize, transposed)
-        return Held(region.spec, region.box, data, self.scales(region, transposed), region.grid, transposed)
+        """Room for all of the region's planes."""
+        places = [self.plane(region, index, transposed) for index in range(len(region.spec.planes))]
+        return Held.at(region, places, transposed)
 
-    def _place_box(self, box: Box, itemsize: int, transposed: bool) -> Place:
-        stored = box.transposed() if transposed else box
-        return self.place(stored.rows, stored.cols * itemsize)
+    def plane(self, region: Region, index: int, transposed: bool = False) -> Place:
+        """Room for one of the region's planes."""
+        cells = region.spec.cells(region.box, region.grid)[index]
+        stored = cells.transposed() if transposed else cells
+        return self.place(stored.rows, stored.cols * region.spec.planes[index].itemsize)
+
+    def scales(self, region: Region, transposed: bool = False) -> Place | None:
+        """Room for the scales of the region's blocks, if it has any."""
+        return self.plane(region, 1, transposed) if region.spec.format.block else None
 
     def allocate(self, device: torch.device) -> torch.Tensor:
         """The buffer, uninitialized, with room for all that has been placed."""

@@ -79,8 +79,8 @@ def export_checkpoint(
             await assembly.on_first_rank(create)
             layout.exchange()
             paths = [partial / name for name in blueprint.names]
-            own_places = blueprint.held[: len(own)]
-            extra_places = blueprint.held[len(own) :]
+            own_places = blueprint.hold(own)
+            extra_places = blueprint.hold(extra)
             _write(layout, catalog, team.rank, own_places, paths, recipe_of(source), pulse)
             if original and extra and team.rank == 0:
                 theirs = build_catalog([[Region(spec, spec.box) for spec in original.specs]])
@@ -124,7 +124,7 @@ def _moves_of(rank: int, catalog: Catalog, held: Sequence[Held]) -> list[Move]:
             reason = f"no one rank can write it, as it must be {move.way.value}; send it instead"
             whole_plan.problems.append(Problem(move.piece.spec.name, reason))
     whole_plan.require_sound()
-    return [move for move in in_bands(whole_plan.moves) if move.sender == rank]
+    return [move for move in in_bands(whole_plan.moves, [part.region for part in held]) if move.sender == rank]
 
 
 def _write(

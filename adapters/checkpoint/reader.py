@@ -26,9 +26,9 @@ from fp8sync.adapters.checkpoint.folder import (
 from fp8sync.adapters.models.config import ModelConfig
 from fp8sync.adapters.schemes import Stored, pair
 from fp8sync.bridge.errors import InputError, some
-from fp8sync.bridge.formats import DTYPES, TensorSpec, matrix
+from fp8sync.bridge.formats import TensorSpec
 from fp8sync.bridge.interfaces import Source
-from fp8sync.bridge.layout import Held, Layout, Place
+from fp8sync.bridge.layout import Held, Layout
 
 __all__ = ["CODES", "INDEX", "MAX_FILES", "MAX_FILE_BYTES", "CheckpointSource", "is_side_file", "side_files"]
 
@@ -129,13 +129,9 @@ class _Saved:
     def layout(self) -> Layout:
         held = []
         for spec in self.specs:
-            scale = self._place(spec.name + spec.scale_suffix) if spec.format.block else None
-            held.append(Held(spec, spec.box, self._place(spec.name), scale))
+            locations = [self._locations[each.name] for each in spec.file_tensors]
+            held += Held.as_in_files(spec, [(at.file, at.offset) for at in locations])
         return _FolderLayout(held, self)
-
-    def _place(self, name: str) -> Place:
-        file, offset, stored = self._locations[name]
-        return Place(file, offset, matrix(stored.shape).cols * DTYPES[stored.dtype].itemsize)
 
     def map(self) -> list[torch.Tensor]:
         """New maps for each sync: one that was kept would keep a replaced file on the disk."""

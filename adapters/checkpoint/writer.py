@@ -6,28 +6,19 @@ import os
 import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 
 from fp8sync.adapters.checkpoint.reader import CODES, INDEX, MAX_FILES, is_side_file
 from fp8sync.bridge.errors import RefusedError, SyncError
-from fp8sync.bridge.formats import DTYPES, TensorSpec, matrix, round_up
+from fp8sync.bridge.formats import TensorSpec, round_up
 from fp8sync.bridge.heartbeat import Pulse
-from fp8sync.bridge.layout import Held, Place
+from fp8sync.bridge.layout import Held
 
 SHARD_BYTES = 5 * 10**9
 _FLUSH_BYTES = 64 << 20
 _LENGTH_BYTES = 8  # a file starts with the length of its JSON header
 _DATA_ALIGNMENT = 64  # the header is padded with spaces, so that the tensors start at a multiple of this
-
-
-class _FileTensor(NamedTuple):
-    """A tensor as a file lists it. A weight and its scales are two of these."""
-
-    name: str
-    shape: tuple[int, ...]
-    dtype: str
 
 
 def _into_shards(specs: Sequence[TensorSpec], shard_bytes: int) -> list[list[TensorSpec]]:
@@ -68,38 +59,37 @@ class Blueprint:
         self.sizes: list[int] = []
         self.headers: list[bytes] = []
 
-        self._places: dict[str, Place] = {}  # by the name in the checkpoint
+        self._starts: dict[str, tuple[int, int]] = {}  # the file and offset, by the name in the checkpoint
         self._payload = sum(spec.nbytes for spec in specs)
         for shard in shards:
             self._add_file(shard)
-        self.held = [self._hold(spec) for spec in specs]
+        self.held = self.hold(specs)
 
-    def _hold(self, spec: TensorSpec) -> Held:
-        scale = self._places[spec.name + spec.scale_suffix] if spec.format.block else None
-        return Held(spec, spec.box, self._places[spec.name], scale)
+    def hold(self, specs: Sequence[TensorSpec]) -> list[Held]:
+        """The places of some of the tensors."""
+        held = []
+        for spec in specs:
+            held += Held.as_in_files(spec, [self._starts[each.name] for each in spec.file_tensors])
+        return held
 
     def _add_file(self, specs: list[TensorSpec]) -> None:
         """Lay out the next file: its header, its size, and the place of each tensor."""
-        tensors = [_FileTensor(spec.name, spec.shape, spec.format.dtype) for spec in specs]
-        for spec in specs:
-            if spec.format.scale:
-                tensors.append(_FileTensor(spec.name + spec.scale_suffix, spec.scale_shape, spec.format.scale))
+        # All weights and then all scales, which is the order that a stored version is known by.
+        tensors = [spec.file_tensors[0] for spec in specs]
+        tensors += [scales for spec in specs for scales in spec.file_tensors[1:]]
         # The format allows no gaps. With the widest types first, every element is aligned all the same.
-        tensors.sort(key=lambda tensor: -DTYPES[tensor.dtype].itemsize)
+        tensors.sort(key=lambda tensor: -tensor.torch_dtype.itemsize)
 
         entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
-        after_header: dict[str, Place] = {}
+        after_header: dict[str, int] = {}
         end = 0
-        for name, shape, dtype in tensors:
-            box = matrix(shape)
-            width = box.cols * DTYPES[dtype].itemsize
-            start = end
-            end = start + box.rows * width
-            entries[name] = {"dtype": CODES[dtype], "shape": shape, "data_offsets": (start, end)}
-            after_header[name] = Place(len(self.sizes), start, width)
+        for tensor in tensors:
+            start = after_header[tensor.name] = end
+            end = start + tensor.nbytes
+            entries[tensor.name] = {"dtype": CODES[tensor.dtype], "shape": tensor.shape, "data_offsets": (start, end)}
         header = _header(entries)
-        for name, place in after_header.items():
-            self._places[name] = place._replace(offset=len(header) + place.offset)
+        for name, start in after_header.items():
+            self._starts[name] = len(self.sizes), len(header) + start
         self.headers.append(header)
         self.sizes.append(len(header) + end)
 
@@ -118,7 +108,7 @@ class Blueprint:
                 raise RefusedError(f"{name[:300]!r} is not a name that a file beside the weights may have")
             (folder / name).write_bytes(content)
         if len(self.names) > 1:
-            listed = {name: self.names[place.buffer] for name, place in self._places.items()}
+            listed = {name: self.names[file] for name, (file, _) in self._starts.items()}
             index = {"metadata": {"total_size": self._payload}, "weight_map": listed}
             (folder / INDEX).write_text(json.dumps(index, indent=2))
         for name, header, size in zip(self.names, self.headers, self.sizes, strict=True):

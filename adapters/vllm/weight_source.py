@@ -9,7 +9,7 @@ from vllm.distributed.weight_transfer import ParamMeta, WeightSource
 
 from fp8sync.adapters.tensors import named_tensors
 from fp8sync.bridge.errors import InputError
-from fp8sync.bridge.formats import DTYPES, TensorSpec
+from fp8sync.bridge.formats import TensorSpec
 from fp8sync.bridge.interfaces import Source
 
 
@@ -29,9 +29,7 @@ class Fp8WeightSource(WeightSource):
         for spec, elements in held_elements.items():
             if elements != spec.box.rows * spec.box.cols:
                 raise InputError(f"this rank holds only a shard of {spec.name}: use a Bridge, which needs no gather")
-            described.append(ParamMeta(spec.name, DTYPES[spec.format.dtype], spec.shape))
-            if spec.format.scale:
-                described.append(ParamMeta(spec.name + spec.scale_suffix, DTYPES[spec.format.scale], spec.scale_shape))
+            described += [ParamMeta(each.name, each.torch_dtype, each.shape) for each in spec.file_tensors]
         return described
 
     def iter_full(self) -> Iterator[tuple[str, torch.Tensor]]:

@@ -1,11 +1,18 @@
-"""Transformer Engine's blockwise E4M3 arithmetic, in torch, on any device."""
+"""Blockwise FP8: E4M3 with an FP32 scale for each 128x128 values, by Transformer Engine's arithmetic."""
 
 import torch
 
-from fp8sync.bridge.formats.geometry import ALIGNED, BLOCK, Grid, blocks, round_up
+from fp8sync.bridge.formats.elements import E4M3, E4M3_MAX, FLOAT_SCALES, from_e4m3
+from fp8sync.bridge.formats.scheme import Context, Scheme
+from fp8sync.bridge.formats.units import ALIGNED, Grid, ceil_div, round_up
 
-E4M3_MAX = 448.0
+BLOCK = 128
 EXPONENT_BITS = -(1 << 23)  # an int32 mask that clears an FP32's mantissa, which rounds it down to a power of two
+
+
+def blocks(length: int) -> int:
+    """How many blocks cover `length` elements. The last may be partial."""
+    return ceil_div(length, BLOCK)
 
 
 def _in_blocks(values: torch.Tensor, inset: Grid) -> torch.Tensor:
@@ -45,10 +52,17 @@ def quantize(weight: torch.Tensor, pow2: bool = True, inset: Grid = ALIGNED) -> 
 
 def dequantize(data: torch.Tensor, scale_inv: torch.Tensor, inset: Grid = ALIGNED) -> torch.Tensor:
     """The FP32 values of a matrix's E4M3 data."""
-    if data.is_cuda:
-        values = data.float()
-    else:  # torch converts FP8 one element at a time on the CPU; a table is several times faster
-        table = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
-        values = table.index_select(0, data.view(torch.uint8).int().flatten()).view(data.shape)
-    scaled = _in_blocks(values, inset).mul_(scale_inv.float()[:, None, :, None])
+    scaled = _in_blocks(from_e4m3(data), inset).mul_(scale_inv.float()[:, None, :, None])
     return _flat(scaled, data.shape, inset)
+
+
+def _quantize(values: torch.Tensor, context: Context) -> tuple[torch.Tensor, ...]:
+    return quantize(values, context.power_of_two, context.inset)
+
+
+def _dequantize(planes: list[torch.Tensor], context: Context) -> torch.Tensor:
+    data, scale_inv = planes
+    return dequantize(data, scale_inv, context.inset)
+
+
+SCHEME = Scheme("fp8-block", E4M3, (BLOCK, BLOCK), FLOAT_SCALES, _quantize, _dequantize, has_partial_blocks=True)

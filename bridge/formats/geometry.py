@@ -3,42 +3,12 @@
 import math
 from collections import Counter
 from collections.abc import Iterable
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
-BLOCK = 128
-
-Count = TypeVar("Count", int, np.ndarray)
-
-Grid = tuple[int, int]
-"""Where block boundaries fall: at the rows and columns congruent to these, modulo the block size."""
-ALIGNED: Grid = (0, 0)
-
-
-class Sizes(Protocol):
-    """The bytes of one element, and of one block's scale, which are 0 if there are no scales."""
-
-    @property
-    def itemsize(self) -> int: ...
-
-    @property
-    def scale_size(self) -> int: ...
-
-
-def ceil_div(count: Count, unit: Count | int) -> Count:
-    """`count / unit`, rounded up. Takes integers, or arrays of them."""
-    return -(-count // unit)
-
-
-def round_up(count: Count, unit: int) -> Count:
-    """The least multiple of `unit` that is at least `count`."""
-    return ceil_div(count, unit) * unit
-
-
-def blocks(length: int) -> int:
-    """How many blocks cover `length` elements. The last may be partial."""
-    return ceil_div(length, BLOCK)
+from fp8sync.bridge.formats.base import FP8, Format
+from fp8sync.bridge.formats.units import ALIGNED, WHOLE, Block, Grid, ceil_div
 
 
 class Box(NamedTuple):
@@ -63,11 +33,6 @@ class Box(NamedTuple):
     def transposed(self) -> "Box":
         return Box(self.left, self.top, self.right, self.bottom)
 
-    @property
-    def starts_on_a_block(self) -> bool:
-        """Whether the corner is that of a block, on the aligned grid."""
-        return self.top % BLOCK == 0 and self.left % BLOCK == 0
-
     def overlap(self, other: "Box") -> "Box | None":
         """The rectangle that lies in both boxes, or None if that is empty."""
         top = max(self.top, other.top)
@@ -76,12 +41,19 @@ class Box(NamedTuple):
         right = min(self.right, other.right)
         return Box(top, left, bottom, right) if top < bottom and left < right else None
 
-    def scales(self, grid: Grid = ALIGNED) -> "Box":
-        """The blocks that this box touches, as a rectangle of the matrix of scales."""
+    def cells(self, block: Block, grid: Grid = ALIGNED) -> "Box":
+        """The blocks that this box touches, as a rectangle of the matrix that has an element for each."""
+        if block == (1, 1):
+            return self
+        rows, cols = block
         grid_row, grid_col = grid
-        top = (self.top - grid_row) // BLOCK
-        left = (self.left - grid_col) // BLOCK
-        return Box(top, left, blocks(self.bottom - grid_row), blocks(self.right - grid_col))
+        top = (self.top - grid_row) // rows
+        left = (self.left - grid_col) // cols
+        return Box(top, left, ceil_div(self.bottom - grid_row, rows), ceil_div(self.right - grid_col, cols))
+
+    def scales(self, grid: Grid = ALIGNED) -> "Box":
+        """The `cells` of blockwise FP8's scales."""
+        return self.cells(FP8.unit, grid)
 
     def within(self, outer: "Box") -> tuple[slice, slice]:
         """The index of this box in an array that holds `outer`."""
@@ -89,13 +61,17 @@ class Box(NamedTuple):
         left = self.left - outer.left
         return slice(top, top + self.rows), slice(left, left + self.cols)
 
-    def nbytes(self, format: Sizes, grid: Grid = ALIGNED) -> int:
-        """The size of this box's data and scales."""
-        data = self.rows * self.cols * format.itemsize
-        if not format.scale_size:
-            return data
-        scales = self.scales(grid)
-        return data + scales.rows * scales.cols * format.scale_size
+    def nbytes(self, format: Format, grid: Grid = ALIGNED) -> int:
+        """The size of this box's data and scales, if it lies within one matrix."""
+        total = 0
+        for plane in format.planes:
+            if WHOLE in plane.block:
+                count = (self.rows if plane.block[0] else 1) * (self.cols if plane.block[1] else 1)
+            else:
+                cells = self.cells(plane.block, grid)
+                count = cells.rows * cells.cols
+            total += count * plane.itemsize
+        return total
 
 
 def cover_once(parts: Iterable[Box], whole: Box) -> bool:

@@ -104,6 +104,8 @@ def _any_invalid(words: np.ndarray, masks: Masks, work: np.ndarray) -> bool:
     """Whether an element in `words` fails the test of `masks`. Overwrites `work`."""
     np.bitwise_and(words, masks.magnitude, work)
     np.add(work, masks.headroom, work)
+    if not masks.alone:
+        np.bitwise_and(work, words, work)
     found = np.bitwise_or.reduce(work)
     if masks.sign:
         found |= np.bitwise_or.reduce(words)

@@ -20,7 +20,7 @@ _ADDRESS, _STRIDE, _ROWS, _WIDTH = map(tl.constexpr, TABLE_COLUMNS)
 _TABLE_COLUMNS = tl.constexpr(len(TABLE_COLUMNS))
 _TAG_PIECE, _TAG_CHECK = map(tl.constexpr, TAG_COLUMNS)
 _TAG_COLUMNS = tl.constexpr(len(TAG_COLUMNS))
-_MAGNITUDE, _HEADROOM, _SIGN, _TOPS = map(tl.constexpr, range(len(Masks._fields)))
+_MAGNITUDE, _HEADROOM, _ALONE, _SIGN, _TOPS = map(tl.constexpr, range(len(Masks._fields)))
 _MASK_COLUMNS = tl.constexpr(len(Masks._fields))
 _RESULT_SUM, _RESULT_INVALID = map(tl.constexpr, RESULT_COLUMNS)
 _RESULT_COLUMNS = tl.constexpr(len(RESULT_COLUMNS))
@@ -107,8 +107,9 @@ def _suspects(words: tl.tensor, lanes: tl.tensor) -> tl.tensor:
     magnitude = tl.load(lanes + _MAGNITUDE)
     headroom = tl.load(lanes + _HEADROOM)
     sign = tl.load(lanes + _SIGN)
+    alone = tl.load(lanes + _ALONE)
     too_large = (words & magnitude.to(tl.uint64)) + headroom.to(tl.uint64)
-    return too_large | (words & sign.to(tl.uint64))
+    return (too_large & (words | alone.to(tl.uint64))) | (words & sign.to(tl.uint64))
 
 
 @triton.jit

@@ -8,11 +8,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from fp8sync.bridge.formats import BLOCK, DTYPES, ceil_div, forward_dtype, fp8_block
+from fp8sync.bridge.formats import BLOCK, DTYPES, FP8, Box, ceil_div, forward_dtype
+from fp8sync.bridge.kernels import values
 from fp8sync.bridge.layout import ALIGNMENT, Held, Memory
-
-_CPU_ELEMENTS = 1 << 18  # quantized at a time, so that the passes over them stay in cache
-
+from fp8sync.bridge.plan.shared_scales import cell_numbers
 
 # The columns of the GPU kernel's table, which has a row for each job. Addresses and strides are in bytes.
 SOURCE, SOURCE_STRIDE, DATA, DATA_STRIDE, SCALES, SCALES_STRIDE = PLACE_COLUMNS = range(6)
@@ -35,25 +34,40 @@ class _Launch(NamedTuple):
     aligned: bool
 
 
-class Quantizer:
-    """Fills FP8 regions from floating-point ones, in as few kernel launches as it can.
+class Job(NamedTuple):
+    """A floating-point region that starts at a block's corner, and the quantized region to fill from it.
 
-    Each job is a floating-point region that starts at a block's corner, and the FP8 region to fill from it.
+    If the format has a shared scale, the region lies within one matrix, and `cells` is where the pool has its amax.
+    """
+
+    source: Held
+    target: Held
+    cells: range | None = None
+
+
+class Quantizer:
+    """Fills quantized regions from floating-point ones, in as few kernel launches as it can.
+
     Values are rounded to the trainer's compute type first; see `forward_dtype`.
     """
 
     def __init__(
-        self, jobs: Sequence[tuple[Held, Held]], device: torch.device, pow2: bool, compute_dtype: str | None = None
+        self,
+        jobs: Sequence[Job | tuple[Held, Held]],
+        device: torch.device,
+        pow2: bool,
+        compute_dtype: str | None = None,
+        pool: torch.Tensor | None = None,
     ) -> None:
-        self._jobs = jobs
+        self._jobs = [Job(*job) for job in jobs]
         self._device = device
         self._pow2 = pow2
         self._compute_dtype = compute_dtype
+        self._pool = pool
         self._infinite = torch.zeros(len(jobs), dtype=torch.int32, device=device)  # a flag for each job
         self._addresses = np.zeros(0, np.int64)
         self._launches: list[_Launch] = []
-        # The kernel does not transpose.
-        fused = [device.type == "cuda" and source.transposed == target.transposed for source, target in jobs]
+        fused = [device.type == "cuda" and _has_kernel(job) for job in self._jobs]
         self._in_kernel = [number for number, is_fused in enumerate(fused) if is_fused]
         self._in_torch = [number for number, is_fused in enumerate(fused) if not is_fused]
 
@@ -67,29 +81,33 @@ class Quantizer:
             pulse()
 
     def infinite(self) -> list[str]:
-        """The tensors in which the last run met an infinity. FP8 has none, so it became 448."""
-        flagged = [self._jobs[number] for number in np.flatnonzero(self._infinite.cpu()).tolist()]
-        return [source.spec.name for source, _ in flagged]
+        """The tensors in which the last run met an infinity, or a NaN that the result does not show."""
+        return [self._jobs[number].source.spec.name for number in np.flatnonzero(self._infinite.cpu()).tolist()]
 
     def _run_in_torch(self, number: int, memory: Memory, reverse: bool) -> None:
-        source, target = self._jobs[number]
-        views = source.views(memory.buffers) + target.views(memory.buffers)
-        if source.transposed and target.transposed:
-            # Blocks are square, so the work can go along the rows in memory.
-            views = [view.T for view in views]
-        values, data, scales = views
+        source, target, cells = self._jobs[number]
         dtype = DTYPES[forward_dtype(source.spec.format.dtype, self._compute_dtype)]
-        # How many rows of blocks go at a time.
-        step = max(1, _CPU_ELEMENTS // (BLOCK * values.shape[1])) if values.is_cpu else len(scales)
-        bands = zip(values.split(step * BLOCK), data.split(step * BLOCK), scales.split(step), strict=True)
-        for band, band_data, band_scales in bands:
+        (all_values,) = source.views(memory.buffers)
+        for box in values.portions(target, self._device):
+            portion = all_values[box.within(target.box)]
             if reverse:
-                band[:] = fp8_block.dequantize(band_data, band_scales)
+                portion[:] = values.decode(target.part(box), memory.buffers)
                 continue
-            rounded = band.to(dtype)
-            band_data[:], band_scales[:] = fp8_block.quantize(rounded, self._pow2)
-            if (band_scales == 1).any():  # the scale of a block that holds an infinity
+            rounded = portion.to(dtype)
+            values.encode(rounded, target.part(box), memory.buffers, self._amax(target, box, cells), self._pow2)
+            extremes = torch.stack(rounded.aminmax())
+            if target.spec.format != FP8:
+                self._infinite[number] |= ~extremes.isfinite().all()
+            elif not extremes.isfinite().all():  # blockwise FP8 keeps a NaN, for the digest to find
                 self._infinite[number] |= rounded.isinf().any()
+
+    def _amax(self, target: Held, box: Box, cells: range | None) -> torch.Tensor | None:
+        """The magnitudes for the part `box` of a job."""
+        if cells is None:
+            return None
+        assert self._pool is not None
+        skipped = cell_numbers(target.spec, box).start - cell_numbers(target.spec, target.box).start
+        return self._pool[cells.start + skipped :][: len(cell_numbers(target.spec, box))]
 
     def _run_kernel(self, memory: Memory, reverse: bool) -> None:
         from fp8sync.bridge.kernels import gpu_quantize
@@ -106,12 +124,12 @@ class Quantizer:
         rows = defaultdict(list)
         buffers = defaultdict(list)
         for number in self._in_kernel:
-            source, target = self._jobs[number]
-            (values,) = source.planes()
-            places = [plane.place for plane in (values, *target.planes())]
+            source, target, _ = self._jobs[number]
+            (floats,) = source.planes()
+            places = [plane.place for plane in (floats, *target.planes())]
             offsets_and_strides = [amount for place in places for amount in (place.offset, place.stride)]
-            rows[values.dtype].append([*offsets_and_strides, values.rows, values.cols, number, 0])
-            buffers[values.dtype].append([place.buffer for place in places])
+            rows[floats.dtype].append([*offsets_and_strides, floats.rows, floats.cols, number, 0])
+            buffers[floats.dtype].append([place.buffer for place in places])
         return {dtype: _Jobs(np.array(rows[dtype], np.int64), np.array(buffers[dtype])) for dtype in rows}
 
     def _plan_launches(self, addresses: np.ndarray) -> list[_Launch]:
@@ -132,3 +150,8 @@ class Quantizer:
         return _Launch(
             torch.from_numpy(table).to(self._device), torch.from_numpy(owners).to(self._device), dtype, aligned
         )
+
+
+def _has_kernel(job: Job) -> bool:
+    """The kernel does not transpose."""
+    return job.target.spec.format == FP8 and job.source.transposed == job.target.transposed

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from fp8sync.bridge.errors import RefusedError
-from fp8sync.bridge.formats import E4M3, ceil_div, round_up
+from fp8sync.bridge.formats import ceil_div, round_up
+from fp8sync.bridge.formats.elements import STILL_FINITE, VALID_DATA, VALID_SCALES, Valid
 from fp8sync.bridge.layout import ALIGNMENT, Held
 
 TILE_BYTES = 1 << 17
@@ -28,71 +28,46 @@ PLACE_BUFFER, PLACE_OFFSET, PLACE_STRIDE = range(3)
 class Masks(NamedTuple):
     """Masks that test all the floats in a 64-bit word at once. Each repeats its pattern for every element.
 
-    `((word & magnitude) + headroom | word & sign) & tops` is nonzero exactly if an element is invalid.
+    `(((word & magnitude) + headroom) & (word | alone) | word & sign) & tops` is nonzero exactly if one is invalid.
     """
 
-    magnitude: int  # all bits but the sign
+    magnitude: int  # all bits but the top one
     headroom: int  # added to a magnitude that is too large, this carries into the top bit
-    sign: int  # the sign bit if negative values are invalid, else 0
+    alone: int  # the top bit; or 0, for a type with no sign in which such a magnitude is invalid only with that bit set
+    sign: int  # the top bit if negative values are invalid, else 0
     tops: int  # the top bit
 
 
-def _masks(bits: int, largest: int, *, signed: bool) -> Masks:
-    """The masks for floats of `bits` bits, whose greatest valid magnitude has the bit pattern `largest`."""
-    in_each_element = sum(1 << shift for shift in range(0, 64, bits))
-    top = 1 << (bits - 1)
+def _masks(valid: Valid) -> Masks:
+    in_each_element = sum(1 << shift for shift in range(0, 64, valid.bits))
+    top = 1 << (valid.bits - 1)
     magnitude = top - 1
+    has_sign_bit = valid.largest < top
     return Masks(
         magnitude=magnitude * in_each_element,
-        headroom=(magnitude - largest) * in_each_element,
-        sign=0 if signed else top * in_each_element,
+        headroom=(magnitude - (valid.largest & magnitude)) * in_each_element,
+        alone=top * in_each_element if has_sign_bit else 0,
+        sign=top * in_each_element if has_sign_bit and not valid.signed else 0,
         tops=top * in_each_element,
     )
 
 
-_ROLES = ("data", "scale")  # of a piece's planes, in order
-_CHECKS = {
-    # Data may be anything up to infinity, above which lie the NaNs. E4M3 has no infinity, and ends at 448.
-    ("data", E4M3): _masks(8, 0x7E, signed=True),
-    ("data", "bfloat16"): _masks(16, 0x7F80, signed=True),
-    ("data", "float16"): _masks(16, 0x7C00, signed=True),
-    ("data", "float32"): _masks(32, 0x7F80_0000, signed=True),
-    ("data", "float64"): _masks(64, 0x7FF0_0000_0000_0000, signed=True),
-    # Scales end just below infinity, and are not negative.
-    ("scale", "bfloat16"): _masks(16, 0x7F7F, signed=False),
-    ("scale", "float16"): _masks(16, 0x7BFF, signed=False),
-    ("scale", "float32"): _masks(32, 0x7F7F_FFFF, signed=False),
-    # What will be quantized must stay finite when it is rounded to the type of the forward pass.
-    ("finite as bfloat16", "bfloat16"): _masks(16, 0x7F7F, signed=True),
-    ("finite as bfloat16", "float16"): _masks(16, 0x7BFF, signed=True),
-    ("finite as bfloat16", "float32"): _masks(32, 0x7F7F_7FFF, signed=True),
-    ("finite as float16", "bfloat16"): _masks(16, 0x477F, signed=True),
-    ("finite as float16", "float16"): _masks(16, 0x7BFF, signed=True),
-    ("finite as float16", "float32"): _masks(32, 0x477F_EFFF, signed=True),
-    ("finite as float32", "float32"): _masks(32, 0x7F7F_FFFF, signed=True),
-}
-NO_CHECK = 0  # for integers, of which every bit pattern is valid
-_CHECK_INDEX = {key: index for index, key in enumerate(_CHECKS, start=NO_CHECK + 1)}
-CHECK_MASKS = np.array([Masks(0, 0, 0, 0), *_CHECKS.values()], np.uint64)
+NO_CHECK = 0  # for types of which every bit pattern is valid
+_CHECKS = list(dict.fromkeys([None, *VALID_DATA.values(), *VALID_SCALES.values(), *STILL_FINITE.values()]))
+_CHECK_INDEX = {valid: index for index, valid in enumerate(_CHECKS)}
+CHECK_MASKS = np.array([_masks(valid) if valid else Masks(0, 0, 0, 0, 0) for valid in _CHECKS], np.uint64)
 """The `Masks` for each check index."""
 
 _PLANE = np.dtype([(name, np.int64) for name in ("buffer", "offset", "stride", "rows", "width", "piece", "check")])
 
 
 def _describe_planes(pieces: Sequence[Held], finite_as: Mapping[int, str]) -> np.ndarray:
-    """A `_PLANE` record for each plane of each piece. Refuses a plane that could not be sent and checked."""
+    """A `_PLANE` record for each plane of each piece."""
     records = []
     for index, piece in enumerate(pieces):
-        planes = piece.planes()
-        if len(planes) > len(_ROLES):
-            raise RefusedError(f"{piece.spec.name} has {len(planes)} planes, but only data and scales can be sent")
-        for role, plane in zip(_ROLES, planes, strict=False):
-            check = _CHECK_INDEX.get((role, plane.dtype), NO_CHECK)
-            if index in finite_as:
-                check = _CHECK_INDEX[f"finite as {finite_as[index]}", plane.dtype]
-            if role == "scale" and check == NO_CHECK:
-                raise RefusedError(f"the {plane.dtype} scales of {piece.spec.name} cannot be checked for NaN")
-            records.append((*plane.place, plane.rows, plane.width, index, check))
+        for plane, format in zip(piece.planes(), piece.spec.planes, strict=True):
+            valid = STILL_FINITE[plane.dtype, finite_as[index]] if index in finite_as else format.valid
+            records.append((*plane.place, plane.rows, plane.width, index, _CHECK_INDEX[valid]))
     return np.array(records, _PLANE)
 
 

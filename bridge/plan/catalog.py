@@ -9,7 +9,7 @@ from typing import NamedTuple
 import msgspec
 
 from fp8sync.bridge.errors import InputError, RefusedError
-from fp8sync.bridge.formats import BLOCK, Box, Grid, Region, TensorSpec
+from fp8sync.bridge.formats import SAFE_CUT, Box, Grid, Region, TensorSpec
 
 MAX_TENSORS = 1 << 20
 MAX_SHARES = 1 << 22
@@ -43,14 +43,14 @@ class Catalog(msgspec.Struct, frozen=True):
     def validate(self, senders: int) -> None:
         """Refuse a peer's catalog that is inconsistent or over a limit."""
         specs = [entry.spec for entry in self.entries]
-        longest_name = max((len(spec.name + spec.scale_suffix) for spec in specs), default=0)
+        names = [tensor.name for spec in specs for tensor in spec.file_tensors]
+        names += [spec.name for spec in specs if spec.spelling and spec.spelling[0].suffix]
+        longest_name = max(map(len, names), default=0)
         _require_at_most(MAX_TENSORS, len(specs), "tensors")
         _require_at_most(MAX_SHARES, sum(len(entry.shares) for entry in self.entries), "regions")
         _require_at_most(MAX_TOTAL_BYTES, sum(spec.nbytes for spec in specs), "bytes")
         _require_at_most(MAX_NAME_LENGTH, longest_name, "characters in a name")
 
-        names = [spec.name for spec in specs]
-        names += [spec.name + spec.scale_suffix for spec in specs if spec.format.block]
         if len(set(names)) != len(names):
             raise RefusedError("the sender offers two tensors under one name")
         if any(not 0 <= rank < senders for group in self.groups for rank in group):
@@ -60,7 +60,8 @@ class Catalog(msgspec.Struct, frozen=True):
             for share in entry.shares:
                 is_sound = (
                     share.box.overlap(whole) == share.box
-                    and all(0 <= offset < BLOCK for offset in share.grid)
+                    and all(0 <= offset < SAFE_CUT for offset in share.grid)
+                    and not Region(entry.spec, share.box, share.grid).splits_a_block
                     and 0 <= share.holders < len(self.groups)
                     and 0 <= share.sender < senders
                 )
@@ -105,6 +106,10 @@ def _merge(manifests: Sequence[Sequence[Region]]) -> tuple[dict[str, TensorSpec]
                     f"trainer ranks disagree on {spec.name}: "
                     f"{list(known.shape)} {known.format} against {list(spec.shape)} {spec.format}"
                 )
+            if region.splits_a_block:
+                raise InputError(
+                    f"trainer rank {rank} holds {spec.name} {region.box}, which splits {spec.format} blocks"
+                )
             if region.box.rows and region.box.cols:
                 ranks = holders[spec.name, region.box, region.grid]
                 if not ranks or ranks[-1] != rank:  # a rank may list one region twice
@@ -138,7 +143,7 @@ class _Portion(NamedTuple):
 
 def _portions(regions: list[Region], replicas: int) -> Iterator[_Portion]:
     """Cut large regions between blocks, so that they can be dealt out evenly."""
-    sizes = [region.box.nbytes(region.spec.format) for region in regions]
+    sizes = [region.nbytes for region in regions]
     largest = max(1, sum(sizes) // (replicas * _SHARES_PER_REPLICA))
     for region, size in zip(regions, sizes, strict=True):
         box = region.box
@@ -146,10 +151,10 @@ def _portions(regions: list[Region], replicas: int) -> Iterator[_Portion]:
             yield _Portion(size, region, box)
             continue
         rows_that_fit = box.rows * largest // size
-        step = max(1, rows_that_fit // BLOCK) * BLOCK
+        step = max(1, rows_that_fit // SAFE_CUT) * SAFE_CUT
         # The cuts follow the region's own grid, so that no block is split between two senders.
         grid_row, _ = region.grid
-        first_block = box.top - (box.top - grid_row) % BLOCK
+        first_block = box.top - (box.top - grid_row) % SAFE_CUT
         for top in range(first_block, box.bottom, step):
             part = Box(max(top, box.top), box.left, min(top + step, box.bottom), box.right)
-            yield _Portion(part.nbytes(region.spec.format), region, part)
+            yield _Portion(region.spec.bytes_of(part, region.grid), region, part)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from fp8sync.bridge.errors import RefusedError, some
-from fp8sync.bridge.formats import ALIGNED, BLOCK, FLOATS, Box, Format, Region, TensorSpec, cover_once
+from fp8sync.bridge.formats import ALIGNED, FLOATS, SAFE_CUT, Box, Format, Region, TensorSpec, cover_once
 from fp8sync.bridge.plan.catalog import Catalog, Share
 
 MOST_QUANTIZED_VALUES = 8 << 20  # in one piece
@@ -17,6 +17,7 @@ class Way(enum.Enum):
 
     EXACT = "exact"
     WIDEN_SCALES = "scales widened"  # the bytes as they are; 16-bit scales become FP32
+    INVERT_SCALE = "tensor scale inverted"  # the bytes as they are, but for one FP32 that becomes its reciprocal
     QUANTIZE_AT_SOURCE = "quantized"
     QUANTIZE_ON_ARRIVAL = "quantized on arrival"  # no sender holds whole blocks
     REGRID = "re-gridded"
@@ -63,7 +64,10 @@ class Plan:
 
 
 def plan(catalog: Catalog, regions: Sequence[Region], *, near: Collection[int] = (), regrid: bool = False) -> Plan:
-    """Fill each element of `regions` exactly once, or say why not. Senders in `near` are preferred among replicas."""
+    """Fill each element of `regions` exactly once, or say why not. Senders in `near` are preferred among replicas.
+
+    Scales that several pieces share are left to `shared_scales.settle`.
+    """
     entries = {entry.spec.name: entry for entry in catalog.entries}
     nearby = [[rank for rank in group if rank in near] for group in catalog.groups]
     result = Plan()
@@ -90,17 +94,21 @@ def plan(catalog: Catalog, regions: Sequence[Region], *, near: Collection[int] =
     return result
 
 
-def in_bands(moves: Iterable[Move]) -> Iterator[Move]:
-    """`moves`, with each large piece that its sender quantizes cut between rows of blocks, to fit a sender's window."""
+def in_bands(moves: Iterable[Move], regions: Sequence[Region]) -> Iterator[Move]:
+    """`moves` into `regions`, with the pieces that senders quantize cut so that each fits a sender's window.
+
+    Where a scale spans a matrix, each piece also lies within one matrix of its stack.
+    """
     for move in moves:
-        box = move.piece.box
-        if move.way is not Way.QUANTIZE_AT_SOURCE or box.rows * box.cols <= MOST_QUANTIZED_VALUES:
+        if move.way is not Way.QUANTIZE_AT_SOURCE:
             yield move
             continue
-        step = max(1, MOST_QUANTIZED_VALUES // (BLOCK * box.cols)) * BLOCK
-        for top in range(box.top, box.bottom, step):
-            band = box._replace(top=top, bottom=min(top + step, box.bottom))
-            yield move._replace(piece=Region(move.piece.spec, band, move.piece.grid))
+        spec, box = move.piece.spec, move.piece.box
+        step = max(1, MOST_QUANTIZED_VALUES // (SAFE_CUT * box.cols)) * SAFE_CUT
+        for part in [box] if regions[move.target].spec.format.shared_plane is None else spec.by_matrix(box):
+            for top in range(part.top, part.bottom, step):
+                band = part._replace(top=top, bottom=min(top + step, part.bottom))
+                yield move._replace(piece=Region(spec, band, move.piece.grid))
 
 
 def _way(source: TensorSpec, parts: list[tuple[Share, Box]], region: Region, regrid: bool) -> Way | str:
@@ -110,6 +118,10 @@ def _way(source: TensorSpec, parts: list[tuple[Share, Box]], region: Region, reg
     boxes = [box for _, box in parts]
     if boxes != [region.box] and not cover_once(boxes, region.box):
         return f"the trainer's ranks do not hold each element of {region.box} exactly once"
+    if region.splits_a_block:
+        return f"the receiver holds {region.box}, which splits the blocks of {region.spec.format}"
+    if any(Region(source, box).splits_a_block for box in boxes):
+        return f"the receiver holds {region.box}, which splits the blocks of the trainer's {source.format}"
     if region.spec.format.block is None:
         return _way_into_plain(source.format, region.spec.format)
     if source.format.block is None:
@@ -120,30 +132,46 @@ def _way(source: TensorSpec, parts: list[tuple[Share, Box]], region: Region, reg
 def _way_to_quantize(have: Format, boxes: list[Box], region: Region) -> Way | str:
     """The way from an unquantized tensor into a quantized region."""
     want = region.spec.format
-    if have.dtype not in FLOATS or want.scale != "float32":
+    if have.dtype not in FLOATS or not can_be_made(want):
         return f"{have} cannot be quantized to {want}"
     # A block's scale depends on all of it, so a sender can quantize only blocks that it holds whole.
-    if region.grid == ALIGNED and region.box.starts_on_a_block and _first_cut(boxes, region) is None:
+    cut = _first_cut(boxes, region)
+    if region.grid == want.grid_at(region.box.top, region.box.left) == ALIGNED and cut is None:
         return Way.QUANTIZE_AT_SOURCE
+    if want.shared_plane is not None:  # a receiver does not see all the values under such a scale
+        return f"the trainer's shards meet {cut}, inside a block of {want}: shard it at multiples of the block"
     return Way.QUANTIZE_ON_ARRIVAL
+
+
+def can_be_made(format: Format) -> bool:
+    """Whether fp8sync can quantize to `format`. It makes no narrow scales where wider ones exist."""
+    return format.block is not None and format.scale == format.scheme.scale_types[0]
 
 
 def _way_between_blocks(have: Format, parts: list[tuple[Share, Box]], region: Region, regrid: bool) -> Way | str:
     """The way from a quantized tensor into a quantized region."""
     want = region.spec.format
-    if have != want and want.scale != "float32":
+    if have != want and not can_be_made(want):
         return f"{have} cannot be stored as {want}"
-    cut = _first_cut([box for _, box in parts], region)
-    if cut is None:
-        cut = next((f"at {box}" for share, box in parts if share.grid != region.grid), None)
-    if cut is None:
+    if (have.scheme, have.columnwise) != (want.scheme, want.columnwise):
+        misfit = f"it is {have} in the trainer and {want} in the receiver: start the engine in the trainer's format"
+    elif cut := _first_cut([box for _, box in parts], region) or _other_grid(parts, region):
+        rows, cols = want.unit
+        misfit = (
+            f"the two sides' {rows}x{cols} blocks do not line up {cut}: a block straddles a head, gate/up or shard "
+            "boundary. `fp8sync check` lists parallel sizes that work"
+        )
+    elif have.tensor_scale != want.tensor_scale:
+        return Way.INVERT_SCALE
+    else:
         return Way.EXACT if have == want else Way.WIDEN_SCALES
-    if regrid and want.scale == "float32":
-        return Way.REGRID
-    return (
-        f"the two sides' {BLOCK}x{BLOCK} blocks do not line up {cut}: a block straddles a head, gate/up or shard "
-        "boundary. `fp8sync check` lists parallel sizes that work; regrid=True requantizes such tensors"
-    )
+    if not (regrid and can_be_made(want)):
+        return f"{misfit}; regrid=True requantizes such tensors"
+    return Way.REGRID
+
+
+def _other_grid(parts: list[tuple[Share, Box]], region: Region) -> str | None:
+    return next((f"at {box}" for share, box in parts if share.grid != region.grid), None)
 
 
 def _way_into_plain(have: Format, want: Format) -> Way | str:
@@ -160,9 +188,10 @@ def _way_into_plain(have: Format, want: Format) -> Way | str:
 def _first_cut(boxes: list[Box], region: Region) -> str | None:
     """Where two pieces meet inside one of the region's blocks. They tile it, so their starts tell."""
     grid_row, grid_col = region.grid
+    rows, cols = region.spec.format.unit
     for box in boxes:
-        if box.top != region.box.top and (box.top - grid_row) % BLOCK:
+        if box.top != region.box.top and (box.top - grid_row) % rows:
             return f"at row {box.top}"
-        if box.left != region.box.left and (box.left - grid_col) % BLOCK:
+        if box.left != region.box.left and (box.left - grid_col) % cols:
             return f"at column {box.left}"
     return None

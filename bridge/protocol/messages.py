@@ -5,8 +5,9 @@ from typing import Annotated
 import msgspec
 
 from fp8sync.bridge.errors import Failure
-from fp8sync.bridge.formats import FLOATS, Box
+from fp8sync.bridge.formats import FLOATS, FP8, Box, Format
 from fp8sync.bridge.plan.catalog import Catalog
+from fp8sync.bridge.plan.shared_scales import Sharing
 from fp8sync.transport.site import Site
 
 Link = str  # a key of `links.KINDS`
@@ -25,7 +26,10 @@ TRACKS_PAUSES = "tracks-pauses"  # the receiver takes `Pausing`
 KEEPS_FILES = "keeps-files"  # the receiver takes `File`, and keeps those from one update to the next
 LENDS_EARLY = "lends-early"  # the receiver takes an early loan, and answers with `Ready.loan_is_over`
 UNMAPS_SLOTS = "unmaps-slots"  # the receiver honours `Unmap.slots`
-FEATURES = (ROUNDS_FIRST, TRANSPOSES, CHECKS_CLAIMS, ATTACHES, TRACKS_PAUSES, KEEPS_FILES, LENDS_EARLY, UNMAPS_SLOTS)
+FORMATS = "formats"  # it knows the formats besides blockwise FP8, `Planned.pooled`, and `Scales`
+FEATURES = (
+    ROUNDS_FIRST, TRANSPOSES, CHECKS_CLAIMS, ATTACHES, TRACKS_PAUSES, KEEPS_FILES, LENDS_EARLY, UNMAPS_SLOTS, FORMATS,
+)  # fmt: skip
 
 EARLY_LOAN = "early-"  # starts the token of a loan that may come before the `Begin` that names it
 
@@ -108,6 +112,7 @@ class Planned(Message):
     notes: list[str]
     claims: Claims = Claims()
     unverified: list[str] = []  # tensors whose bytes in service are not the ones that are read back
+    pooled: dict[str, Sharing] = {}  # tensors that senders quantize with a scale that spans whole rows or matrices
 
 
 class Join(Message):
@@ -115,17 +120,25 @@ class Join(Message):
     rank: Count
 
 
-class Piece(msgspec.Struct, frozen=True, array_like=True):
+class Piece(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
     name: str
     box: Box
     quantize: bool
     transposed: bool = False  # send it column by column
     finite: bool = False  # the receiver will quantize it, so an infinity is an error
+    format: Format = FP8  # to quantize it to
+    compared: bool = False  # other pieces share its scale, which therefore goes ahead in a `Scales`
 
 
 class Wanted(Message):
     pieces: list[Piece]
     window: Count  # the most bytes that this sender may have in flight
+
+
+class Scales(Message):
+    """Before each `Begin`: the shared scales of this rank's pieces that are `compared`, in order, in FP32."""
+
+    values: bytes
 
 
 class Begin(Message):
@@ -282,6 +295,6 @@ class Goodbye(Message):
 
 Request = (
     Alive | Query | Hello | Offer | Join | Begin | Open | Grant | Frame | Exchange | Seal | Finish | Commit | Resumed
-    | OpenIdle | Basis | Patch | Unmap | Goodbye | File | Pausing | Draining | Attach | TakeSeat
+    | OpenIdle | Basis | Patch | Unmap | Goodbye | File | Pausing | Draining | Attach | TakeSeat | Scales
 )  # fmt: skip
 Reply = Alive | Done | Status | Welcome | Planned | Wanted | Ready | Opened | Matches | Drained | Finished | Failure

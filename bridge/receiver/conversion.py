@@ -1,42 +1,62 @@
 """Where a receiver's pieces land, and the conversions that follow for those that cannot land in place."""
 
 from collections import defaultdict
+from collections.abc import Collection, Mapping
 
 import numpy as np
 import torch
 
-from fp8sync.bridge.formats import BLOCK, DTYPES, Grid, Recipe, Region, forward_dtype, fp8_block
+from fp8sync.bridge.formats import DTYPES, FP8, Recipe, Region, forward_dtype
+from fp8sync.bridge.formats.elements import divide
 from fp8sync.bridge.heartbeat import Pulse
+from fp8sync.bridge.kernels import values
 from fp8sync.bridge.layout import Arena, Held, Layout, Memory
 from fp8sync.bridge.plan.planner import Move, Plan, Way, in_bands, summarize_ways
+from fp8sync.bridge.plan.shared_scales import Sharing, cell_numbers
 from fp8sync.bridge.protocol.messages import Piece
 
 _SCRATCH = -1  # the index of the scratch buffer, which is appended to the layout's
+_LAST_PLANE_ONLY = (Way.WIDEN_SCALES, Way.INVERT_SCALE)
 
 
 class Conversions:
     """Says where each piece of a plan lands, and converts those that do not arrive in their final form.
 
     Exact pieces land in live memory. The rest land in scratch memory as they were sent, until `convert`.
+    `sharing` and `compared` are as `shared_scales` finds them.
     """
 
-    def __init__(self, layout: Layout, plan: Plan, recipe: Recipe) -> None:
+    def __init__(
+        self, layout: Layout, plan: Plan, recipe: Recipe, sharing: Mapping[str, Sharing], compared: Collection[str]
+    ) -> None:
         self.layout = layout
         self._recipe = recipe
+        self._sharing = sharing
         self.wanted: dict[int, list[Piece]] = defaultdict(list)  # by sender
         self.places: dict[int, list[Held]] = defaultdict(list)  # where each of those lands
+        self.pooled: dict[str, Sharing] = {}  # as in `Planned`
         inexact = (move for move in plan.moves if move.way is not Way.EXACT)
         self.converted = summarize_ways((move.piece.spec.name, move.way.value) for move in inexact)
         # The pieces in scratch memory, by the index of the region that they fill and the way.
         self._pending: dict[tuple[int, Way], list[Held]] = defaultdict(list)
         arena = Arena(_SCRATCH)
-        for move in in_bands(plan.moves):
+        for move in in_bands(plan.moves, [held.region for held in layout.held]):
             name = move.piece.spec.name
             place = self._place(move, arena)
             at_source = move.way is Way.QUANTIZE_AT_SOURCE
-            on_arrival = move.way is Way.QUANTIZE_ON_ARRIVAL
-            self.wanted[move.sender].append(Piece(name, move.piece.box, at_source, place.transposed, on_arrival))
+            piece = Piece(
+                name=name,
+                box=move.piece.box,
+                quantize=at_source,
+                transposed=place.transposed,
+                finite=move.way in (Way.QUANTIZE_ON_ARRIVAL, Way.REGRID),
+                format=place.spec.format if at_source else FP8,
+                compared=name in compared,
+            )
+            self.wanted[move.sender].append(piece)
             self.places[move.sender].append(place)
+            if at_source and name in sharing:
+                self.pooled[name] = sharing[name]
         self._scratch = arena.allocate(layout.device)
 
     @property
@@ -46,8 +66,8 @@ class Conversions:
 
     @property
     def requantized(self) -> list[str]:
-        """Those of them that go into FP8 or come out of it."""
-        targets = [target for target, way in self._pending if way not in (Way.CAST, Way.WIDEN_SCALES)]
+        """Those of them that are quantized or dequantized."""
+        targets = [target for target, way in self._pending if way not in (Way.CAST, *_LAST_PLANE_ONLY)]
         return list(dict.fromkeys(self.layout.held[target].spec.name for target in targets))
 
     def _place(self, move: Move, arena: Arena) -> Held:
@@ -55,9 +75,12 @@ class Conversions:
         live = self.layout.held[move.target].part(move.piece.box)
         if move.way in (Way.EXACT, Way.QUANTIZE_AT_SOURCE):
             return live
-        if move.way is Way.WIDEN_SCALES:
-            # The data goes straight to its place, and only the scales wait.
-            place = live._replace(spec=move.piece.spec, scale=arena.scales(move.piece, live.transposed))
+        if move.way in _LAST_PLANE_ONLY:
+            # The other planes go straight to their places.
+            *direct, _ = live.places
+            place = Held.at(
+                move.piece, [*direct, arena.plane(move.piece, len(direct), live.transposed)], live.transposed
+            )
         else:
             place = arena.hold(move.piece, live.transposed)
         self._pending[move.target, move.way].append(place)
@@ -70,62 +93,71 @@ class Conversions:
 
     def convert(self, memory: Memory, pulse: Pulse) -> dict[str, float]:
         """Fill the regions whose pieces are in scratch memory. Returns the largest change in each re-gridded tensor."""
+        amaxes = self._find_amaxes(memory, pulse)
         errors: dict[str, float] = {}
         for (index, way), pieces in self._pending.items():
             target = self.layout.held[index]
-            if way is Way.WIDEN_SCALES:
-                _widen_scales(target, pieces, memory)
+            if way in _LAST_PLANE_ONLY:
+                _convert_last_plane(target, pieces, memory, invert=way is Way.INVERT_SCALE)
                 continue
-            values = _assemble(target.region, pieces, memory)
-            if way is Way.QUANTIZE_ON_ARRIVAL:
-                stored = pieces[0].spec.format.dtype
-                values = values.to(DTYPES[forward_dtype(stored, self._recipe.compute_dtype)])
-            self._store(values, target, memory)
+            assembled = self._values(target, pieces, memory)
+            for box in values.matrices(target):
+                amax = None
+                if shared := self._sharing.get(target.spec.name):
+                    cells = cell_numbers(target.spec, box)
+                    amax = amaxes[shared.leader][cells.start : cells.stop]
+                part = assembled[box.within(target.box)]
+                values.encode(part, target.part(box), memory.buffers, amax, self._recipe.power_of_two)
             if way is Way.REGRID:
-                error = float((_decode(target, memory) - values).abs().max())
+                error = float((values.decode(target, memory.buffers) - assembled).abs().max())
                 errors[target.spec.name] = max(error, errors.get(target.spec.name, 0.0))
             pulse()
         return errors
 
-    def _store(self, values: torch.Tensor, target: Held, memory: Memory) -> None:
-        """Write `values` in the target's format."""
-        if target.scale is None:
-            (data,) = target.views(memory.buffers)
-            data.copy_(values)
-        else:
-            data, scales = target.views(memory.buffers)
-            data[:], scales[:] = fp8_block.quantize(values, self._recipe.power_of_two, _inset(target))
+    def _find_amaxes(self, memory: Memory, pulse: Pulse) -> dict[str, torch.Tensor]:
+        """By leader: this rank's largest magnitudes under the shared scales that it makes anew."""
+        amaxes: dict[str, torch.Tensor] = {}
+        for (index, way), pieces in self._pending.items():
+            target = self.layout.held[index]
+            spec = target.spec
+            if way is not Way.REGRID or spec.name not in self._sharing:
+                continue
+            leader = self._sharing[spec.name].leader
+            if leader not in amaxes:
+                count = len(cell_numbers(spec, spec.box))
+                amaxes[leader] = torch.zeros(count, dtype=torch.float32, device=self.layout.device)
+            assembled = self._values(target, pieces, memory)
+            for box in values.matrices(target):
+                cells = cell_numbers(spec, box)
+                found = values.largest_magnitudes(assembled[box.within(target.box)], spec.format)
+                amaxes[leader][cells.start : cells.stop].clamp_(min=found)
+            pulse()
+        return amaxes
+
+    def _values(self, target: Held, pieces: list[Held], memory: Memory) -> torch.Tensor:
+        """What `target` is to hold. Floats that will be quantized are rounded as the forward pass sees them."""
+        assembled = _assemble(target.region, pieces, memory)
+        sent = pieces[0].spec.format
+        if sent.block is None and target.spec.format.block:
+            return assembled.to(DTYPES[forward_dtype(sent.dtype, self._recipe.compute_dtype)])
+        return assembled
 
 
-def _widen_scales(target: Held, pieces: list[Held], memory: Memory) -> None:
+def _convert_last_plane(target: Held, pieces: list[Held], memory: Memory, *, invert: bool) -> None:
     for piece in pieces:
-        _, narrow = piece.views(memory.buffers)
-        _, wide = target.part(piece.box).views(memory.buffers)
-        wide.copy_(narrow)
-
-
-def _inset(held: Held) -> Grid:
-    """How far into its first block a region starts."""
-    grid_row, grid_col = held.grid
-    return (held.box.top - grid_row) % BLOCK, (held.box.left - grid_col) % BLOCK
-
-
-def _decode(held: Held, memory: Memory) -> torch.Tensor:
-    """A region's values: dequantized if it has scales, else a view."""
-    if held.scale is None:
-        (data,) = held.views(memory.buffers)
-        return data
-    data, scales = held.views(memory.buffers)
-    return fp8_block.dequantize(data, scales, _inset(held))
+        sent = piece.views(memory.buffers)[-1]
+        live = target.part(piece.box).views(memory.buffers)[-1]
+        # A matrix of zeros may have the factor 0, and then any divisor will do.
+        live.copy_(torch.where(sent == 0, 1.0, divide(1.0, sent)) if invert else sent)
 
 
 def _assemble(region: Region, pieces: list[Held], memory: Memory) -> torch.Tensor:
     """The values of `region` as one matrix, from the pieces that tile it."""
     if len(pieces) == 1:
-        return _decode(pieces[0], memory)
+        return values.decode(pieces[0], memory.buffers)
     format = pieces[0].spec.format
     dtype = torch.float32 if format.block else DTYPES[format.dtype]
-    values = torch.empty(region.box.rows, region.box.cols, dtype=dtype, device=memory.buffers[_SCRATCH].device)
+    whole = torch.empty(region.box.rows, region.box.cols, dtype=dtype, device=memory.buffers[_SCRATCH].device)
     for piece in pieces:
-        values[piece.box.within(region.box)] = _decode(piece, memory)
-    return values
+        whole[piece.box.within(region.box)] = values.decode(piece, memory.buffers)
+    return whole

@@ -134,11 +134,16 @@ class Session:
     def take_seat(self, envelope: Envelope) -> None:
         self._update.take_seat(envelope.message.seat)
 
+    def take_scales(self, envelope: Envelope) -> None:
+        self._inflow(envelope)
+        self._update.comparison.take(self.ranks[envelope.peer], envelope.message.values)
+
     def take_file(self, envelope: Envelope) -> None:
         self._files.take(envelope.message)
 
     def begin(self, envelope: Envelope) -> m.Ready:
         message: m.Begin = envelope.message
+        self._update.comparison.require_equal()
         self._files.select(message)
         self.step = Step.BEGUN
         self._state.owes_resume |= message.pausing
@@ -195,6 +200,7 @@ class Session:
         kernels.synchronize(self._sink.device)
         rewritten = self._update.find_rewritten()
         self._update.let_go()
+        self._update.comparison.forget()
         self.step = Step.FINISHED
         return m.Finished(errors, rewritten)
 
@@ -230,6 +236,7 @@ RULES: dict[type, Rule] = {
     m.Offer: Rule(_FIRST, {Step.GREETED}, Session.plan),
     m.Join: Rule(_EACH, {Step.IDLE}, Session.join),
     m.Attach: Rule(_EACH, {Step.IDLE}, Session.attach),
+    m.Scales: Rule(_EACH, {Step.IDLE}, Session.take_scales),
     m.Unmap: Rule(_EACH, {Step.IDLE, Step.BEGUN}, Session.unmap),
     m.TakeSeat: Rule(_FIRST, {Step.IDLE, Step.BEGUN}, Session.take_seat),
     m.File: Rule(_FIRST, {Step.IDLE}, Session.take_file),

@@ -2,21 +2,24 @@
 
 import functools
 import hashlib
+from collections.abc import Mapping
 
 import msgspec
 import numpy as np
 import torch
 
 from fp8sync.bridge import kernels, links
-from fp8sync.bridge.errors import PeerError, VerificationError, some
-from fp8sync.bridge.formats import Recipe
+from fp8sync.bridge.errors import PeerError, RefusedError, VerificationError, some
+from fp8sync.bridge.formats import FP8, Recipe
 from fp8sync.bridge.heartbeat import Pulse
 from fp8sync.bridge.interfaces import Sink
 from fp8sync.bridge.kernels.tiles import Table, Tiles
 from fp8sync.bridge.layout import Layout, Memory
 from fp8sync.bridge.links.base import CohortEnd, LinkKind
+from fp8sync.bridge.plan import shared_scales
 from fp8sync.bridge.plan.planner import plan
 from fp8sync.bridge.protocol import messages as m
+from fp8sync.bridge.receiver.comparison import Comparison
 from fp8sync.bridge.receiver.conversion import Conversions
 
 _DIGEST_BYTES = 8
@@ -106,14 +109,21 @@ class Update:
 
     def __init__(self, offer: m.Offer, layout: Layout, sink: Sink, pulse: Pulse) -> None:
         terms = offer.terms
-        moves = plan(offer.catalog, [held.region for held in layout.held], near=offer.near, regrid=terms.regrid)
+        regions = [held.region for held in layout.held]
+        moves = plan(offer.catalog, regions, near=offer.near, regrid=terms.regrid)
+        sharing = shared_scales.sharing_of((region.spec for region in regions), layout.fused)
+        compared = shared_scales.settle(moves, regions, sharing, regrid=terms.regrid)
         moves.require_sound()
         self._layout = layout
         self._sink = sink
         self._pulse = pulse
         self._staged = terms.staged
         self.builds_on_last = terms.delta and not terms.staged  # a stage keeps the last version by itself
-        self._conversions = Conversions(layout, moves, Recipe(terms.power_of_two, terms.compute_dtype))
+        self._conversions = Conversions(
+            layout, moves, Recipe(terms.power_of_two, terms.compute_dtype), sharing, compared
+        )
+        _require_formats(offer, self._conversions.wanted)
+        self.comparison = Comparison(self._conversions.wanted, self._conversions.places, sharing)
         self.inflows = {
             sender: Inflow(
                 self._conversions.wanted[sender], Tiles(places, layout.device), links.named(offer.links[sender]), pulse
@@ -150,6 +160,7 @@ class Update:
             notes=notes,
             claims=self._sink.claims(),
             unverified=list(dict.fromkeys([*conversions.converted_here, *self._sink.unverified])),
+            pooled=conversions.pooled,
         )
 
     @property
@@ -225,3 +236,14 @@ class Update:
         self.let_go()
         for inflow in self.inflows.values():
             inflow.close()
+
+
+def _require_formats(offer: m.Offer, wanted: Mapping[int, list[m.Piece]]) -> None:
+    """An older trainer would take every request to quantize for one to blockwise FP8."""
+    if m.FORMATS in offer.trainer.features:
+        return
+    for pieces in wanted.values():
+        if piece := next((piece for piece in pieces if piece.format != FP8), None):
+            raise RefusedError(
+                f"the trainer's fp8sync is too old to quantize {piece.name} to {piece.format}: upgrade it"
+            )

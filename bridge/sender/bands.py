@@ -11,7 +11,7 @@ import torch
 from fp8sync.bridge import kernels
 from fp8sync.bridge.formats import Recipe, Region
 from fp8sync.bridge.heartbeat import Pulse
-from fp8sync.bridge.kernels.quantizer import Quantizer
+from fp8sync.bridge.kernels.quantizer import Job, Quantizer
 from fp8sync.bridge.kernels.tiles import Table, Tiles
 from fp8sync.bridge.layout import Arena, Held, Memory
 
@@ -26,12 +26,13 @@ class Band:
     arena: Arena
     device: torch.device
     recipe: Recipe
-    quantizes: list[tuple[Held, Held]] = field(default_factory=list)
+    pool: torch.Tensor | None
+    quantizes: list[Job] = field(default_factory=list)
     transposes: list[tuple[Held, Held]] = field(default_factory=list)
 
     @cached_property
     def quantizer(self) -> Quantizer:
-        return Quantizer(self.quantizes, self.device, *self.recipe)
+        return Quantizer(self.quantizes, self.device, *self.recipe, self.pool)
 
     def fill(self, memory: Memory, pulse: Pulse) -> None:
         self.quantizer.run(memory, pulse)
@@ -47,19 +48,23 @@ class Bands:
     A band's pieces take at most `limit` bytes of it, unless one piece alone is larger.
     """
 
-    def __init__(self, buffer: int, limit: int, device: torch.device, recipe: Recipe) -> None:
+    def __init__(
+        self, buffer: int, limit: int, device: torch.device, recipe: Recipe, pool: torch.Tensor | None
+    ) -> None:
         self._limit = limit
-        self.all = [Band(0, Arena(buffer), device, recipe)]
+        self.all = [Band(0, Arena(buffer), device, recipe, pool)]
 
-    def add(self, piece: int, source: Held, region: Region, transposed: bool) -> Held:
-        """Room for the piece number `piece`, which is `region`, made from `source`."""
+    def add(self, piece: int, source: Held, region: Region, transposed: bool, cells: range | None) -> Held:
+        """Room for the piece number `piece`, which is `region`, made from `source`. `cells` is as in a `Job`."""
         band = self.all[-1]
-        if band.arena.size and band.arena.size + region.box.nbytes(region.spec.format, region.grid) > self._limit:
-            band = Band(piece, Arena(band.arena.buffer), band.device, band.recipe)
+        if band.arena.size and band.arena.size + region.nbytes > self._limit:
+            band = Band(piece, Arena(band.arena.buffer), band.device, band.recipe, band.pool)
             self.all.append(band)
         target = band.arena.hold(region, transposed)
-        jobs = band.transposes if region.spec.format == source.spec.format else band.quantizes
-        jobs.append((source, target))
+        if region.spec.format == source.spec.format:
+            band.transposes.append((source, target))
+        else:
+            band.quantizes.append(Job(source, target, cells))
         return target
 
     def allocate_window(self) -> torch.Tensor:

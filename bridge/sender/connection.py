@@ -12,6 +12,7 @@ from fp8sync.bridge.options import Options
 from fp8sync.bridge.protocol import messages as m
 from fp8sync.bridge.protocol.loop import gather
 from fp8sync.bridge.protocol.peer import Peer
+from fp8sync.bridge.sender.amaxes import Amaxes
 from fp8sync.bridge.sender.claims import Ties
 from fp8sync.bridge.sender.hand_over import HandOver
 from fp8sync.bridge.sender.records import Wiring
@@ -19,7 +20,7 @@ from fp8sync.bridge.sender.route import Route
 from fp8sync.transport import files
 from fp8sync.transport.errors import TransportError
 
-RouteFor = Callable[[list[m.Piece], int, bool], Route]
+RouteFor = Callable[[list[m.Piece], int, bool, Amaxes | None], Route]
 
 
 def dial(addresses: Sequence[str], options: Options, peers: list[Peer]) -> None:
@@ -37,6 +38,11 @@ class Outlet:
         self.link = link
         self.route = route
         self.end = link.ends[0](peer, route.tiles, budget) if link.ends else None  # None in a cohort
+
+    async def send_scales(self) -> None:
+        """Send the scales that the receiver compares before an update, if it has asked for any."""
+        if self.route.compared_scales:
+            await self.peer.do(m.Scales(self.route.compared_scales))
 
     async def send(self, hurry: bool, sent: Sent) -> int:
         """Send the data, or in a cohort nothing, and the seal right behind. Returns the payload's size.
@@ -61,8 +67,9 @@ class Outlet:
 class Connection:
     """The first rank uses its session's `peers`. The others open their own, to the receivers that they serve."""
 
-    def __init__(self, wiring: Wiring, rank: int, peers: Sequence[Peer]) -> None:
+    def __init__(self, wiring: Wiring, rank: int, peers: Sequence[Peer], amaxes: Amaxes | None) -> None:
         self.wiring = wiring
+        self.amaxes = amaxes  # None if nothing is quantized with a shared scale
         self.peers = dict(enumerate(peers))  # by the receiver's index, as are the outlets
         self.outlets: dict[int, Outlet] = {}
         self.is_joined = False
@@ -111,7 +118,7 @@ class Connection:
             sharers = engines * len(served)
             kept = min(options.kept_staging_bytes // sharers, wanted.window)
             budget = Budget(kept, sharers if options.staging_bytes is None else None)
-            route = route_for(wanted.pieces, sharers, link.ends is None)
+            route = route_for(wanted.pieces, sharers, link.ends is None, self.amaxes)
             self.outlets[index] = Outlet(peer, link, route, budget)
         self.is_joined = True
 

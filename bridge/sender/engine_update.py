@@ -92,9 +92,16 @@ class EngineUpdate:
             _, failures = await each({name: self._rank.join(name, self._call) for name in self._names})
             self._troubles |= {name: Trouble(failure) for name, failure in failures.items()}
         with self._clock.phase("prepare"):
+            if write:
+                failures = await self._rank.agree_on_amaxes(self._names, self._call)
+                self._troubles = {
+                    name: Trouble(why, in_trainer=True) for name, why in failures.items()
+                } | self._troubles
             for name in self._untroubled:
                 self._prepare(name, write)
             await gather(self._attach(name) for name in self._untroubled)
+            if write:
+                await self._send_scales()
         with self._clock.phase("connect"):
             if await self._renew_cohort():
                 await self._attach_cohort()
@@ -131,6 +138,13 @@ class EngineUpdate:
             await self._rank.forwarding.attach(self._rank.connections[name], self._rank.routes.layout.device)
         except Exception as error:
             self._troubles.setdefault(name, Trouble(Failure.of(error), link=NcclForward.name))
+
+    async def _send_scales(self) -> None:
+        async def send(name: str) -> None:
+            await gather(outlet.send_scales() for outlet in self._outlets(name))
+
+        _, failures = await each({name: send(name) for name in self._untroubled})
+        self._troubles |= {name: Trouble(failure) for name, failure in failures.items()}
 
     async def _renew_cohort(self) -> bool:
         """Make a new cohort unless the last one had just these sessions. Returns whether it did."""

@@ -9,11 +9,16 @@ import torch
 
 from fp8sync.bridge.formats import Recipe
 from fp8sync.bridge.heartbeat import Pulse
-from fp8sync.bridge.kernels.quantizer import Quantizer
+from fp8sync.bridge.kernels.quantizer import Job, Quantizer
 from fp8sync.bridge.layout import Held, Memory, Plane
 
 # The work on one fed buffer sees just two: that one, and the shadow as the last.
 _FED = 0
+
+
+def alone(source: Held) -> Held:
+    """An unquantized region of a fed buffer, for work that sees that buffer as the first."""
+    return source._replace(data=source.data._replace(buffer=_FED))
 
 
 class _Copy(NamedTuple):
@@ -25,18 +30,18 @@ class _Copy(NamedTuple):
 class FedPieces:
     """Each job is a region in fed buffers, and the region of the shadow that is quantized or copied from it."""
 
-    def __init__(self, jobs: Sequence[tuple[Held, Held]], device: torch.device, recipe: Recipe) -> None:
-        quantizes: dict[int, list[tuple[Held, Held]]] = defaultdict(list)
+    def __init__(self, jobs: Sequence[Job], device: torch.device, recipe: Recipe, pool: torch.Tensor | None) -> None:
+        quantizes: dict[int, list[Job]] = defaultdict(list)
         self._copies: dict[int, list[_Copy]] = defaultdict(list)
-        for source, target in jobs:
+        for source, target, cells in jobs:
             if source.spec.format != target.spec.format:
-                quantizes[source.data.buffer].append((source._replace(data=source.data._replace(buffer=_FED)), target))
+                quantizes[source.data.buffer].append(Job(alone(source), target, cells))
                 continue
             # Data and scales may lie in different buffers, which come at different times.
             for read, written in zip(source.planes(), target.planes(), strict=True):
                 as_fed = read._replace(place=read.place._replace(buffer=_FED))
                 self._copies[read.place.buffer].append(_Copy(as_fed, written, source.transposed != target.transposed))
-        self._quantizers = {index: Quantizer(each, device, *recipe) for index, each in quantizes.items()}
+        self._quantizers = {index: Quantizer(each, device, *recipe, pool) for index, each in quantizes.items()}
         self.buffers = self._quantizers.keys() | self._copies.keys()
 
     def take(self, index: int, tensor: torch.Tensor, shadow: torch.Tensor, pulse: Pulse) -> None:

@@ -7,11 +7,12 @@ import msgspec
 
 from fp8sync.bridge import links
 from fp8sync.bridge.errors import InputError, PeerError, RefusedError, some
-from fp8sync.bridge.formats import Recipe, forward_dtype
+from fp8sync.bridge.formats import FP8, Recipe, forward_dtype
 from fp8sync.bridge.links.base import Pair
 from fp8sync.bridge.options import Options
 from fp8sync.bridge.plan.catalog import Catalog, build_catalog, without
 from fp8sync.bridge.plan.planner import Way, summarize_ways
+from fp8sync.bridge.plan.shared_scales import Sharing, pool_for
 from fp8sync.bridge.protocol import messages as m
 from fp8sync.bridge.sender import claims
 from fp8sync.bridge.sender.handles import Located
@@ -59,6 +60,7 @@ class Offers:
         self._welcomes = welcomes
         self._options = options
         self._circumstances = circumstances
+        self._require_formats()
         self._choices = [self._choose(welcome.site) for welcome in welcomes]
         self.messages = [self._offer(choices) for choices in self._choices]
 
@@ -116,6 +118,7 @@ class Offers:
             notes=tuple(dict.fromkeys(notes)),
             ties={name: ties[name] for name in left_out if name in ties},
             unverified=tuple(dict.fromkeys(name for plan in plans for name in self._unverified(plan))),
+            pool=pool_for(catalog, _pooled(plans)),
         )
 
     def _with_the_sources(self, converted: dict[str, str], left_out: Collection[str]) -> dict[str, str]:
@@ -143,6 +146,15 @@ class Offers:
         on_arrival = [name for name, way in plan.converted.items() if way != Way.QUANTIZE_AT_SOURCE.value]
         return plan.unverified + on_arrival
 
+    def _require_formats(self) -> None:
+        """An older receiver knows no quantized format but blockwise FP8, and could not read the catalog."""
+        if all(m.FORMATS in welcome.features for welcome in self._welcomes):
+            return
+        for entry in self._trainer.catalog.entries:
+            format = entry.spec.format
+            if format.block and format.scheme is not FP8.scheme:
+                raise RefusedError(f"its fp8sync is too old to take {entry.spec.name} in {format}: upgrade it")
+
     def _require_rounding(self, converted: Mapping[str, str]) -> None:
         """An older receiver quantizes FP32 masters as they are, not as the forward pass sees them."""
         if all(m.ROUNDS_FIRST in welcome.features for welcome in self._welcomes):
@@ -156,3 +168,13 @@ class Offers:
         ]
         if names:
             raise RefusedError(f"its fp8sync is too old to round {some(names, 3)} before it quantizes them: upgrade it")
+
+
+def _pooled(plans: Sequence[m.Planned]) -> dict[str, Sharing]:
+    """The tensors that are quantized with a shared scale for any of an engine's ranks."""
+    pooled: dict[str, Sharing] = {}
+    for plan in plans:
+        for name, sharing in plan.pooled.items():
+            if sharing.format.shared_plane is None or pooled.setdefault(name, sharing) != sharing:
+                raise RefusedError(f"the engine's ranks disagree on the format of {name}, or on what it is fused with")
+    return pooled

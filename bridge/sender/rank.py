@@ -6,11 +6,13 @@ from typing import Any
 
 import torch.distributed as dist
 
+from fp8sync.bridge.errors import Failure
 from fp8sync.bridge.formats import Recipe
 from fp8sync.bridge.links.base import Cohort
 from fp8sync.bridge.options import Options
 from fp8sync.bridge.protocol import messages as m
 from fp8sync.bridge.protocol.loop import each
+from fp8sync.bridge.sender.amaxes import Amaxes
 from fp8sync.bridge.sender.call import Call
 from fp8sync.bridge.sender.collective import Collective
 from fp8sync.bridge.sender.connection import Connection, Outlet
@@ -55,6 +57,30 @@ class Rank:
         connection = self.connections[name]
         if not connection.is_joined:
             await connection.join(self.options, len(call.engines), self.routes.route_for)
+
+    async def agree_on_amaxes(self, names: Sequence[str], call: Call) -> dict[str, Failure]:
+        """Before these engines' routes are prepared. All ranks call it alike, and get the same failures, by engine."""
+        failures: dict[str, Failure] = {}
+        outcomes: dict[Amaxes, Failure | None] = {}
+        for name in names:
+            connection = self.connections[name]
+            amaxes = connection.amaxes
+            if amaxes is None or connection.wiring.session in call.sessions_with_amaxes:
+                continue
+            if amaxes not in outcomes:
+                outcomes[amaxes] = await amaxes.agree(self.collective.team, name, self._measure(amaxes))
+            if failure := outcomes[amaxes]:
+                failures[name] = failure
+            else:
+                call.sessions_with_amaxes.add(connection.wiring.session)
+        return failures
+
+    def _measure(self, amaxes: Amaxes) -> Failure | None:
+        try:
+            self.routes.measure(amaxes)
+        except Exception as error:
+            return self.collective.here(Failure.of(error))
+        return None
 
     def drop(self, names: Collection[str]) -> None:
         """Close the connections to these engines, and the cohort if one of them is in it."""

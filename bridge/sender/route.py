@@ -11,15 +11,19 @@ import torch
 
 from fp8sync.bridge import kernels
 from fp8sync.bridge.errors import DivergedError, PeerError, some
-from fp8sync.bridge.formats import FLOATS, FP8, Box, Recipe, Region, TensorSpec
+from fp8sync.bridge.formats import ALIGNED, FLOATS, Recipe, Region, TensorSpec, fits
 from fp8sync.bridge.heartbeat import Pulse
 from fp8sync.bridge.kernels.delta import Base, Change
+from fp8sync.bridge.kernels.quantizer import Job
 from fp8sync.bridge.kernels.tiles import Table, Tiles
 from fp8sync.bridge.layout import Arena, Held, Layout, Memory
 from fp8sync.bridge.links.base import Cargo
+from fp8sync.bridge.plan.planner import can_be_made
 from fp8sync.bridge.protocol.messages import Piece
+from fp8sync.bridge.sender.amaxes import Amaxes
 from fp8sync.bridge.sender.bands import WINDOW_BYTES, BandReader, Bands
 from fp8sync.bridge.sender.fed import FedPieces
+from fp8sync.bridge.sender.scale_reader import ScaleReader
 from fp8sync.bridge.sender.screen import Screen
 
 # A route appends two buffers of its own to the layout's.
@@ -48,12 +52,15 @@ class Route:
         compute_dtype: str | None = None,
         *,
         window_bytes: int = WINDOW_BYTES,
+        amaxes: Amaxes | None = None,
     ) -> None:
         self.pieces = pieces
         self.basis: bytes | None = None  # the digests of the version that `changes` start from
         self.changes: list[Change] = []
         self._recipe = Recipe(power_of_two, compute_dtype)
         self._window_bytes = window_bytes
+        self.amaxes = amaxes
+        self.compared_scales = b""  # as in `Scales`
         self._base: Base | None = None
         self._snapshot: _Snapshot | None = None
         # These serve one sync.
@@ -68,28 +75,43 @@ class Route:
         for held in layout.held:
             by_name[held.spec.name].append(held)
         shadow = Arena(_SHADOW)
-        bands = Bands(_WINDOW, self._window_bytes, layout.device, self._recipe)
+        pool = self.amaxes.vector if self.amaxes else None
+        bands = Bands(_WINDOW, self._window_bytes, layout.device, self._recipe, pool)
         sent: list[Held] = []
-        fed: list[tuple[Held, Held]] = []
+        fed: list[Job] = []
         sources: list[Held] = []  # by piece: what it is, or is made from, once the feed is through
         for number, piece in enumerate(self.pieces):
             part = _find(piece, by_name.get(piece.name, ()))
-            region = Region(TensorSpec(piece.name, part.spec.shape, FP8), piece.box) if piece.quantize else part.region
+            region = part.region
+            cells = None
+            if piece.quantize:
+                region = Region(TensorSpec(piece.name, part.spec.shape, piece.format), piece.box)
+                cells = self._pooled_cells(region)
             outgoing = part
             if layout.fed_buffers(part):
                 outgoing = shadow.hold(region, piece.transposed)
-                fed.append((part, outgoing))
+                fed.append(Job(part, outgoing, cells))
                 part = outgoing
             elif piece.quantize or piece.transposed != part.transposed:
-                outgoing = bands.add(number, part, region, piece.transposed)
+                outgoing = bands.add(number, part, region, piece.transposed, cells)
             sources.append(part)
             sent.append(outgoing)
         self._layout = layout
         self.tiles = Tiles(sent, layout.device)
         self._bands = bands.all
         self._own_buffers = [bands.allocate_window(), shadow.allocate(layout.device)]
-        self._fed = FedPieces(fed, layout.device, self._recipe)
+        self._fed = FedPieces(fed, layout.device, self._recipe, pool)
+        compared = [source for piece, source in zip(self.pieces, sources, strict=True) if piece.compared]
+        self._compared = ScaleReader(compared, layout.device)
         self._screen = Screen(self.pieces, sources, layout.device, self._recipe, is_banded=self.is_banded)
+
+    def _pooled_cells(self, region: Region) -> range | None:
+        """Where the pool has the amax of a piece that is quantized, if its format needs one."""
+        if region.spec.format.shared_plane is None:
+            return None
+        if self.amaxes is None:
+            raise PeerError(f"the receiver's plan names no shared scale for {region.spec.name}")
+        return self.amaxes.cells_of(region)
 
     @property
     def is_banded(self) -> bool:
@@ -126,6 +148,7 @@ class Route:
             self.digests()
             infinite += self._bands[0].quantizer.infinite()
         self._screen.require_finite(memory, infinite, pulse)
+        self.compared_scales = self._compared.read(memory)
         if snapshot:
             self._take_snapshot(pulse)
         kernels.synchronize(layout.device)
@@ -228,10 +251,20 @@ def _find(piece: Piece, candidates: Sequence[Held]) -> Held:
     for held in candidates:
         if held.box.overlap(piece.box) != piece.box:
             continue
-        if not piece.quantize or _can_quantize(held.spec, piece.box):
+        if _can_give(held.spec, piece):
             return held.part(piece.box)
     raise PeerError(f"the receiver asks for {piece.name} {piece.box}, which was not offered")
 
 
-def _can_quantize(spec: TensorSpec, box: Box) -> bool:
-    return len(spec.shape) > 1 and spec.format.dtype in FLOATS and box.starts_on_a_block
+def _can_give(spec: TensorSpec, piece: Piece) -> bool:
+    """Whether `piece` can be read, or quantized, from a region of `spec` that holds it."""
+    box = piece.box
+    if not piece.quantize:
+        return not Region(spec, box).splits_a_block and (spec.format.shared_plane is not None or not piece.compared)
+    format = piece.format
+    if spec.format.dtype not in FLOATS or piece.compared or not (can_be_made(format) and fits(spec.shape, format)):
+        return False
+    if format.shared_plane is not None and len(list(spec.by_matrix(box))) > 1:
+        return False
+    region = Region(TensorSpec(spec.name, spec.shape, format), box)
+    return format.grid_at(box.top, box.left) == ALIGNED and not region.splits_a_block

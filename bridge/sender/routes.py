@@ -15,8 +15,10 @@ from fp8sync.bridge.heartbeat import Pulse, patiently
 from fp8sync.bridge.layout import Layout, Memory
 from fp8sync.bridge.links.base import Cargo
 from fp8sync.bridge.options import Options
+from fp8sync.bridge.plan.shared_scales import Pool
 from fp8sync.bridge.protocol.messages import Piece
 from fp8sync.bridge.sender import bands
+from fp8sync.bridge.sender.amaxes import Amaxes
 from fp8sync.bridge.sender.connection import Outlet
 from fp8sync.bridge.sender.route import Route, feed
 
@@ -31,27 +33,49 @@ class Routes:
         self._recipe = recipe
         self._pulse = pulse
         self._by_pieces: weakref.WeakValueDictionary[object, Route] = weakref.WeakValueDictionary()
+        self._by_pool: weakref.WeakValueDictionary[Pool, Amaxes] = weakref.WeakValueDictionary()
         self._memory: Memory | None = None
+        self._measured: set[Amaxes] = set()
         self._started: set[Route] = set()
         self._prepared: set[Route] = set()
         self._compared: set[Route] = set()  # with the version before
         self._is_closed = False  # the weights cannot be read again in this call
 
-    def route_for(self, pieces: list[Piece], sharers: int, in_cohort: bool) -> Route:
+    def route_for(self, pieces: list[Piece], sharers: int, in_cohort: bool, amaxes: Amaxes | None) -> Route:
         """The route of one of this rank's `sharers` outlets."""
-        key = tuple(pieces), in_cohort
+        key = tuple(pieces), in_cohort, amaxes
         route = self._by_pieces.get(key)
         if route is None:
             window = bands.WINDOW_BYTES // sharers
-            route = patiently(lambda: Route(pieces, self.layout, *self._recipe, window_bytes=window), self._pulse)
+            make = functools.partial(Route, pieces, self.layout, *self._recipe, window_bytes=window, amaxes=amaxes)
+            route = patiently(make, self._pulse)
             # Links that read at their own pace would keep pushing each other's band out of a shared window.
             if in_cohort or not route.is_banded or self._options.delta:
                 self._by_pieces[key] = route
         return route
 
+    def amaxes_for(self, pool: Pool) -> Amaxes | None:
+        """Engines with the same pool share one."""
+        if not pool.size:
+            return None
+        amaxes = self._by_pool.get(pool)
+        if amaxes is None:
+            amaxes = self._by_pool[pool] = Amaxes(pool, self.layout.device, self._recipe.compute_dtype)
+        return amaxes
+
+    def measure(self, amaxes: Amaxes) -> None:
+        """Find this rank's magnitudes, once in a call."""
+        if amaxes in self._measured:
+            return
+        if self._is_closed:
+            raise PeerError("it changed its layout during the sync")
+        amaxes.measure(self.layout, self.locate(), self._pulse)
+        self._measured.add(amaxes)
+
     def forget(self) -> None:
         """The source holds other tensors than before, so equal pieces are no longer equal routes."""
         self._by_pieces.clear()
+        self._by_pool.clear()
 
     def locate(self) -> Memory:
         """The trainer's memory, as it was found in this call."""
@@ -100,6 +124,8 @@ class Routes:
     def _rehearse(self, route: Route) -> None:
         route.rehearse(self.layout, self.locate(), verify=self._options.verify)
         self._prepared.add(route)
+        if route.amaxes and not self.layout.feed.buffers:
+            self.measure(route.amaxes)
 
     def cargo_if_prepared(self, route: Route) -> Cargo | None:
         return route.cargo() if route in self._prepared else None
@@ -109,5 +135,6 @@ class Routes:
         for route in self._started:
             route.release()
         self._memory = None
-        self._started, self._prepared, self._compared = set(), set(), set()
+        for done in (self._measured, self._started, self._prepared, self._compared):
+            done.clear()
         self._is_closed = False

@@ -10,6 +10,7 @@ from fp8sync.bridge.errors import Failure, InputError, RefusedError, some
 from fp8sync.bridge.layout import Layout
 from fp8sync.bridge.protocol.loop import gather
 from fp8sync.bridge.report import Stopwatch, SyncReport
+from fp8sync.bridge.sender.agreement import Halted
 from fp8sync.bridge.sender.call import Call, Method
 from fp8sync.bridge.sender.collective import nothing
 from fp8sync.bridge.sender.connection import Connection
@@ -61,7 +62,7 @@ class Sync:
             self._anticipate(connected)
             with call.clock.phase("prepare"):
                 layout.exchange()
-            self._prepare(connected, snapshot=False)
+            await self._prepare(connected, snapshot=False)
             await self._update_all(connected, write=True)
         else:
             layout.exchange()
@@ -114,9 +115,11 @@ class Sync:
             if rank.number == 0 and not rank.connections[name].in_cohort:
                 rank.coordinator.session_of(name).anticipate()
 
-    def _prepare(self, names: list[str], *, snapshot: bool) -> None:
+    async def _prepare(self, names: list[str], *, snapshot: bool) -> None:
         """Digest for all these engines before any is touched. An error here ends the call on all ranks."""
         with self._call.clock.phase("prepare"):
+            for failure in (await self._rank.agree_on_amaxes(names, self._call)).values():
+                raise Halted(failure)
             self._rank.routes.prepare(self._rank.outlets(names), snapshot=snapshot)
 
     async def _read_once(self, connected: list[str]) -> None:
@@ -124,7 +127,7 @@ class Sync:
         call = self._call
         await self._update_all(connected, write=False)
         names = self._sound(call.engines)
-        self._prepare(names, snapshot=call.method is Method.START_SYNC)
+        await self._prepare(names, snapshot=call.method is Method.START_SYNC)
         await self._team.agree("snapshot", None, None, nothing, None)
         if call.method is Method.START_SYNC:
             self._let_training_go_on(names)
@@ -199,7 +202,7 @@ class Sync:
             return False
         call.failures.pop(name, None)
         peers = rank.coordinator.session_of(name).peers if rank.number == 0 else []
-        rank.connections[name] = Connection(result, rank.number, peers)
+        rank.connections[name] = Connection(result, rank.number, peers, rank.routes.amaxes_for(result.pool))
         if rank.number == 0:
             _log_notes(name, result)
         return True

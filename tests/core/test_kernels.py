@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from fp8sync.adapters.tensors import TensorSource, named_tensors
-from fp8sync.bridge import RefusedError, kernels
+from fp8sync.adapters.tensors import TensorSource
+from fp8sync.bridge import NVFP4, Format, InputError, Place, TensorSpec, kernels
 from fp8sync.bridge.formats import fp8_block
 from fp8sync.bridge.kernels.tiles import Tiles
 from fp8sync.bridge.layout import Held
@@ -97,25 +97,13 @@ def test_a_weight_that_is_zero_but_for_one_element_has_finite_scales_and_exact_z
     assert torch.equal(fp8_block.dequantize(data, scales) != 0, weight != 0)
 
 
-def fp8_layout():
-    data, scales = oracle.quantize(torch.ones(128, 128))
-    return TensorSource({"w": data, "w_scale_inv": scales}).layout()
+def test_a_plane_that_has_no_place_is_refused_and_not_dropped():
+    spec = TensorSpec("w", (16, 32), NVFP4)
+    without_its_tensor_scale = Held(spec, spec.box, Place(0, 0, 16), Place(1, 0, 2))
+    with pytest.raises(InputError, match="w is nvfp4, which has 3 planes, not 2"):
+        Tiles([without_its_tensor_scale], torch.device("cpu"))
 
 
-def test_a_third_plane_is_refused_and_not_dropped(monkeypatch):
-    """A format with a second level of scales would have one."""
-    layout = fp8_layout()
-    data, scales = layout.held[0].planes()
-    monkeypatch.setattr(Held, "planes", lambda _: [data, scales, scales])
-    with pytest.raises(RefusedError, match="w has 3 planes"):
-        Tiles(layout.held, layout.device)
-    with pytest.raises(RefusedError, match="w has 3 planes"):
-        next(named_tensors(layout))
-
-
-def test_scales_that_cannot_be_checked_for_nan_are_refused(monkeypatch):
-    layout = fp8_layout()
-    data, scales = layout.held[0].planes()
-    monkeypatch.setattr(Held, "planes", lambda _: [data, scales._replace(dtype="uint8")])
-    with pytest.raises(RefusedError, match="uint8 scales of w cannot be checked"):
-        Tiles(layout.held, layout.device)
+def test_scales_that_cannot_be_checked_for_nan_are_refused():
+    with pytest.raises(InputError, match=r"unsupported format: .* uint8 scales"):
+        Format("float8_e4m3fn", (128, 128), "uint8")

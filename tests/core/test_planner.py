@@ -118,7 +118,7 @@ def sliced(tensors, region):
 
 
 def tensors_in(shard):
-    return [shard.data] if shard.scale is None else [shard.data, shard.scale]
+    return shard.planes
 
 
 def assert_same_shard(got, expected):

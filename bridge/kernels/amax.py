@@ -1,0 +1,37 @@
+"""Finding the largest magnitudes under scales that span whole rows or matrices."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from fp8sync.bridge.formats import DTYPES, Format, forward_dtype
+from fp8sync.bridge.kernels import values
+from fp8sync.bridge.layout import Held, Memory
+
+
+class AmaxJob(NamedTuple):
+    """A floating-point region within one matrix, which is going to be quantized to `format`."""
+
+    source: Held
+    format: Format
+    cells: range  # where its magnitudes go in the pool: one, or one for each of its rows or columns
+
+
+class AmaxFinder:
+    """Raises a pool of FP32 magnitudes to those of a fixed list of regions, rounded as the forward pass sees them."""
+
+    def __init__(self, jobs: Sequence[AmaxJob], device: torch.device, compute_dtype: str | None) -> None:
+        self._jobs = jobs
+        self._device = device
+        self._compute_dtype = compute_dtype
+
+    def run(self, memory: Memory, pool: torch.Tensor, pulse: Callable[[], None]) -> None:
+        """A NaN counts as infinity."""
+        for source, format, cells in self._jobs:
+            (view,) = source.views(memory.buffers)
+            # Rounding keeps the order of values, so it can come after the search.
+            rounded = DTYPES[forward_dtype(source.spec.format.dtype, self._compute_dtype)]
+            found = values.largest_magnitudes(view, format).to(rounded)
+            pool[cells.start : cells.stop].clamp_(min=found.float())
+            pulse()
