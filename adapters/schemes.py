@@ -65,7 +65,7 @@ def pair(stored: Mapping[str, Stored]) -> list[TensorSpec]:
             raise unsupported(name, f"integers packed into {dtype}")
     for name, (shape, dtype) in rest.items():
         if name.endswith(_STRAY_SCALES) or dtype in (E4M3, E8M0):
-            raise InputError(f"the scale {name} has no quantized weight of its name")
+            raise InputError(f"the scale {name} has no FP8 weight of its name, nor a 4-bit one")
         specs[name] = TensorSpec(name, shape, Format(dtype))
     return [specs[name] for name in stored if name in specs]
 

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -80,43 +80,38 @@ def layout_of(shards: Sequence[Shard], *, writable: bool = False, fused: Iterabl
             places.append(place)
             tensors.append(tensor)
         held.append(Held.at(shard.region, places))
-    return _layout_in(tensors, held, writable=writable, fused=fused)
+    needs_copy = [index for index, tensor in enumerate(tensors) if not is_rowwise(tensor)]
+    if needs_copy and writable:
+        raise InputError("a tensor to be written in place must have adjacent elements in each row")
+    return Layout(held, _buffers_of(tensors, needs_copy), _common_device(tensors), fused=fused)
 
 
 def layout_of_files(specs: Sequence[TensorSpec], tensors: Mapping[str, torch.Tensor]) -> Layout:
     """The layout of whole tensors, given under the names and shapes that a checkpoint has for their planes."""
     buffers: list[torch.Tensor] = []
+    needs_copy = []
     held = []
     for spec in specs:
-        planes = [tensors[each.name] for each in spec.file_tensors]
-        first = len(buffers)
+        planes = {index: tensors[each.name] for index, each in enumerate(spec.file_tensors, len(buffers))}
+        buffers += planes.values()
         if spec.format.block is None or spec.format.scheme is FP8.scheme:
-            # These keep their shapes, so they can be read in place even with gaps between their rows.
-            places = [place_of(tensor, buffer) for buffer, tensor in enumerate(planes, first)]
-            held.append(Held.at(Region(spec, spec.box), places))
-        elif all(tensor.is_contiguous() or not is_rowwise(tensor) for tensor in planes):
-            held += Held.as_in_files(spec, [(first + index, 0) for index in range(len(planes))])
+            # These planes have the shapes of their matrices, so gaps between their rows do no harm.
+            held.append(Held.at(Region(spec, spec.box), [place_of(plane, index) for index, plane in planes.items()]))
+            needs_copy += [index for index, plane in planes.items() if not is_rowwise(plane)]
         else:
-            raise InputError(f"{spec.name} has gaps between its rows: make it and its scales contiguous")
-        buffers += planes
-    return _layout_in(buffers, held)
+            held += Held.as_in_files(spec, [(index, 0) for index in planes])
+            needs_copy += [index for index, plane in planes.items() if not plane.is_contiguous()]
+    return Layout(held, _buffers_of(buffers, needs_copy), _common_device(buffers))
 
 
-def _layout_in(
-    tensors: list[torch.Tensor], held: list[Held], *, writable: bool = False, fused: Iterable[Sequence[str]] = ()
-) -> Layout:
-    device = _common_device(tensors)
-    needs_copy = [index for index, tensor in enumerate(tensors) if not is_rowwise(tensor)]
-    if needs_copy and writable:
-        raise InputError("a tensor to be written in place must have adjacent elements in each row")
-
+def _buffers_of(tensors: list[torch.Tensor], needs_copy: list[int]) -> Callable[[], list[torch.Tensor]]:
     def buffers() -> list[torch.Tensor]:
         current = tensors.copy()
         for index in needs_copy:
             current[index] = tensors[index].contiguous()
         return current
 
-    return Layout(held, buffers, device, fused=fused)
+    return buffers
 
 
 def _common_device(tensors: Sequence[torch.Tensor]) -> torch.device:

@@ -7,12 +7,14 @@ import pytest
 import torch
 
 from fp8sync.adapters.checkpoint import CheckpointSink, CheckpointSource
-from fp8sync.adapters.tensors import TensorSource, named_tensors
+from fp8sync.adapters.tensors import ShardSink, TensorSource, named_tensors
 from fp8sync.bridge import Bridge, Receiver, RefusedError, Remote, status_of
 from tests import oracle, released
 from tests.commands import read_checkpoint
 from tests.core import test_compute_dtype as rounding
+from tests.core import test_formats, test_spellings
 from tests.core.test_bridge import become
+from tests.core.test_planner import poisoned
 from tests.serving import Served, assert_serves, engine_here
 
 OPTIONS = [{"link": "tcp"}, {"link": "shm"}, {"link": "shm", "staged": True}, {"link": "tcp", "delta": True}]
@@ -90,3 +92,14 @@ def test_each_module_of_the_released_build_still_imports():
             assert error.name in ("vllm", "triton"), path
     assert importlib.import_module("fp8sync.bridge.talk").background
     assert importlib.import_module("fp8sync.bridge.sender").Bridge is Bridge
+
+
+def test_the_other_formats_are_refused_by_name_when_either_side_is_a_released_build(old):
+    engine = Remote(old("print(Receiver(CallbackSink(print)).start().address)"))
+    with pytest.raises(RefusedError, match=r"too old to take a\.weight in mxfp8"):
+        Bridge(TensorSource(test_spellings.checkpoint("MXFP8")[0]), [engine]).sync()
+    target = poisoned(test_formats.region("w", (128, 128), "mxfp8"))
+    with Receiver(ShardSink([target])) as receiver:
+        old("import torch, pytest; source = TensorSource({'w': torch.ones(128, 128).bfloat16()})")
+        error = old(f"print(pytest.raises(RefusedError, Bridge(source, [Remote({receiver.address!r})]).sync).value)")
+    assert "too old to quantize w to mxfp8" in error and test_formats.is_untouched([target])
