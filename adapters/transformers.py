@@ -18,7 +18,7 @@ from fp8sync.adapters.module.state import Weight, keys_by_name, read_state
 from fp8sync.adapters.module.wrappers import body_of, lineage, own_class, own_name, unwrap
 from fp8sync.adapters.schemes import Stored, pair
 from fp8sync.bridge.errors import InputError
-from fp8sync.bridge.formats import Format, TensorSpec, dtype_name
+from fp8sync.bridge.formats import FP8, Format, TensorSpec, dtype_name
 
 _READABLE_QUANTIZERS = ("fp8", "compressed-tensors")  # `pair` then checks each tensor's format
 
@@ -52,6 +52,9 @@ def describe(model: Module, tensors: Mapping[str, Weight]) -> Saved:
     _refuse_quantizer(body_of(model))
     stored = {name: Stored(tuple(tensor.shape), dtype_name(tensor.dtype)) for name, tensor in tensors.items()}
     own_specs = {spec.name: spec for spec in pair(stored)}
+    for spec in own_specs.values():
+        if spec.format.block and spec.format.scheme is not FP8.scheme:
+            raise InputError(f"{spec.name} is stored as {spec.format}: sync its checkpoint, or use a TensorSource")
     convert = _conversion(model)
     # Scales stay out of it: their places follow from those of the data.
     learned = learn(convert, {name: tensors[name] for name in own_specs})

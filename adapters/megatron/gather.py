@@ -8,12 +8,16 @@ import torch
 from fp8sync.adapters.megatron.naming import Slot
 from fp8sync.adapters.megatron.storage import check_present, freed, is_freed, stored
 from fp8sync.bridge.errors import InputError
+from fp8sync.bridge.formats import MXFP8, NVFP4, Format
 
 
 class ParameterGather:
-    """Makes the parameters of this rank's model chunks whole before they are read."""
+    """Makes the parameters of this rank's model chunks whole before they are read.
 
-    def __init__(self, chunks: Sequence[Any], slots: Sequence[Slot], quantized: bool) -> None:
+    `quantized` has the formats of the quantized parameters that are trained.
+    """
+
+    def __init__(self, chunks: Sequence[Any], slots: Sequence[Slot], quantized: set[Format]) -> None:
         self._overlapping = []
         self._unwrapped = []
         for chunk in chunks:
@@ -48,16 +52,23 @@ class ParameterGather:
                 )
 
 
-def _check_ddp_config(config: Any, quantized: bool) -> None:
+def _check_ddp_config(config: Any, quantized: set[Format]) -> None:
     if getattr(config, "use_megatron_fsdp", False):
         raise InputError("Megatron-FSDP is not supported: its local tensors are not tensor-parallel shards")
-    if quantized and config.use_distributed_optimizer and not config.fp8_param_gather:
-        raise InputError(
-            "with fp8_param=True and fp8_param_gather=False the optimizer never changes the FP8 weights: "
-            "set fp8_param_gather=True in DistributedDataParallelConfig"
-        )
+    for kind in {"fp4" if format == NVFP4 else "fp8" for format in quantized}:
+        if config.use_distributed_optimizer and not getattr(config, f"{kind}_param_gather", False):
+            raise InputError(
+                f"with {kind}_param=True and {kind}_param_gather=False the optimizer never changes the "
+                f"{kind.upper()} weights: set {kind}_param_gather=True in DistributedDataParallelConfig"
+            )
     if quantized and config.reuse_grad_buf_for_mxfp8_param_ag:
-        raise InputError("reuse_grad_buf_for_mxfp8_param_ag is for MXFP8: turn it off for blockwise FP8")
+        if MXFP8 not in quantized:
+            raise InputError("reuse_grad_buf_for_mxfp8_param_ag is for MXFP8: turn it off for other formats")
+        if config.overlap_param_gather:
+            raise InputError(
+                "with reuse_grad_buf_for_mxfp8_param_ag and overlap_param_gather, finishing the gather could fill the "
+                "weights from a buffer that holds gradients or zeros: turn off one of the two"
+            )
 
 
 def _check_buffers(chunk: Any) -> None:

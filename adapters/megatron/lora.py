@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 
 from fp8sync.adapters import lora
-from fp8sync.adapters.megatron.storage import DATA, check_present
+from fp8sync.adapters.megatron.storage import check_present, values_of
 from fp8sync.bridge.errors import InputError
 from fp8sync.bridge.formats import matrix
 
@@ -60,7 +60,7 @@ def merged(name: str, key: str, wrapper: Any, factors: tuple[torch.Tensor, torch
     """A new tensor: the base parameter `key` of `wrapper`, unquantized, with the adapter's update."""
     base = getattr(wrapper.to_wrap, key)
     check_present(name, base)
-    values = base.dequantize() if hasattr(base, DATA) else base.detach()
+    values = values_of(base)
     left, right = factors
     if left.dim() == 3:  # each expert has its own, and its number ends the key
         expert = int(key.removeprefix("weight"))

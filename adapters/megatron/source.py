@@ -17,11 +17,19 @@ from fp8sync.adapters.megatron.gather import ParameterGather
 from fp8sync.adapters.megatron.naming import Naming, Slot
 from fp8sync.adapters.megatron.probe import Patch
 from fp8sync.adapters.megatron.settings import check_settings, compute_dtype_of, require_own_class
-from fp8sync.adapters.megatron.storage import DATA, SCALES, check_present, format_of, stored
+from fp8sync.adapters.megatron.storage import (
+    check_present,
+    format_of,
+    require_unswizzled,
+    storage_of,
+    stored,
+    tensor_scales,
+    values_of,
+)
 from fp8sync.adapters.tensors import named_tensors, place_of
 from fp8sync.adapters.versions import MEGATRON_BRIDGE
 from fp8sync.bridge.errors import InputError
-from fp8sync.bridge.formats import ALIGNED, BLOCK, Box, Format, TensorSpec, dtype_name, matrix
+from fp8sync.bridge.formats import FP8_TENSOR, FP32, MXFP8, NVFP4, Box, Format, Region, TensorSpec, dtype_name, matrix
 from fp8sync.bridge.interfaces import Source, recipe_of
 from fp8sync.bridge.layout import BATCH, Feed, Held, Layout, Place
 
@@ -43,7 +51,7 @@ class ExportTask:
         return self.held.box
 
     def tensors(self) -> list[torch.Tensor]:
-        """Views of the data and, if it is FP8, of `scale_inv` without its padding. With LoRA, a merged copy."""
+        """Views of the data and, if it is quantized, of its scales without padding. With LoRA, a merged copy."""
         indices = [plane.place.buffer for plane in self.held.planes()]
         buffers: Any = {index: self.source._buffer(index) for index in indices}
         return self.held.views(buffers)
@@ -85,6 +93,9 @@ class MegatronSource(Source):
         self._computed: list[Slot] = []
         self._outputs: dict[tuple[str, str], torch.Tensor] = {}  # by Megatron name and Hugging Face name
         self._slots = self._naming.slots()
+        self._swizzlable: list[Slot] = []  # their scales can change their order at the same address
+        self._with_amax: list[Slot] = []  # in the order of their tensor scales, which are the first buffer
+        self._add_tensor_scales()
         for slot in self._slots:
             if slot.wrapper is None:
                 self._add(slot)
@@ -95,9 +106,9 @@ class MegatronSource(Source):
             self._add_adapted(slot, index)
         if not self.tasks:
             raise InputError("the model has no parameters")
-        # LoRA freezes the base, so its FP8 parameters need no gather.
+        # LoRA freezes the base, so its quantized parameters need no gather.
         trained = [slot for slot in self._slots if slot.tensor.requires_grad or not self._adapted]
-        quantized = any(hasattr(slot.tensor, DATA) for slot in trained)
+        quantized = {storage.format for slot in trained if (storage := storage_of(slot.tensor))}
         self._gather = ParameterGather(chunks, self._slots, quantized)
         held = [task.held for task in self.tasks]
         self._layout = Layout(
@@ -110,19 +121,26 @@ class MegatronSource(Source):
             converted={task.name: MERGED for task in self.tasks[own_tasks:]},
         )
 
+    def _add_tensor_scales(self) -> None:
+        """Make the buffer that each sync fills with the tensor scales of NVFP4 parameters, if there are any."""
+        count = sum(format_of(slot.name, slot.tensor) == NVFP4 for slot in self._slots)
+        device = stored(self._slots[0].tensor).device if self._slots else None
+        self._tensor_scales = torch.empty(count, dtype=torch.float32, device=device)
+        if count:
+            self._add_buffer({"tensor scales": self._tensor_scales}, "tensor scales")
+
     def _add(self, slot: Slot) -> None:
         """Offer a parameter where it lies or, if that cannot be, as a copy that each sync renews."""
         format = format_of(slot.name, slot.tensor)
         if (patches := self._naming.patches(slot)) is not None:
-            attributes = (DATA, SCALES) if format.block else (None,)
-            self._add_patches(slot, format, patches, [(slot.store, slot.key, name) for name in attributes])
+            self._add_tasks(slot, format, patches, tuple(slot.tensor.shape), self._add_planes(slot, format))
             return
         self._computed.append(slot)
         for name, tensor in self._compute(slot).items():
             whole = matrix(tuple(tensor.shape))
             patches = self._naming.place(slot, [Patch(name, tuple(tensor.shape), whole, whole)])
-            reader = self._outputs, (slot.name, name), None
-            self._add_patches(slot, Format(dtype_name(tensor.dtype)), patches, [reader])
+            place = self._add_buffer(self._outputs, (slot.name, name))
+            self._add_tasks(slot, Format(dtype_name(tensor.dtype)), patches, tuple(tensor.shape), [place])
 
     def _add_adapted(self, slot: Slot, index: int) -> None:
         """Offer a parameter that has a LoRA adapter from the fed buffer `index`, unquantized."""
@@ -130,9 +148,9 @@ class MegatronSource(Source):
         patches = self._naming.patches(slot)
         if patches is None:
             raise InputError(f"{slot.name} has a LoRA adapter, and Megatron-Bridge changes its values when it exports")
-        whole = matrix(tuple(slot.tensor.shape))
+        shape = tuple(slot.tensor.shape)
         format = Format(dtype_name(slot.tensor.dtype))
-        self._add_tasks(slot, format, patches, whole, Place(index, 0, whole.cols * format.itemsize))
+        self._add_tasks(slot, format, patches, shape, [Place(index, 0, matrix(shape).cols * format.itemsize)])
 
     def _merge(self, wanted: Collection[int]) -> Iterator[tuple[int, torch.Tensor]]:
         for index in sorted(wanted):
@@ -141,30 +159,48 @@ class MegatronSource(Source):
                 raise InputError(f"the adapter of {slot.name} has not been read: call layout() on every rank first")
             yield index, lora.merged(slot.name, slot.key, slot.wrapper, self._factors[slot.wrapper])
 
-    def _add_patches(self, slot: Slot, format: Format, patches: list[Patch], readers: list[Any]) -> None:
-        first = len(self._readers)
-        self._readers += readers
-        if format.block is None:
-            self._plain_buffers.append(first)
-        places = [place_of(self._buffer(index), index) for index in range(first, len(self._readers))]
-        self._add_tasks(slot, format, patches, matrix(tuple(self._buffer(first).shape)), *places)
+    def _add_planes(self, slot: Slot, format: Format) -> list[Place]:
+        """Make buffers of a parameter's storage. Returns the place of each plane."""
+        storage = storage_of(slot.tensor)
+        if storage is None:
+            return [self._add_buffer(slot.store, slot.key)]
+        data, scales = (self._add_buffer(slot.store, slot.key, name) for name in (storage.data, storage.scales))
+        if format in (MXFP8, NVFP4):
+            self._swizzlable.append(slot)
+        # With a stride of 0, a parameter's one scale serves all the matrices that it may be exported as.
+        if format == FP8_TENSOR:
+            return [data, scales._replace(stride=0)]
+        if format == NVFP4:
+            self._with_amax.append(slot)
+            return [data, scales, Place(0, (len(self._with_amax) - 1) * FP32.itemsize, 0)]
+        return [data, scales]
+
+    def _add_buffer(self, store: dict[Any, Any], key: Any, attribute: str | None = None) -> Place:
+        index = len(self._readers)
+        self._readers.append((store, key, attribute))
+        if attribute is None:
+            self._plain_buffers.append(index)
+        return place_of(self._buffer(index), index)
 
     def _add_tasks(
-        self, slot: Slot, format: Format, patches: list[Patch], whole: Box, data: Place, scales: Place | None = None
+        self, slot: Slot, format: Format, patches: list[Patch], shape: tuple[int, ...], places: list[Place]
     ) -> None:
-        for name, shape, box, local, transposed in patches:
-            spec = TensorSpec(name, shape, format)
-            part = Held(spec, whole, data, scales).part(local)
-            corner = local.transposed() if transposed else local
-            grid = ((box.top - corner.top) % BLOCK, (box.left - corner.left) % BLOCK) if format.block else ALIGNED
-            self.tasks.append(ExportTask(slot.name, Held(spec, box, part.data, part.scale, grid, transposed), self))
+        """Offer the `patches` of a local tensor of this `shape`, whose planes are at `places`."""
+        own = TensorSpec(slot.name, shape, format)
+        whole = Held.at(Region(own, own.box), places)
+        for patch in patches:
+            spec = TensorSpec(patch.name, patch.shape, format.transposed() if patch.transposed else format)
+            # The blocks' boundaries move along with the data.
+            corner = patch.local.transposed() if patch.transposed else patch.local
+            grid = spec.format.grid_at(patch.box.top - corner.top, patch.box.left - corner.left)
+            held = Held.at(Region(spec, patch.box, grid), whole.part(patch.local).places, patch.transposed)
+            self.tasks.append(ExportTask(slot.name, held, self))
 
     def _compute(self, slot: Slot) -> dict[str, torch.Tensor]:
         """Run Megatron-Bridge's export of a parameter, into memory that stays where it is."""
         check_present(slot.name, slot.tensor)
         with torch.no_grad():
-            tensor = slot.tensor.dequantize() if hasattr(slot.tensor, DATA) else slot.tensor.detach()
-            exported = self._naming.export(slot, tensor, simulate=False)
+            exported = self._naming.export(slot, values_of(slot.tensor), simulate=False)
             for name, value in exported.items():
                 key = slot.name, name
                 if key not in self._outputs:
@@ -192,12 +228,17 @@ class MegatronSource(Source):
         if not set(map(type, buffers)) <= {torch.Tensor, torch.nn.Parameter}:
             for slot in self._slots:
                 format_of(slot.name, slot.tensor)
-            if any(buffer is None or hasattr(buffer, DATA) for buffer in buffers):
+            if any(buffer is None or storage_of(buffer) for buffer in buffers):
                 raise InputError("a parameter has changed its precision: make a new MegatronSource")
         return buffers  # type: ignore[return-value]
 
     def layout(self) -> Layout:
         self._gather.finish()
+        for slot in self._swizzlable:
+            require_unswizzled(slot.name, slot.tensor)
+        if self._with_amax:
+            names = [slot.name for slot in self._with_amax]
+            self._tensor_scales.copy_(tensor_scales(names, [slot.tensor for slot in self._with_amax]))
         for slot in self._computed:
             self._compute(slot)
         for wrapper, slot in {slot.wrapper: slot for slot in self._adapted.values()}.items():

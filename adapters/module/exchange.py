@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from fp8sync.adapters.module.flat import FlatShard
-from fp8sync.bridge.formats import BLOCK, Box, ceil_div
+from fp8sync.bridge.formats import SAFE_CUT, Box, ceil_div
 
 
 class Run(NamedTuple):
@@ -31,10 +31,10 @@ def _band_around(element: int, shape: tuple[int, ...]) -> tuple[int, int]:
     """The boundaries between bands at or before `element`, and at or after it. Each matrix of a stack starts anew."""
     matrix_size = shape[-2] * shape[-1]
     within = element % matrix_size
-    start = element - within % (BLOCK * shape[-1])
+    start = element - within % (SAFE_CUT * shape[-1])
     if start == element:
         return element, element
-    return start, min(start + BLOCK * shape[-1], element - within + matrix_size)
+    return start, min(start + SAFE_CUT * shape[-1], element - within + matrix_size)
 
 
 def _nearest_boundary(element: int, shape: tuple[int, ...]) -> int:

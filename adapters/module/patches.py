@@ -13,7 +13,7 @@ from fp8sync.adapters.module.moves import Move
 from fp8sync.adapters.module.state import Weight, local_part, stored_of
 from fp8sync.adapters.views import place_of
 from fp8sync.bridge.errors import InputError
-from fp8sync.bridge.formats import ALIGNED, BLOCK, Box, TensorSpec, matrix
+from fp8sync.bridge.formats import Box, TensorSpec, matrix
 from fp8sync.bridge.layout import Held, Place
 
 
@@ -86,8 +86,7 @@ def moved(own: Held, move: Move, spec: TensorSpec) -> Held | None:
         return None
     part = own.part(box)
     landing = move.landing(box)
-    grid = ALIGNED
-    if spec.format.block:  # the blocks' boundaries move along with the data
-        origin = box.transposed() if move.transposed else box
-        grid = (landing.top - origin.top) % BLOCK, (landing.left - origin.left) % BLOCK
+    # The blocks' boundaries move along with the data.
+    origin = box.transposed() if move.transposed else box
+    grid = spec.format.grid_at(landing.top - origin.top, landing.left - origin.left)
     return Held(spec, landing, part.data, part.scale, grid, move.transposed)

@@ -149,14 +149,9 @@ def _bad_setups(folder):
             MegatronSource(trainer.model, trainer.bridge)
 
     layer = trainer.model[0].module.decoder.layers[1].mlp.linear_fc2
-    good, weight, e4m3 = layer.weight, torch.ones(384, 512), tex.DType.kFloat8E4M3
-    per_tensor = te.Float8Quantizer(torch.ones(1), torch.ones(1), e4m3)
-    with mock.patch("transformer_engine.pytorch.tensor.nvfp4_tensor.get_rht_matrix"):  # it is built on a GPU
-        with mock.patch("transformer_engine.pytorch.tensor.nvfp4_tensor.get_random_sign_mask_for_rht"):
-            others = {"MXFP8": te.MXFP8Quantizer(e4m3), "NVFP4": te.NVFP4Quantizer(), "per-tensor": per_tensor}
-    storages = {
-        name: each.make_empty(weight.shape, dtype=torch.bfloat16, device="cpu") for name, each in others.items()
-    }
+    good, weight = layer.weight, torch.ones(384, 512)
+    per_tensor = te.Float8Quantizer(torch.ones(1), torch.ones(1), tex.DType.kFloat8E5M2)
+    storages = {"E5M2;": per_tensor.make_empty(weight.shape, dtype=torch.bfloat16, device="cpu")}
     storages["1x128"] = blockwise_tensor(weight, block_scaling_dim=1)
     storages["E5M2"] = blockwise_tensor(weight, fp8_dtype=tex.DType.kFloat8E5M2)
     for scheme, storage in storages.items():

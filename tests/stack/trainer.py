@@ -11,7 +11,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from tests import oracle
+from tests import oracle, oracle_formats
 from tests.stack.processes import GPU
 
 SIZES = {
@@ -72,6 +72,32 @@ def fill_blockwise(tensor, weight):
     tensor._rowwise_scale_inv.fill_(torch.nan)[:, : scales.shape[1]] = scales
 
 
+def tensor_in(format, weight, amax=None):
+    """Transformer Engine's tensor for `weight` in another format, filled by the oracle, with NaN in any padding."""
+    import transformer_engine_torch as tex
+    from transformer_engine.pytorch import tensor as te
+
+    e4m3 = tex.DType.kFloat8E4M3
+    on_a_gpu_only = dict.fromkeys(("get_rht_matrix", "get_random_sign_mask_for_rht"), mock.DEFAULT)
+    with mock.patch.multiple("transformer_engine.pytorch.tensor.nvfp4_tensor", **on_a_gpu_only):
+        quantizer = {
+            "fp8-tensor": lambda: te.Float8Quantizer(torch.ones(1), torch.ones(1), e4m3),
+            "mxfp8": lambda: te.MXFP8Quantizer(e4m3),
+            "nvfp4": te.NVFP4Quantizer,
+        }[format]()
+        tensor = quantizer.make_empty(weight.shape, dtype=torch.bfloat16, device="cpu")
+    data, scales, *_ = oracle_formats.quantize(format, weight, amax)
+    if format == "fp8-tensor":
+        tensor._data.copy_(data.view(torch.uint8))
+        tensor._scale_inv.copy_(scales[0])
+        return tensor
+    tensor._rowwise_data.copy_(data.view(torch.uint8))
+    tensor._rowwise_scale_inv.fill_(0xFF)[: len(scales), : scales.shape[1]] = scales.view(torch.uint8)
+    if format == "nvfp4":
+        tensor._amax_rowwise.fill_(weight.detach().abs().max() if amax is None else amax)
+    return tensor
+
+
 class Trainer:
     def __init__(self, folder, *, fp8=True, ddp=None, lr=5e-3, load=True, **settings):
         """`settings` are parallel sizes, or fields of the provider. On the CPU, `load=False` leaves it unfilled."""
@@ -123,8 +149,9 @@ class Trainer:
         ddp = {"use_distributed_optimizer": True, "fp8_param_gather": self.fp8, "grad_reduce_in_fp32": True} | ddp
         self.model = self.provider.provide_distributed_model(ddp_config=DistributedDataParallelConfig(**ddp))
         config = OptimizerConfig(
-            lr=lr, min_lr=0.0, weight_decay=0.0, bf16=True, params_dtype=torch.bfloat16, fp8_recipe="blockwise",
-            use_distributed_optimizer=True, overlap_param_gather=ddp.get("overlap_param_gather", False),
+            lr=lr, min_lr=0.0, weight_decay=0.0, bf16=True, params_dtype=torch.bfloat16,
+            fp8_recipe=self.provider.fp8_recipe, use_distributed_optimizer=True,
+            overlap_param_gather=ddp.get("overlap_param_gather", False),
         )  # fmt: skip
         self.optimizer = get_megatron_optimizer(config, self.model, use_gloo_process_groups=False)
         load_hf_weights(self.bridge, self.model, self.optimizer)
@@ -155,6 +182,12 @@ class Trainer:
             tensor = self._quantized.setdefault((module, key), blockwise_tensor(weight))
             fill_blockwise(tensor, weight)
             module._parameters[key] = tensor
+
+    def store_as(self, format, amax=None):
+        """On the CPU, after a load with `fp8=False`: quantize each linear layer's shard on its own, or with `amax`."""
+        self.fp8 = True
+        for module, key in self._fp8_slots():
+            module._parameters[key] = tensor_in(format, module._parameters[key], amax)
 
     def _interleave(self):
         """Moves each gate and up row to where Megatron's forward pass looks for it."""

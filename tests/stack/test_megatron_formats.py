@@ -1,0 +1,100 @@
+"""Transformer Engine's per-tensor FP8, MXFP8 and NVFP4 tensors in real Megatron modules go as they are."""
+
+from unittest import mock
+
+import pytest
+import torch
+
+from fp8sync.adapters.megatron import MegatronSource
+from fp8sync.bridge import Bridge, InputError, RefusedError, Remote
+from tests import oracle, oracle_formats
+from tests.rigs import Collector
+from tests.stack import megatron_zoo, tiny
+from tests.stack.processes import Ranks, alone
+from tests.stack.trainer import Trainer
+
+AMAX = 1.75  # above every weight, as if the ranks had reduced theirs
+SUFFIXES = ("", "_scale", "_scale_2")
+
+
+def _sync(folder, format, amax, settings, address):
+    trainer = Trainer(folder, fp8=False, **settings)
+    trainer.store_as(format, amax)
+    with Bridge(MegatronSource(trainer.model, trainer.bridge), [Remote(address)]) as bridge:
+        try:
+            return bridge.sync()
+        except RefusedError as error:
+            return error
+
+
+def _expected(tensors, format):
+    expected = dict(tensors)
+    for name in (name for name in tensors if "_proj" in name):
+        for suffix, plane in zip(SUFFIXES, oracle_formats.quantize(format, tensors[name], AMAX), strict=False):
+            expected[name + suffix] = plane.squeeze()
+    return expected
+
+
+@pytest.mark.parametrize("format", ["fp8-tensor", "mxfp8", "nvfp4"])
+def test_two_tensor_parallel_ranks_give_the_quantized_checkpoint(tmp_path, format):
+    """Its heads of 64 would straddle the blocks of blockwise FP8."""
+    tensors = tiny.write(tmp_path, "qwen3_moe", **tiny.HEAD_64)
+    with Collector() as collector:
+        report, _ = Ranks(2, _sync, tmp_path, format, AMAX, {"tp": 2}, collector.address).results()
+    assert report.exact and report.verified
+    oracle.assert_same(collector.latest, _expected(tensors, format))
+
+
+def test_shards_that_each_have_their_own_tensor_scale_are_not_joined(tmp_path):
+    tiny.write(tmp_path, "qwen3")
+    with Collector() as collector:
+        errors = Ranks(2, _sync, tmp_path, "nvfp4", None, {"tp": 2}, collector.address).results()
+    assert all(isinstance(error, RefusedError) and "another of its shards" in str(error) for error in errors)
+    assert not collector.versions
+
+
+def _transposed_stack(folder):
+    name = "model.language_model.layers.1.mlp.experts.gate_up_proj"
+    stack = megatron_zoo.write(folder, "qwen3_vl_moe")[name]
+    trainer = megatron_zoo.load(folder, fp8=False)
+    trainer.store_as("mxfp8")
+    offered = dict(MegatronSource(trainer.model, trainer.bridge))
+    data, scales = zip(*(oracle_formats.quantize("mxfp8", matrix.T) for matrix in stack), strict=True)
+    assert oracle.same_bits(offered[name], torch.stack(data))
+    assert oracle.same_bits(offered[name + "_scale"], torch.stack(scales))
+
+
+def test_experts_that_the_checkpoint_stacks_transposed_keep_their_blocks_along_the_inputs(tmp_path):
+    alone(_transposed_stack, tmp_path)
+
+
+def _follows_and_refuses(folder):
+    from megatron.core.distributed import DistributedDataParallelConfig
+
+    trainer = Trainer(folder, fp8=False)
+    trainer.store_as("nvfp4", AMAX)
+    source = MegatronSource(trainer.model, trainer.bridge)
+    weight = trainer.model[0].module.decoder.layers[1].mlp.linear_fc2.weight
+    weight._amax_rowwise = torch.tensor([2688.0 * 3])
+    assert dict(source)["model.layers.1.mlp.down_proj.weight_scale_2"] == 3
+    weight._with_gemm_swizzled_scales = True
+    with pytest.raises(InputError, match=r"scales of .*layers.1.mlp.linear_fc2.weight are swizzled"):
+        source.layout()
+
+    def refuses(match, **settings):
+        config = DistributedDataParallelConfig(use_distributed_optimizer=True, fp8_param_gather=True, **settings)
+        with mock.patch.object(trainer.model[0], "ddp_config", config, create=True):
+            with pytest.raises(InputError, match=match):
+                MegatronSource(trainer.model, trainer.bridge)
+
+    weight._with_gemm_swizzled_scales = False
+    refuses("fp4_param_gather=True")
+    for module, key in trainer._fp8_slots():
+        module._parameters[key] = torch.nn.Parameter(torch.ones(module._parameters[key].shape, dtype=torch.bfloat16))
+    trainer.store_as("mxfp8")
+    refuses("gradients or zeros", reuse_grad_buf_for_mxfp8_param_ag=True, overlap_param_gather=True)
+
+
+def test_a_new_amax_is_followed_and_what_would_be_misread_is_refused(tmp_path):
+    tiny.write(tmp_path, "qwen3")
+    alone(_follows_and_refuses, tmp_path)
