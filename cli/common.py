@@ -11,11 +11,20 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeR
 
 from fp8sync.adapters.vllm import VllmServer
 from fp8sync.bridge import Engine, InputError, Network, Remote
+from fp8sync.bridge.formats import SCHEMES
 from fp8sync.bridge.protocol.messages import Link
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
 Model = Annotated[str, typer.Argument(help="A model's folder, its config.json, or a hub id.", metavar="MODEL")]
 Ignore = Annotated[list[str] | None, typer.Option(help="A module, parent or glob to keep in BF16. Repeatable.")]
+FormatName = Annotated[
+    str | None,
+    typer.Option(
+        "--format",
+        help=f"One of {', '.join(SCHEMES)}. By default a quantized model keeps its own, and others get the first.",
+    ),
+]
+Only = Annotated[str | None, typer.Option(help="With `experts`, only the routed experts are quantized.")]
 Timeout = Annotated[float, typer.Option(help="Seconds that any wait may last without progress, connecting included.")]
 Insecure = Annotated[bool, typer.Option("--insecure", help="Allow addresses beyond loopback without FP8SYNC_SECRET.")]
 
