@@ -122,7 +122,7 @@ class Held(NamedTuple):
         views = [plane.view(buffers) for plane in self.planes()]
         return [view.T for view in views] if self.transposed else views
 
-    def _stored_cells(self, box: Box) -> list[Box]:
+    def _stored_cells(self, box: Box) -> Sequence[Box]:
         cells = self.spec.cells(box, self.grid)
         return [each.transposed() for each in cells] if self.transposed else cells
 

@@ -10,7 +10,6 @@ import torch
 
 from fp8sync.bridge.errors import InputError
 from fp8sync.bridge.formats.base import FP8, Format, PlaneFormat, Role
-from fp8sync.bridge.formats.elements import E8M0
 from fp8sync.bridge.formats.geometry import Box, matrix
 from fp8sync.bridge.formats.units import ALIGNED, WHOLE, Grid, ceil_div
 
@@ -68,17 +67,17 @@ class TensorSpec(msgspec.Struct, frozen=True, array_like=True, omit_defaults=Tru
             raise InputError(f"{self.name}: its stored tensors do not fit {list(shape)} in {self.format}")
 
     def _is_well_spelled(self) -> bool:
-        if len(self.spelling) != len(self.planes):
+        """Whether each plane has the usual number of elements. Powers of two may have a type of their own."""
+        usual = _usual_spelling(self.format, self.shape, self.scale_suffix)
+        if len(self.spelling) != len(usual):
             return False
-        return all(
-            _is_possible(spelled.shape)
-            and math.prod(spelled.shape) == math.prod(self._stored_shape(plane))
-            and (
-                spelled.dtype == plane.dtype
-                or (plane.role is Role.SCALE and spelled.dtype == self.format.scale == E8M0)
-            )
-            for spelled, plane in zip(self.spelling, self.planes, strict=True)
-        )
+        for plane, given, due in zip(self.planes, self.spelling, usual, strict=True):
+            types = (due.dtype, self.format.scale) if plane.role is Role.SCALE else (due.dtype,)
+            if given.dtype not in types or not _is_possible(given.shape):
+                return False
+            if math.prod(given.shape) != math.prod(due.shape):
+                return False
+        return True
 
     @property
     def box(self) -> Box:
@@ -89,10 +88,9 @@ class TensorSpec(msgspec.Struct, frozen=True, array_like=True, omit_defaults=Tru
         """The format's planes, with this tensor's lengths in place of `WHOLE`."""
         return _planes_of(self.format, self.shape[-2:])
 
-    def cells(self, box: Box, grid: Grid = ALIGNED) -> list[Box]:
+    def cells(self, box: Box, grid: Grid = ALIGNED) -> tuple[Box, ...]:
         """For each plane, the rectangle of its elements that `box` touches."""
-        # Only the blocks of a format with partial ones can lie on another grid.
-        return [box.cells(plane.block, grid if plane.role is Role.SCALE else ALIGNED) for plane in self.planes]
+        return _cells_of(self.format, self.shape[-2:], box, grid)
 
     def by_matrix(self, box: Box) -> Iterator[Box]:
         """`box`, cut where one matrix of a stack ends and the next begins."""
@@ -103,23 +101,8 @@ class TensorSpec(msgspec.Struct, frozen=True, array_like=True, omit_defaults=Tru
     @property
     def file_tensors(self) -> list[FileTensor]:
         """Each plane as a checkpoint lists it. There, the matrices of a columnwise format lie transposed."""
-        if self.spelling:
-            return [FileTensor(self.name + each.suffix, each.shape, each.dtype) for each in self.spelling]
-        tensors = []
-        for plane, general in zip(self.planes, self.format.planes, strict=True):
-            suffix = self.scale_suffix if plane.suffix == FP8.planes[1].suffix else plane.suffix
-            shape = self._stored_shape(plane)
-            # A scale for a whole row or matrix has no dimension for that.
-            tensors.append(
-                FileTensor(self.name + suffix, shape[: len(shape) - general.block.count(WHOLE)], plane.dtype)
-            )
-        return tensors
-
-    def _stored_shape(self, plane: PlaneFormat) -> tuple[int, ...]:
-        if self.format.block is None:
-            return self.shape
-        rows, cols = map(ceil_div, self.shape[-2:], plane.block)
-        return (*self.shape[:-2], cols, rows) if self.format.columnwise else (*self.shape[:-2], rows, cols)
+        spelling = self.spelling or _usual_spelling(self.format, self.shape, self.scale_suffix)
+        return [FileTensor(self.name + each.suffix, each.shape, each.dtype) for each in spelling]
 
     @property
     def scale_shape(self) -> tuple[int, ...]:
@@ -154,7 +137,32 @@ def fits(shape: tuple[int, ...], format: Format) -> bool:
     return shape[-2] % rows == 0 and shape[-1] % cols == 0 and 0 not in shape[-2:]
 
 
-@functools.lru_cache(maxsize=4096)
+# A large model has tens of thousands of tensors, and few different shapes.
+_remembered = functools.lru_cache(maxsize=4096)
+
+
+@_remembered
+def _usual_spelling(format: Format, shape: tuple[int, ...], scale_suffix: str) -> tuple[Spelled, ...]:
+    if format.block is None:
+        return (Spelled("", shape, format.dtype),)
+    spelling = []
+    for general, plane in zip(format.planes, _planes_of(format, shape[-2:]), strict=True):
+        rows, cols = map(ceil_div, shape[-2:], plane.block)
+        sides = (cols, rows) if format.columnwise else (rows, cols)
+        kept = len(sides) - general.block.count(WHOLE)  # a scale for a whole row or matrix has no dimension for that
+        suffix = scale_suffix if plane.role is Role.SCALE and format.scheme is FP8.scheme else plane.suffix
+        spelling.append(Spelled(suffix, (*shape[:-2], *sides[:kept]), plane.dtype))
+    return tuple(spelling)
+
+
+@_remembered
+def _cells_of(format: Format, sides: tuple[int, ...], box: Box, grid: Grid) -> tuple[Box, ...]:
+    # Only the blocks of a format with partial ones can lie on another grid.
+    planes = _planes_of(format, sides)
+    return tuple(box.cells(plane.block, grid if plane.role is Role.SCALE else ALIGNED) for plane in planes)
+
+
+@_remembered
 def _planes_of(format: Format, sides: tuple[int, ...]) -> tuple[PlaneFormat, ...]:
     if format.shared_plane is None:
         return format.planes
