@@ -1,0 +1,43 @@
+"""A known way in which a kernel keeps a quantized layer, other than as it was loaded."""
+
+import abc
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from fp8sync.bridge.formats import Format
+
+
+class KernelLayout(abc.ABC):
+    """One instance serves one quantized vLLM layer: a linear layer, or a set of experts.
+
+    The loaded form of a layer is its parameters under vLLM's keys, such as `weight`, `weight_scale` and `bias`, in the
+    shapes and types that `create_weights` gave them. It includes the activation scales.
+
+    A sync lands and verifies the loaded form, in the layer's own storage where it fits. It then copies that to
+    scratch memory, calls `pack`, and compares what `unpack` returns. Once for each kind of layer, it holds the live
+    bytes against vLLM's own post-processing, and uses that from then on if they differ.
+    """
+
+    @classmethod
+    @abc.abstractmethod
+    def matches(cls, module: Any, format: Format) -> bool:
+        """Whether the kernel that runs `module` has this layout."""
+
+    def __init__(self, module: Any, format: Format, loaded: Mapping[str, torch.Tensor]) -> None:
+        """`loaded` holds meta tensors."""
+        self.module = module
+        self.format = format
+        self.loaded = loaded
+
+    @abc.abstractmethod
+    def pack(self, loaded: Mapping[str, torch.Tensor]) -> None:
+        """Fill all of the layer's live tensors, padding included, at their addresses. `loaded` must stay as it is.
+
+        On entry the live tensors have the kernel's shapes and types, and their bytes mean nothing.
+        """
+
+    @abc.abstractmethod
+    def unpack(self) -> dict[str, torch.Tensor]:
+        """The loaded form, read back from the live tensors. A key that is left out counts as not verified."""
