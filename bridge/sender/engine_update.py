@@ -122,13 +122,8 @@ class EngineUpdate:
     async def _open(self) -> None:
         """Start the update, and take the engines out of service."""
         files = self._call.files
-
-        async def begin_and_admit(session: Session) -> None:
-            await session.begin(files)
-            await session.admit_data()
-
         if not self._is_cohort:
-            await self._advance(begin_and_admit)
+            await self._advance(lambda session: session.begin_and_admit(files))
             return
         # No member of a cohort is paused before all have answered, and those that did have their communicator.
         await self._advance(lambda session: session.begin(files))

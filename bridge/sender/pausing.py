@@ -37,6 +37,9 @@ class PausePolicy(abc.ABC):
     def anticipate(self) -> None:  # noqa: B027
         """An update is about to be prepared. Waits for nothing, and need not be followed by `begin`."""
 
+    def look_ahead(self) -> None:  # noqa: B027
+        """`begin` and `enter` follow with nothing between them."""
+
     async def begin(self) -> list[m.Ready]:
         """Start an update, while the engine still serves."""
         return await self._receivers.begin()
@@ -65,6 +68,11 @@ class Managed(PausePolicy):
     """The bridge pauses a running engine and resumes it. It does not lift a pause that someone else has set."""
 
     _pause_call: Future | None = None
+    _early_look: Future | None = None  # a call of `is_running`, until `enter` takes its answer
+
+    def look_ahead(self) -> None:
+        """The engine answers while its receivers do, which saves a round trip."""
+        self._early_look = self._engine.start("is_running", self._options.timeout)
 
     async def begin(self) -> list[m.Ready]:
         await self.update_record()
@@ -87,7 +95,9 @@ class Managed(PausePolicy):
         await self._receivers.open()
 
     async def _is_running(self) -> bool:
-        return any(await self._engine.call("is_running", self._options.timeout))
+        look = self._early_look or self._engine.start("is_running", self._options.timeout)
+        self._early_look = None
+        return any(await self._engine.result(look))
 
     async def _announce_pause(self) -> None:
         """The record comes first, so that a trainer which dies at any moment leaves no pause without one."""
@@ -150,6 +160,9 @@ class IdleOrManaged(Managed):
         if self._was_idle and self._receivers.have(m.LENDS_EARLY):
             self.entered_at = time.perf_counter()
             self._receivers.lend_early()
+
+    def look_ahead(self) -> None:
+        """An idle engine is not asked whether it runs."""
 
     async def enter(self, ready: Sequence[m.Ready]) -> None:
         if self._receivers.is_lent_early and not all(answer.idle and not answer.loan_is_over for answer in ready):

@@ -27,7 +27,7 @@ class Receivers:
         self._lent: Future | None = None
         self._early_loan: str | None = None  # lent, and not yet named by a `Begin`
         self.is_lent_early = False  # the loan of the last `Begin` was asked for before it
-        self._files: Mapping[str, bytes] = {}  # of the update under way, or the last one
+        self.files: Mapping[str, bytes] = {}  # of the update under way, or the last one
 
     def have(self, feature: str) -> bool:
         return all(feature in welcome.features for welcome in self.welcomes)
@@ -46,8 +46,8 @@ class Receivers:
 
     async def send_files(self, files: Mapping[str, bytes]) -> None:
         """Those that changed go in parts, so that a large one shows progress."""
-        changed = {name: content for name, content in files.items() if self._files.get(name) != content}
-        self._files = dict(files)
+        changed = {name: content for name, content in files.items() if self.files.get(name) != content}
+        self.files = dict(files)
         pairs = zip(self.peers, self.welcomes, strict=True)
         await gather(_send_files(peer, changed) for peer, welcome in pairs if _takes_file_parts(welcome))
 
@@ -67,8 +67,8 @@ class Receivers:
 
     def _begin_for(self, welcome: m.Welcome, pausing: bool) -> m.Begin:
         if _takes_file_parts(welcome):
-            return m.Begin(self._loan, pausing, {}, list(self._files))
-        return m.Begin(self._loan, pausing, dict(self._files) if welcome.keeps_files else {})
+            return m.Begin(self._loan, pausing, {}, list(self.files))
+        return m.Begin(self._loan, pausing, dict(self.files) if welcome.keeps_files else {})
 
     async def open(self) -> None:
         self._lend()

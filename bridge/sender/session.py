@@ -100,6 +100,13 @@ class Session:
         await self._receivers.send_files(files)
         self._ready = await self._pausing.begin()
 
+    async def begin_and_admit(self, files: Mapping[str, bytes]) -> None:
+        """`begin` and `admit_data`, where nothing has to come between them."""
+        if not self._options.staged and files == self._receivers.files:  # new files may take long to send
+            self._pausing.look_ahead()
+        await self.begin(files)
+        await self.admit_data()
+
     async def admit_data(self) -> None:
         """After this, the receivers take data: into the engine's memory or, if staged, beside it."""
         if not self._options.staged:
