@@ -1,0 +1,119 @@
+"""Marlin's layout of MXFP8, NVFP4 and MXFP4, for linear layers and experts: what vLLM runs on Hopper."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from fp8sync.adapters.vllm.worker.kernel_layouts import marlin_tiles
+from fp8sync.adapters.vllm.worker.kernel_layouts.marlin_nvfp4 import Encoding
+from fp8sync.adapters.vllm.worker.kernel_layouts.padded import as_stack, pad, trim
+from fp8sync.adapters.vllm.worker.kernel_layouts.planewise import Matrix, PlanewiseLayout, linear_kernel, post_processor
+from fp8sync.bridge.formats import E2M1, Format
+
+# By the name of the format.
+_LINEAR_KERNELS = {
+    "mxfp8": "MarlinMxfp8LinearKernel",
+    "nvfp4": "MarlinNvFp4LinearKernel",
+    "mxfp4": "MarlinMxFp4LinearKernel",
+}
+_EXPERTS_METHODS = {
+    "mxfp8": {"ModelOptMxFp8FusedMoE", "CompressedTensorsW8A8Mxfp8MoEMethod", "QuarkW8A8Mxfp8MoEMethod"},
+    "nvfp4": {"ModelOptNvFp4FusedMoE", "CompressedTensorsW4A4Nvfp4MoEMethod", "QuarkNvfp4MoEMethod"},
+    "mxfp4": {"Mxfp4MoEMethod", "GptOssMxfp4MoEMethod", "CompressedTensorsW4A4Mxfp4MoEMethod", "QuarkOCP_MX_MoEMethod"},
+}
+_BIAS_DIGITS = (-1, 4, 4, 2)  # of a row's index; the middle two trade places
+
+
+class Marlin(PlanewiseLayout):
+    """Values and scales are padded with zeros to whole tiles, and shuffled. So is the bias."""
+
+    @classmethod
+    def matches(cls, module: Any, format: Format) -> bool:
+        # vLLM takes the scales through the model's type, and only BF16 holds them all.
+        if format.block is None or getattr(module, "params_dtype", None) != torch.bfloat16:
+            return False
+        name = format.scheme.name
+        method = module.quant_method
+        if post_processor(method) in _EXPERTS_METHODS.get(name, ()):
+            return any(each.__name__ == "MarlinExpertsBase" for each in getattr(method.experts_cls, "__mro__", ()))
+        return linear_kernel(module) == _LINEAR_KERNELS.get(name)
+
+    def __init__(self, module: Any, format: Format, loaded: Mapping[str, torch.Tensor]) -> None:
+        super().__init__(module, format, loaded)
+        self._tiling = marlin_tiles.VALUES[4 if format.dtype == E2M1 else 8]
+        self._encodings: dict[Matrix, Encoding] = {}
+
+    def rearranged(self, matrix: Matrix) -> list[str]:
+        return [key for key in (matrix.values, matrix.scales, matrix.bias) if key in self.loaded]
+
+    def pack_matrix(self, matrix: Matrix, loaded: Mapping[str, torch.Tensor]) -> torch.Tensor | None:
+        self._shuffle(matrix, as_stack(loaded[matrix.values]), matrix.live_values, self._tiling)
+        scales = as_stack(loaded[matrix.scales])
+        if matrix.bias in loaded:
+            self._pack_bias(matrix, loaded[matrix.bias])
+        if not self.format.tensor_scale:
+            self._shuffle(matrix, scales, matrix.scales, marlin_tiles.SCALES)
+            return None
+        encoding = self._encodings[matrix] = Encoding.of(scales)
+        self._shuffle(matrix, scales, matrix.scales, marlin_tiles.SCALES, encoding.encode)
+        return encoding.gain
+
+    def unpack_matrix(self, matrix: Matrix, given: Mapping[str, torch.Tensor] | None) -> dict[str, torch.Tensor]:
+        found = {matrix.values: self._unshuffle(matrix, matrix.values, matrix.live_values, self._tiling)}
+        if matrix.bias in self.loaded:
+            found[matrix.bias] = self._unpack_bias(matrix, given)
+        if not self.format.tensor_scale:
+            found[matrix.scales] = self._unshuffle(matrix, matrix.scales, matrix.scales, marlin_tiles.SCALES)
+        elif given is not None:
+            encoding = self._encodings[matrix]
+            decoded = self._unshuffle(matrix, matrix.scales, matrix.scales, marlin_tiles.SCALES, encoding.decode)
+            found[matrix.scales] = encoding.with_dropped(decoded, as_stack(given[matrix.scales]))
+        return found
+
+    def _parts(self, matrix: Matrix) -> int:
+        """The experts' gate and up are padded apart, but a linear layer as a whole."""
+        return 2 if matrix.prefix == "w13_" and self.module.moe_config.is_act_and_mul else 1
+
+    def _padded_shape(self, matrix: Matrix, live: torch.Tensor) -> tuple[int, int, int]:
+        """That of a live tensor's bytes before the shuffle. The live scales are [..., blocks, padded rows]."""
+        matrices, _, rows = as_stack(self.live(matrix.scales)).shape
+        return matrices, rows, live.nbytes // (matrices * rows)
+
+    def _shuffle(
+        self,
+        matrix: Matrix,
+        stack: torch.Tensor,
+        live_key: str,
+        tiling: marlin_tiles.Tiling,
+        table: torch.Tensor | None = None,
+    ) -> None:
+        live = self.live(live_key)
+        _, rows, cols = self._padded_shape(matrix, live)
+        marlin_tiles.shuffle(pad(stack, rows, cols, self._parts(matrix)), live.view(torch.uint8), tiling, table)
+
+    def _unshuffle(
+        self, matrix: Matrix, key: str, live_key: str, tiling: marlin_tiles.Tiling, table: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        live = self.live(live_key)
+        stack = live.new_empty(self._padded_shape(matrix, live), dtype=torch.uint8)
+        marlin_tiles.unshuffle(stack, live.view(torch.uint8), tiling, table)
+        rows, cols = self.loaded[key].shape[-2:]
+        return trim(stack, rows, cols, self._parts(matrix))
+
+    def _pack_bias(self, matrix: Matrix, bias: torch.Tensor) -> None:
+        live = self.live(matrix.bias)
+        column = pad(bias.view(-1, bias.shape[-1], 1), live.shape[-1], 1, self._parts(matrix))
+        live.view(_BIAS_DIGITS).copy_(column.view(_BIAS_DIGITS).transpose(1, 2))
+
+    def _unpack_bias(self, matrix: Matrix, given: Mapping[str, torch.Tensor] | None) -> torch.Tensor:
+        live = self.live(matrix.bias)
+        like = self.loaded[matrix.bias]
+        column = live.view(_BIAS_DIGITS).transpose(1, 2).reshape(-1, live.shape[-1], 1)
+        raw = trim(as_stack(column), like.shape[-1], live.element_size(), self._parts(matrix))
+        bias = raw.view(live.dtype).view(like.shape)
+        if given is None or like.dtype == live.dtype:
+            return bias.to(like.dtype)
+        # Quark loads the experts' bias in FP32, and vLLM rounds it.
+        unrounded = given[matrix.bias]
+        return torch.where(unrounded.to(live.dtype).view(torch.int16) == bias.view(torch.int16), unrounded, bias)

@@ -1,0 +1,133 @@
+"""What layouts have in common that rearrange each matrix's values and scales, and copy or derive the small rest."""
+
+import abc
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from fp8sync.adapters.vllm.worker.kernel_layouts.base import KernelLayout
+from fp8sync.adapters.vllm.worker.kernel_layouts.global_scales import GlobalScales, global_scales
+from fp8sync.adapters.vllm.worker.kernel_layouts.padded import spoiled
+from fp8sync.bridge.formats import Format
+
+# The methods and schemes whose post-processing is their kernel's, and `global_scales`.
+_LINEAR_METHODS = {
+    "ModelOptLinearMethod",
+    "CompressedTensorsW4A4Fp4",
+    "CompressedTensorsW4A4Mxfp4",
+    "CompressedTensorsW8A8Mxfp8",
+    "QuarkNVFP4",
+    "QuarkOCP_MX",
+}
+
+
+def post_processor(method_or_kernel: Any) -> str:
+    """The name of the class that defines this object's post-processing, if any does."""
+    classes = type(method_or_kernel).__mro__
+    return next((each.__name__ for each in classes if "process_weights_after_loading" in vars(each)), "")
+
+
+def linear_kernel(module: Any) -> str:
+    """The `post_processor` of a linear layer's kernel, or nothing if vLLM does more to the layer than is known here."""
+    method = getattr(module, "scheme", None) or module.quant_method
+    keeps_more = getattr(module, "is_bmm", False) or getattr(module, "_retain_weight_for_gather", False)
+    if keeps_more or post_processor(method) not in _LINEAR_METHODS:
+        return ""
+    return post_processor(getattr(method, "kernel", None) or getattr(method, "ocp_mx_linear", None))
+
+
+class Matrix(NamedTuple):
+    """The keys of a linear layer's weight, or of one of the experts' two stacks."""
+
+    prefix: str
+    values: str  # in the loaded form
+
+    @property
+    def live_values(self) -> str:
+        return f"{self.prefix}weight"
+
+    @property
+    def scales(self) -> str:
+        return f"{self.prefix}weight_scale"
+
+    @property
+    def bias(self) -> str:
+        return f"{self.prefix}bias"
+
+
+class PlanewiseLayout(KernelLayout):
+    """Some of vLLM's steps cannot be undone: a reciprocal, a rounding, dropping tiny scales.
+
+    Where the live bytes are exactly what such a step makes of the given ones, `unpack` returns the given ones. So it
+    must follow a `pack`, whose argument has not changed since. Otherwise it leaves those keys out.
+    """
+
+    def __init__(self, module: Any, format: Format, loaded: Mapping[str, torch.Tensor]) -> None:
+        super().__init__(module, format, loaded)
+        self.matrices = [
+            Matrix(prefix, key)
+            for prefix in ("", "w13_", "w2_")
+            for key in (f"{prefix}weight", f"{prefix}weight_packed")
+            if key in loaded
+        ]
+        rearranged = {key for matrix in self.matrices for key in self.rearranged(matrix)}
+        self._small = [key for key in loaded if key not in rearranged]
+        self._given: Mapping[str, torch.Tensor] | None = None
+        self._scalars: list[GlobalScales] = []
+
+    def rearranged(self, matrix: Matrix) -> list[str]:
+        """The keys that `pack_matrix` takes care of."""
+        return [matrix.values, matrix.scales]
+
+    @abc.abstractmethod
+    def pack_matrix(self, matrix: Matrix, loaded: Mapping[str, torch.Tensor]) -> torch.Tensor | None:
+        """Returns the factor, if there is one, by which the kernel wants the tensor's scale multiplied."""
+
+    @abc.abstractmethod
+    def unpack_matrix(self, matrix: Matrix, given: Mapping[str, torch.Tensor] | None) -> dict[str, torch.Tensor]:
+        """The bytes of each rearranged key, in any shape."""
+
+    def live(self, key: str) -> torch.Tensor:
+        tensor: torch.Tensor = getattr(self.module, key).data
+        return tensor
+
+    def pack(self, loaded: Mapping[str, torch.Tensor]) -> None:
+        self._given = loaded
+        self._scalars = []
+        small = {key: loaded[key] for key in self._small}
+        for matrix in self.matrices:
+            gain = self.pack_matrix(matrix, loaded)
+            if self.format.tensor_scale:
+                scalars = global_scales(self.module, loaded, matrix.prefix)
+                if gain is not None:
+                    scalars.derived[scalars.live_key] = scalars.derived[scalars.live_key] * gain
+                self._scalars.append(scalars)
+                small |= scalars.derived
+        for key, tensor in small.items():
+            live = self.live(key)
+            live.copy_(tensor.view(live.shape))
+
+    def unpack(self) -> dict[str, torch.Tensor]:
+        given = self._given
+        self._given = None  # it is a whole layer's memory
+        found = {}
+        for matrix in self.matrices:
+            for key, raw in self.unpack_matrix(matrix, given).items():
+                found[key] = raw.view(self.loaded[key].dtype).view(self.loaded[key].shape)
+        if not self.format.tensor_scale:
+            return found | {key: self.live(key) for key in self._small}
+        if given is None:
+            return found
+        derived = {key for scalars in self._scalars for key in scalars.derived}
+        found |= {key: given[key] if key in derived else self.live(key) for key in self._small}
+        for scalars in self._scalars:
+            found[scalars.loaded_key] = spoiled(found[scalars.loaded_key], self._is_wrong(scalars))
+        return found
+
+    def _is_wrong(self, scalars: GlobalScales) -> torch.Tensor:
+        """Whether the live scalars are not the derived ones, or those do not stand for the tensor's scale."""
+        is_wrong = scalars.parts_differ | self.live(scalars.live_key).isinf().any()
+        for key, tensor in scalars.derived.items():
+            is_wrong |= (self.live(key).view(torch.int32) != tensor.view(torch.int32)).any()
+        return is_wrong
