@@ -24,9 +24,13 @@ class Digest(NamedTuple):
     invalid: np.ndarray  # the indices of pieces that hold a NaN or an invalid scale
 
 
+def uses_triton(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
 def backend(device: torch.device) -> Any:
     """The module with the kernels for `device`. It is imported late, since a machine with no GPU may lack Triton."""
-    name = "gpu" if device.type == "cuda" else "cpu"
+    name = "gpu" if uses_triton(device) else "cpu"
     return importlib.import_module(f"{__name__}.{name}")
 
 

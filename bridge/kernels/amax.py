@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 
 from fp8sync.bridge.formats import DTYPES, Format, forward_dtype
-from fp8sync.bridge.kernels import values
+from fp8sync.bridge.kernels import self_check, values
+from fp8sync.bridge.kernels.jobs import JobTable, Row, Variant
 from fp8sync.bridge.layout import Held, Memory
 
 
@@ -22,13 +23,24 @@ class AmaxFinder:
     """Raises a pool of FP32 magnitudes to those of a fixed list of regions, rounded as the forward pass sees them."""
 
     def __init__(self, jobs: Sequence[AmaxJob], device: torch.device, compute_dtype: str | None) -> None:
-        self._jobs = jobs
-        self._device = device
         self._compute_dtype = compute_dtype
+        self._in_torch: list[AmaxJob] = []
+        rows = []
+        for number, job in enumerate(jobs):
+            variant = Variant.of(job.source, job.format, compute_dtype)
+            if self_check.can_use(variant, device):
+                rows.append(Row(variant, number, job.source, None, job.cells))
+            else:
+                self._in_torch.append(job)
+        self._in_kernels = JobTable(rows, device)
 
     def run(self, memory: Memory, pool: torch.Tensor, pulse: Callable[[], None]) -> None:
         """A NaN counts as infinity."""
-        for source, format, cells in self._jobs:
+        for launch in self._in_kernels.launches(memory.addresses):
+            from fp8sync.bridge.kernels import gpu_formats
+
+            gpu_formats.find_amaxes(launch, pool)
+        for source, format, cells in self._in_torch:
             (view,) = source.views(memory.buffers)
             # Rounding keeps the order of values, so it can come after the search.
             rounded = DTYPES[forward_dtype(source.spec.format.dtype, self._compute_dtype)]

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from fp8sync.bridge.formats import BLOCK, DTYPES
 from fp8sync.bridge.formats.fp8_block import E4M3_MAX, EXPONENT_BITS
-from fp8sync.bridge.kernels import quantizer
+from fp8sync.bridge.kernels.jobs import OTHER_COLUMNS, PLACE_COLUMNS
 
 _BLOCK = tl.constexpr(BLOCK)
 _E4M3_MAX = tl.constexpr(E4M3_MAX)
@@ -17,8 +17,8 @@ _EXPONENT_BITS = tl.constexpr(EXPONENT_BITS)
 _SCALE_BYTES = tl.constexpr(4)
 _INFINITY = tl.constexpr(float("inf"))
 # The columns of the table of jobs.
-_SOURCE, _SOURCE_STRIDE, _DATA, _DATA_STRIDE, _SCALES, _SCALES_STRIDE = map(tl.constexpr, quantizer.PLACE_COLUMNS)
-_ROWS, _COLS, _NUMBER, _FIRST_BLOCK, _COLUMNS = map(tl.constexpr, quantizer.OTHER_COLUMNS)
+_SOURCE, _SOURCE_STRIDE, _DATA, _DATA_STRIDE, _SCALES, _SCALES_STRIDE = map(tl.constexpr, PLACE_COLUMNS)
+_ROWS, _COLS, _NUMBER, _FIRST_BLOCK, _, _, _COLUMNS = map(tl.constexpr, OTHER_COLUMNS)
 
 
 @triton.jit

@@ -7,7 +7,7 @@ import torch
 
 from fp8sync.bridge.errors import DivergedError, Failure, PeerError, some
 from fp8sync.bridge.formats import Region, TensorSpec
-from fp8sync.bridge.heartbeat import Pulse
+from fp8sync.bridge.heartbeat import Pulse, patiently
 from fp8sync.bridge.kernels.amax import AmaxFinder, AmaxJob
 from fp8sync.bridge.layout import Layout, Memory
 from fp8sync.bridge.plan.shared_scales import Pool, cell_numbers
@@ -52,7 +52,7 @@ class Amaxes:
     def measure(self, layout: Layout, memory: Memory, pulse: Pulse) -> None:
         """Find this rank's magnitudes. It takes a pass over the feed, so with a collective one all ranks call it."""
         if layout is not self._layout:
-            self._attach(layout)
+            patiently(lambda: self._attach(layout), pulse)
         self.vector.zero_()
         self._finder.run(memory, self.vector, pulse)
         if self._fed or layout.feed.is_collective:

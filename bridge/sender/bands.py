@@ -11,7 +11,7 @@ import torch
 from fp8sync.bridge import kernels
 from fp8sync.bridge.formats import Recipe, Region
 from fp8sync.bridge.heartbeat import Pulse
-from fp8sync.bridge.kernels.quantizer import Job, Quantizer
+from fp8sync.bridge.kernels.quantizer import Job, Quantizer, fused_variant
 from fp8sync.bridge.kernels.tiles import Table, Tiles
 from fp8sync.bridge.layout import Arena, Held, Memory
 
@@ -65,6 +65,8 @@ class Bands:
             band.transposes.append((source, target))
         else:
             band.quantizes.append(Job(source, target, cells))
+            # A kernel checks itself now: the band may first be filled while an engine is out of service.
+            fused_variant(band.quantizes[-1], band.device, band.recipe.compute_dtype)
         return target
 
     def allocate_window(self) -> torch.Tensor:

@@ -1,0 +1,234 @@
+"""The fused kernels in Triton for the formats whose blocks lie within a row: amax, quantize and dequantize.
+
+They repeat the arithmetic of `formats/`, operation by operation. Triton's `/` is approximate, hence `div_rn`.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from fp8sync.bridge.formats import DTYPES, E2M1, WHOLE, fp8_channel, nvfp4
+from fp8sync.bridge.kernels import jobs
+from fp8sync.bridge.kernels.gpu_elements import (
+    E2M1_MAX,
+    E4M3_MAX,
+    INFINITY_BITS,
+    bits_of,
+    float_of,
+    from_e2m1,
+    from_e4m3,
+    from_e8m0,
+    largest_bits,
+    reciprocal_of_e8m0,
+    to_e2m1,
+    to_e4m3,
+    to_e8m0,
+)
+
+_SOURCE, _, _DATA, _, _SCALES, _SCALES_STRIDE = map(tl.constexpr, jobs.PLACE_COLUMNS)
+_ROWS, _COLS, _NUMBER, _FIRST_BLOCK, _TENSOR_SCALE, _FIRST_CELL, _COLUMNS = map(tl.constexpr, jobs.OTHER_COLUMNS)
+_HEIGHT, _WIDTH = map(tl.constexpr, jobs.PROGRAM_BLOCK)
+_SMALLEST_CHANNEL_SCALE = tl.constexpr(fp8_channel.SMALLEST_SCALE)
+_NVFP4_RANGE = tl.constexpr(nvfp4.RANGE)
+_FP32_MAX = tl.constexpr(nvfp4.FP32_MAX)
+
+
+@triton.jit
+def _block(table: tl.tensor, owners: tl.tensor, ALIGNED: tl.constexpr) -> tl.tuple:
+    """This program's job; its rows there, and which of them exist; its first column, and how many follow."""
+    job = table + tl.load(owners + tl.program_id(0)).to(tl.int64) * _COLUMNS
+    cols = tl.load(job + _COLS).to(tl.int32)
+    block = tl.program_id(0) - tl.load(job + _FIRST_BLOCK).to(tl.int32)
+    blocks_across = tl.cdiv(cols, _WIDTH)
+    rows = block // blocks_across * _HEIGHT + tl.arange(0, _HEIGHT)
+    left = block % blocks_across * _WIDTH
+    width = cols - left
+    if ALIGNED:
+        width = tl.multiple_of(width, 16)
+    return job, rows, rows < tl.load(job + _ROWS).to(tl.int32), left, width
+
+
+@triton.jit
+def _plane(
+    block: tl.tuple, PLACE: tl.constexpr, TYPE: tl.constexpr, PER: tl.constexpr, ALIGNED: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Pointers to a block's elements in one plane, and which exist. An element stands for `PER` values.
+
+    The plane's address is in the column `PLACE`, and its stride in the next.
+    """
+    job, rows, has_row, left, width = block
+    corner = tl.load(job + PLACE) + left // PER * (TYPE.primitive_bitwidth // 8)
+    starts = (corner + rows * tl.load(job + PLACE + 1)).to(tl.pointer_type(TYPE))
+    if ALIGNED:
+        starts = tl.multiple_of(starts, 16)
+    cols = tl.arange(0, _WIDTH // PER)
+    return starts[:, None] + cols[None, :], has_row[:, None] & (cols < width // PER)[None, :]
+
+
+@triton.jit
+def _values(block: tl.tuple, TYPE: tl.constexpr, ROUNDED: tl.constexpr, ALIGNED: tl.constexpr) -> tl.tensor:
+    """A block as the forward pass sees it, in FP32, padded with zeros."""
+    floats, inside = _plane(block, _SOURCE, TYPE, 1, ALIGNED)
+    values = tl.load(floats, inside, 0.0).to(tl.float32)
+    if ROUNDED != TYPE:
+        values = values.to(ROUNDED).to(tl.float32)
+    return values
+
+
+@triton.jit
+def _scale_at(job: tl.tensor, PLACE: tl.constexpr) -> tl.tensor:
+    return tl.load(job + PLACE).to(tl.pointer_type(tl.float32))
+
+
+@triton.jit
+def _scales_of_rows(job: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    return (tl.load(job + _SCALES) + rows * tl.load(job + _SCALES_STRIDE)).to(tl.pointer_type(tl.float32))
+
+
+@triton.jit
+def _amax(
+    table: tl.tensor,
+    owners: tl.tensor,
+    pool: tl.tensor,
+    TYPE: tl.constexpr,
+    ROUNDED: tl.constexpr,
+    BY_ROW: tl.constexpr,
+    ALIGNED: tl.constexpr,
+) -> None:
+    """Raise the pool's magnitudes to those of one block. The pool is given as bits, which have the same order."""
+    block = _block(table, owners, ALIGNED)
+    job, rows, has_row, _, _ = block
+    values = _values(block, TYPE, ROUNDED, ALIGNED)
+    cells = pool + tl.load(job + _FIRST_CELL)
+    if BY_ROW:
+        tl.atomic_max(cells + rows, largest_bits(values, 1), has_row, sem="relaxed")
+    else:
+        tl.atomic_max(cells, largest_bits(values, None), sem="relaxed")
+
+
+@triton.jit
+def _quantize(
+    table: tl.tensor,
+    owners: tl.tensor,
+    pool: tl.tensor,
+    infinite: tl.tensor,
+    TYPE: tl.constexpr,
+    ROUNDED: tl.constexpr,
+    LARGEST: tl.constexpr,
+    DIVIDES: tl.constexpr,
+    SCHEME: tl.constexpr,
+    GROUP: tl.constexpr,
+    PACKING: tl.constexpr,
+    ALIGNED: tl.constexpr,
+) -> None:
+    """Quantize one block. A shared scale is written by the first of the job's blocks that lie under it."""
+    block = _block(table, owners, ALIGNED)
+    job, rows, has_row, left, _ = block
+    is_first = tl.program_id(0) == tl.load(job + _FIRST_BLOCK)
+    cells = pool + tl.load(job + _FIRST_CELL)
+    groups = tl.reshape(_values(block, TYPE, ROUNDED, ALIGNED), _HEIGHT, _WIDTH // GROUP, GROUP)
+    largest = float_of(largest_bits(groups, 2))
+
+    if SCHEME == "fp8-tensor":
+        amax = tl.load(cells)
+        factor = tl.div_rn(E4M3_MAX, amax)
+        factor = tl.where(bits_of(factor) == INFINITY_BITS, LARGEST, factor)
+        factor = tl.where(amax == 0, 1.0, factor)
+        scaled = groups * factor
+        tl.store(_scale_at(job, _SCALES), tl.div_rn(1.0, factor), is_first)
+    elif SCHEME == "fp8-channel":
+        by_row = tl.maximum(tl.div_rn(tl.load(cells + rows, has_row, 0.0), E4M3_MAX), _SMALLEST_CHANNEL_SCALE)
+        scaled = tl.div_rn(groups, by_row[:, None, None])
+        tl.store(_scales_of_rows(job, rows), by_row, has_row & (left == 0))
+    else:
+        if SCHEME == "mxfp8":
+            scales = to_e8m0(largest * (1 / E4M3_MAX))
+            factors = tl.where(scales == 0, 1.0, reciprocal_of_e8m0(scales))
+        elif SCHEME == "mxfp4":
+            scales = to_e8m0(tl.div_rn(largest, E2M1_MAX))
+            factors = reciprocal_of_e8m0(scales)
+        else:
+            tl.static_assert(SCHEME == "nvfp4")
+            amax = tl.load(cells)
+            divisor = tl.where(amax == 0, 1.0, tl.minimum(tl.div_rn(_NVFP4_RANGE, amax), _FP32_MAX))
+            scales = to_e4m3(tl.div_rn(largest, E2M1_MAX) * divisor)
+            factors = tl.minimum(tl.div_rn(1.0, from_e4m3(scales) * tl.div_rn(1.0, divisor)), _FP32_MAX)
+            tl.store(_scale_at(job, _TENSOR_SCALE), divisor if DIVIDES else tl.div_rn(amax, _NVFP4_RANGE), is_first)
+        scaled = groups * factors[:, :, None]
+        scale_bytes, has_scale = _plane(block, _SCALES, tl.uint8, GROUP, False)
+        tl.store(scale_bytes, scales.to(tl.uint8), has_scale)
+
+    matrix = tl.reshape(scaled, _HEIGHT, _WIDTH)
+    data, inside = _plane(block, _DATA, tl.uint8, PACKING, ALIGNED)
+    tl.store(data, to_e2m1(matrix) if PACKING == 2 else to_e4m3(matrix), inside)
+    tl.store(infinite + tl.load(job + _NUMBER), 1, tl.max(bits_of(largest)) == INFINITY_BITS)
+
+
+@triton.jit
+def _dequantize(
+    table: tl.tensor,
+    owners: tl.tensor,
+    TYPE: tl.constexpr,
+    DIVIDES: tl.constexpr,
+    SCHEME: tl.constexpr,
+    GROUP: tl.constexpr,
+    PACKING: tl.constexpr,
+    ALIGNED: tl.constexpr,
+) -> None:
+    block = _block(table, owners, ALIGNED)
+    job, rows, has_row, _, _ = block
+    data, inside = _plane(block, _DATA, tl.uint8, PACKING, ALIGNED)
+    stored = tl.load(data, inside, 0)
+    values = from_e2m1(stored) if PACKING == 2 else from_e4m3(stored)
+    if SCHEME == "fp8-tensor":
+        values *= tl.load(_scale_at(job, _SCALES))
+    elif SCHEME == "fp8-channel":
+        values *= tl.load(_scales_of_rows(job, rows), has_row, 0.0)[:, None]
+    else:
+        scale_bytes, has_scale = _plane(block, _SCALES, tl.uint8, GROUP, False)
+        scales = tl.load(scale_bytes, has_scale, 0)
+        factors = from_e4m3(scales) if SCHEME == "nvfp4" else from_e8m0(scales)
+        values = tl.reshape(tl.reshape(values, _HEIGHT, _WIDTH // GROUP, GROUP) * factors[:, :, None], _HEIGHT, _WIDTH)
+        if SCHEME == "nvfp4":
+            overall = tl.load(_scale_at(job, _TENSOR_SCALE))
+            values *= tl.div_rn(1.0, overall) if DIVIDES else overall
+    floats, has_value = _plane(block, _SOURCE, TYPE, 1, ALIGNED)
+    tl.store(floats, values.to(TYPE), has_value)
+
+
+def _run(kernel: triton.JITFunction, launch: jobs.Launch, *arguments: object) -> None:
+    # Subnormal numbers must not be flushed to zero, and a product is rounded before anything is added to it.
+    options = {"num_warps": 4 if launch.aligned else 16, "enable_reflect_ftz": False, "enable_fp_fusion": False}
+    kernel[(len(launch.owners),)](launch.table, launch.owners, *arguments, launch.aligned, **options)
+
+
+def _types(variant: jobs.Variant) -> tuple[tl.dtype, tl.dtype]:
+    return getattr(tl, variant.dtype), getattr(tl, variant.rounded)
+
+
+def _scheme(variant: jobs.Variant) -> tuple[bool, str, int, int]:
+    """The constants from `DIVIDES` to `PACKING`."""
+    format = variant.format
+    _, cols = format.scheme.block
+    group = _WIDTH.value if cols == WHOLE else cols
+    return format.tensor_scale == "divisor", format.scheme.name, group, 2 if format.dtype == E2M1 else 1
+
+
+def find_amaxes(launch: jobs.Launch, pool: torch.Tensor) -> None:
+    """Raise the FP32 magnitudes in `pool` to those of the jobs. A NaN counts as infinity."""
+    by_row = launch.variant.format.scheme is fp8_channel.SCHEME
+    _run(_amax, launch, pool.view(torch.int32), *_types(launch.variant), by_row)
+
+
+def quantize(launch: jobs.Launch, pool: torch.Tensor | None, infinite: torch.Tensor) -> None:
+    """A job that meets an infinity or a NaN sets its flag in `infinite`. Only shared scales need a `pool`."""
+    variant = launch.variant
+    if variant.format.shared_plane is None:
+        pool = infinite  # any pointer will do, as long as it is always of one type
+    assert pool is not None
+    largest = torch.finfo(DTYPES[variant.rounded]).max
+    _run(_quantize, launch, pool, infinite, *_types(variant), largest, *_scheme(variant))
+
+
+def dequantize(launch: jobs.Launch) -> None:
+    _run(_dequantize, launch, getattr(tl, launch.variant.dtype), *_scheme(launch.variant))
