@@ -7,8 +7,8 @@ import os
 import tempfile
 from unittest import mock
 
-import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from fp8sync.bridge.formats import FP8, Format
 from tests.stack import cpu_marlin, cpu_triton, tiny
@@ -172,6 +172,14 @@ def _start(build, spelling):
     return live, kind(layer, format, {key: tensor.to("meta") for key, tensor in first.items()})
 
 
+class _NoWaiting(TorchDispatchMode):
+    """Fails on an operation for which the host would wait for a GPU."""
+
+    def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
+        assert not {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operation.tags), operation
+        return operation(*arguments, **keywords or {})
+
+
 def _check(build, spelling):
     live, layout = _start(build, spelling)
     addresses = {key: tensor.data_ptr() for key, tensor in live.items()}
@@ -188,6 +196,10 @@ def _check(build, spelling):
     assert {
         key: tensor.data_ptr() for key, tensor in layout.module.named_parameters(remove_duplicate=False)
     } == addresses
+
+    with _NoWaiting():
+        layout.pack(loaded)
+        layout.unpack()
 
     # The last byte is padding, if there is any.
     for key, tensor in live.items():
@@ -217,7 +229,7 @@ def test_marlins_experts_get_the_bytes_of_a_cold_load_and_are_read_back():
     cases = [(_experts, name, 256, 128, {}) for name in FOR_EXPERTS]
     cases += [(_experts, name, 128, 96, {}) for name in FOR_EXPERTS if name != "mxfp4 compressed-tensors"]
     cases += [(_experts, name, 256, 128, {"has_bias": True}) for name in ("mxfp4 vLLM", "mxfp4 GPT-OSS", "mxfp4 Quark")]
-    cases += [(_experts, "nvfp4 ModelOpt", 192, 48, {"activation": "relu2_no_mul"})]
+    cases += [(_experts, "nvfp4 ModelOpt", 192, 48, {"activation": "relu2_no_mul", "ckpt_names": ("up", "down", None)})]
     alone(_check_all, cases)
 
 
@@ -311,7 +323,6 @@ def _compile():
     return [len(kernel.asm["cubin"]) for kernel in cpu_triton.compiled]
 
 
-@pytest.mark.exhaustive
 def test_the_triton_kernel_compiles_for_hopper():
     sizes = alone(_compile)
     assert len(sizes) == 16 and all(sizes)
