@@ -54,7 +54,7 @@ def _facts(stage: Stage, reports: list[SyncReport]) -> Row:
     }
 
 
-def _check_output(output: object, expected: object) -> Row:
+def check_output(output: object, expected: object) -> Row:
     """A row that fails here keeps its figures, but has no ratios."""
     return {} if output == expected else {"failed": f"the engine generated {output}, not {expected}"}
 
@@ -67,7 +67,7 @@ def _time_syncs(stage: Stage, bridge: Bridge, repeats: int, around: Around = con
         repeats = 1
     reports: list[SyncReport] = []
     times = timed(lambda: reports.append(bridge.sync()), repeats + 1, around)
-    return summary(times) | _facts(stage, reports[1:]) | _check_output(stage.server.generate(PROMPT), expected)
+    return summary(times) | _facts(stage, reports[1:]) | check_output(stage.server.generate(PROMPT), expected)
 
 
 def first_sync(stage: Stage) -> Row:
@@ -169,7 +169,7 @@ def _time_peer(stage: Stage, send: Callable[[], object], offload: bool, prepare:
     output = server.generate(PROMPT)
     assert all(-1000 < logprob <= 0 for logprob in output[1]), f"some weights are still poisoned: {output}"
     stage.peers_output = stage.peers_output or output
-    return summary(times) | _check_output(output, stage.peers_output)
+    return summary(times) | check_output(output, stage.peers_output)
 
 
 def stock_fp8(stage: Stage, offload: bool) -> Row:

@@ -128,7 +128,7 @@ def _fsdp2_model(folder: Path) -> torch.nn.Module:
     return model
 
 
-def _build_stage(trainer: str, folder: Path, server: Server, repeats: int) -> Stage:
+def build_stage(trainer: str, folder: Path, server: Server, repeats: int) -> Stage:
     if trainer == "fsdp2":
         model = _fsdp2_model(folder)
         return Stage(server, ModuleSource(model), model, None, repeats)
@@ -145,7 +145,7 @@ def _build_stage(trainer: str, folder: Path, server: Server, repeats: int) -> St
 
 @torch.no_grad()
 def _in_trainer(names: list[str], folder: Path, server: Server, repeats: int, results: ResultFile) -> None:
-    stage = _build_stage(SCENES[names[0]].trainer, folder, server, repeats)
+    stage = build_stage(SCENES[names[0]].trainer, folder, server, repeats)
     server.ready(600)
     for name in names:
         torch.cuda.empty_cache()
