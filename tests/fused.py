@@ -6,7 +6,7 @@ from unittest import mock
 import torch
 
 from fp8sync.adapters.tensors import Shard, ShardSink, ShardSource, layout_of
-from fp8sync.bridge import Bridge, Format, Receiver, Remote
+from fp8sync.bridge import Bridge, Format, Receiver, Remote, TensorSpec
 from fp8sync.bridge.formats import dtype_name
 from fp8sync.bridge.kernels import values
 from fp8sync.bridge.kernels.amax import AmaxFinder, AmaxJob
@@ -26,10 +26,16 @@ def without_torch():
         yield
 
 
+def _as_transpose(held):
+    """The same memory, as the transpose of a tensor."""
+    spec = TensorSpec(held.spec.name, held.spec.shape[::-1], held.spec.format.transposed())
+    return held._replace(spec=spec, box=spec.box, transposed=True)
+
+
 class Matrices:
     """`weights` on `device`, room for them in `format`, and the jobs that lead from one to the other."""
 
-    def __init__(self, weights, format, device):
+    def __init__(self, weights, format, device, transposed=False):
         self.floats, self.quantized = [], []
         for name, weight in weights.items():
             stored = Format(dtype_name(weight.dtype))
@@ -37,7 +43,8 @@ class Matrices:
             self.quantized.append(Shard.empty(region(name, weight.shape, format), device))
         self._layout = layout = layout_of(self.floats + self.quantized)
         jobs, size = [], 0
-        for source, target in zip(layout.held[: len(weights)], layout.held[len(weights) :], strict=True):
+        held = [_as_transpose(each) for each in layout.held] if transposed else layout.held
+        for source, target in zip(held[: len(weights)], held[len(weights) :], strict=True):
             count = 0 if target.spec.format.shared_plane is None else len(cell_numbers(target.spec, target.box))
             jobs.append(Job(source, target, range(size, size + count) or None))
             size += count
@@ -78,6 +85,17 @@ def check_round_trip(device, format, dtype):
     assert matrices.quantizer._reverse[1] == [], "left to torch"
     for floats, planes in zip(matrices.dequantize(), results, strict=True):
         assert oracle.same_bits(floats, oracle_formats.dequantize(format, planes).to(dtype))
+
+
+def check_transposed_and_diverged(device, format):
+    good = oracle_formats.varied(5, 160, torch.Generator().manual_seed(0))
+    weights = {"nan": good.clone(), "good": good, "infinite": good.clone()}
+    weights["nan"][4, 159], weights["infinite"][0, 0] = torch.nan, -torch.inf
+    matrices = Matrices(weights, format, device, transposed=True)
+    with without_torch():
+        _, planes, _ = matrices.quantize()
+    assert all(map(oracle.same_bits, planes, oracle_formats.quantize(format, good)))
+    assert matrices.quantizer.infinite() == ["nan", "infinite"]
 
 
 def check_banded_sync(device, format):

@@ -47,15 +47,16 @@ def _samples(variant: Variant) -> list[torch.Tensor]:
     generator = torch.Generator(_CPU).manual_seed(0)
     height, width = PROGRAM_BLOCK
     _, unit = variant.format.unit
-    narrowest = min((torch.finfo(DTYPES[name]) for name in variant[1:]), key=lambda info: info.max)
+    narrowest = min((torch.finfo(DTYPES[name]) for name in (variant.dtype, variant.rounded)), key=lambda info: info.max)
+    largest = narrowest.max * (1 - 2**-8)  # finite in both types, also after rounding to BF16
 
     def random(rows: int, cols: int = 64) -> torch.Tensor:
         return torch.rand(rows, cols, generator=generator, dtype=torch.float64) * 2 - 1
 
     # A row for every few powers of two, from the largest down to the subnormal ones and beyond.
-    exponents = torch.linspace(np.log2(narrowest.max), np.log2(narrowest.tiny) - 16, height, dtype=torch.float64)
+    exponents = torch.linspace(np.log2(largest), np.log2(narrowest.tiny) - 16, height, dtype=torch.float64)
     magnitudes = random(height) * 2 ** exponents[:, None]
-    magnitudes[0, 0] = -narrowest.max
+    magnitudes[0, 0] = -largest
     # The first column makes each scale a power of two, so the others fall on values of the type and between them.
     eighths = torch.arange(-512, 512).view(-1, 16) / 8
     ties = torch.cat([eighths, eighths / 512, (eighths / 2).clamp(-6, 6)])

@@ -4,12 +4,16 @@ import numpy as np
 import pytest
 import torch
 
-from fp8sync.bridge import DivergedError
+from fp8sync.bridge import DivergedError, Format
 from fp8sync.bridge.formats import BF16, FP8
-from tests import oracle, tables
+from fp8sync.bridge.formats.elements import STILL_FINITE
+from fp8sync.bridge.kernels import self_check
+from fp8sync.bridge.kernels.jobs import Variant
+from tests import fused, oracle, oracle_formats, tables
 from tests.commands import fp8sync
 from tests.core import test_compute_dtype as rounding
 from tests.core.test_transposed import check_transposes
+from tests.oracle_formats import NAMES
 
 
 @pytest.mark.parametrize("aligned", [True, False])
@@ -74,3 +78,67 @@ def test_the_benchmark_command_runs_on_the_gpu():
     assert (result["link"], result["hardware"]) == ("cuda_ipc", torch.cuda.get_device_name())
     assert 1.7 < result["bf16_bytes"] / result["fp8_bytes"] < 2
     assert 0.7 < result["values_changed"] / result["values"] < 0.95
+
+
+@pytest.mark.parametrize("format", NAMES)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_each_fused_quantizer_and_its_reverse_equal_the_oracle(format, dtype):
+    fused.check_round_trip("cuda", format, dtype)
+
+
+@pytest.mark.parametrize("format", NAMES)
+@pytest.mark.parametrize(("dtype", "rounded"), STILL_FINITE)
+def test_each_fused_quantizer_passes_its_own_check_in_each_compute_type(format, dtype, rounded):
+    assert self_check.can_use(Variant(Format.named(format), dtype, rounded), torch.device("cuda", 0))
+
+
+@pytest.mark.parametrize("format", NAMES)
+def test_matrices_that_lie_transposed_on_both_sides_are_fused_and_diverged_ones_are_named(format):
+    fused.check_transposed_and_diverged("cuda", format)
+
+
+@pytest.mark.parametrize("format", NAMES)
+def test_whole_syncs_in_bands_leave_nothing_to_torch(format):
+    fused.check_banded_sync("cuda", format)
+
+
+@pytest.mark.parametrize("format", NAMES)
+def test_torch_on_the_gpu_which_stands_in_for_a_failed_kernel_equals_the_oracle(format, monkeypatch):
+    monkeypatch.setattr(self_check, "can_use", lambda *_, **__: False)
+    weights = oracle_formats.awkward_weights(torch.bfloat16)
+    for (name, weight), planes in zip(weights.items(), fused.Matrices(weights, format, "cuda").quantize(), strict=True):
+        assert all(map(oracle.same_bits, planes, oracle_formats.quantize(format, weight))), name
+
+
+def test_mxfp8_equals_transformer_engines_cast_of_master_weights(tmp_path):
+    """Its own MXFP8 quantizer needs Blackwell, but this cast runs on Hopper."""
+    from transformer_engine.pytorch.tensor.mxfp8_tensor import MXFP8Quantizer, tex
+    from transformer_engine.pytorch.tensor.utils import cast_master_weights_to_fp8
+
+    # Its scales are padded to 128 x 4, so each matrix is padded with zeros to need none of that.
+    weights = {
+        name: torch.nn.functional.pad(weight, (0, -weight.shape[1] % 128, 0, -weight.shape[0] % 128))
+        for name, weight in oracle_formats.awkward_weights(torch.bfloat16).items()
+    }
+    matrices = fused.Matrices(weights, "mxfp8", "cuda")
+    with fused.without_torch():
+        ours = matrices.quantize()
+    differ = []
+    torch.distributed.init_process_group("nccl", f"file://{tmp_path}/group", rank=0, world_size=1)
+    try:
+        for (name, weight), (data, scales) in zip(weights.items(), ours, strict=True):
+            theirs = MXFP8Quantizer(tex.DType.kFloat8E4M3).make_empty(weight.shape, dtype=weight.dtype, device="cuda")
+            cast_master_weights_to_fp8([theirs], [weight.cuda().float().flatten()], [0], torch.distributed.group.WORLD)
+            wrong_bytes = int((theirs._rowwise_data.cpu() != data.view(torch.uint8)).sum())
+            wrong_scales = int((theirs._rowwise_scale_inv.cpu() != scales).sum())
+            if wrong_bytes or wrong_scales:
+                differ.append((name, wrong_bytes, wrong_scales))
+    finally:
+        torch.distributed.destroy_process_group()
+    assert not differ
+
+
+def test_the_benchmark_command_runs_in_nvfp4():
+    result = fp8sync("bench", "--json", "--repeats=1", "--shape=small-moe", "--format=nvfp4", "--only=experts").json()
+    assert result["link"] == "cuda_ipc"
+    assert result["at_source_bytes"] == result["fp8_bytes"] < result["bf16_bytes"] / 3

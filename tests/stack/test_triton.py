@@ -12,7 +12,7 @@ from fp8sync.bridge.formats import BF16, E2M1, E4M3, NVFP4, SCHEMES, Format, Reg
 from fp8sync.bridge.formats.elements import STILL_FINITE
 from fp8sync.bridge.kernels import cpu, self_check
 from fp8sync.bridge.kernels.jobs import Launch, Variant
-from fp8sync.bridge.kernels.tiles import TAG_CHECK, Tiles
+from fp8sync.bridge.kernels.tiles import _CHECKS, TAG_CHECK, Tiles
 from fp8sync.bridge.layout import Arena
 from tests import fused, oracle, tables
 from tests.oracle_formats import NAMES
@@ -67,8 +67,6 @@ def test_the_digest_of_each_format_equals_the_cpus_and_finds_a_nan_in_any_plane(
 
 def _edges_of_each_check(width):
     """One tile for each bit pattern at the edge of what a check allows, among zeros."""
-    from fp8sync.bridge.kernels.tiles import _CHECKS
-
     cases = []  # a check, an element's bytes, and whether it is valid
     for check, (bits, largest, signed) in enumerate(_CHECKS[1:], 1):
         top = 1 << (bits - 1)
@@ -165,10 +163,15 @@ def test_each_fused_quantizer_passes_its_own_check_and_equals_the_oracle(interpr
     interpreted(_in_the_kernels, fused.check_quantize, format, torch.bfloat16)
 
 
+@pytest.mark.parametrize("format", NAMES)
+def test_matrices_that_lie_transposed_on_both_sides_are_fused_and_diverged_ones_are_named(interpreted, format):
+    interpreted(_in_the_kernels, fused.check_transposed_and_diverged, format)
+
+
 @exhaustive
 @pytest.mark.parametrize("format", NAMES)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-def test_so_does_its_reverse_in_each_type(interpreted, format, dtype):
+def test_each_fused_quantizer_and_its_reverse_equal_the_oracle_in_each_type(interpreted, format, dtype):
     interpreted(_in_the_kernels, fused.check_round_trip, format, dtype)
 
 
@@ -231,7 +234,7 @@ def test_each_fused_quantizer_compiles_for_hopper_with_exact_arithmetic_and_load
 @exhaustive
 @pytest.mark.parametrize("format", [*map(Format.named, NAMES), DIVIDING], ids=str)
 @pytest.mark.parametrize(("dtype", "rounded"), STILL_FINITE)
-def test_so_does_every_variant_and_its_reverse(compiling, format, dtype, rounded):
+def test_every_variant_and_its_reverse_compile_with_exact_arithmetic(compiling, format, dtype, rounded):
     compiled = compiling(_compile_fused, format, dtype, rounded, [True, False], True)
     assert len(compiled) >= 4
     for ptx in compiled:
