@@ -1,13 +1,15 @@
 """fp8sync inside TRL. TRL has no extension point for this, so `install` patches it, and all the patches are here."""
 
 import functools
+import logging
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 from unittest import mock
 
 import torch.distributed as dist
 
+from fp8sync.adapters.models.choice import Choice
 from fp8sync.adapters.torch import ModuleSource
 from fp8sync.adapters.transformers import saved_specs
 from fp8sync.adapters.versions import TRL
@@ -15,22 +17,36 @@ from fp8sync.adapters.vllm import VllmLLM, VllmServer, engine_settings
 from fp8sync.adapters.vllm.settings import with_own
 from fp8sync.bridge import Bridge, Engine, Options
 
+log = logging.getLogger("fp8sync")
 _stock: dict[tuple[type, str], Any] = {}  # the methods that are patched, as TRL has them
 _syncers: "weakref.WeakKeyDictionary[Any, _Syncer]" = weakref.WeakKeyDictionary()  # by accelerator
 
 
-def install(engine: Mapping[str, Any] | None = None, **options: Any) -> None:
+def install(
+    engine: Mapping[str, Any] | None = None,
+    *,
+    format: str | None = None,
+    only: str | None = None,
+    ignore: Sequence[str] = (),
+    **options: Any,
+) -> None:
     """Have TRL's trainers sync their vLLM engines through fp8sync. Call it before the trainer is made.
 
-    `engine` holds more keywords for a colocated `LLM`. `options` are the bridge's. A later call replaces both.
+    `format`, `only` and `ignore` are as in `engine_settings`, for a colocated `LLM`, and `engine` holds more keywords
+    for it. `options` are the bridge's. A later call replaces them all.
     """
     TRL.require()
+    Choice.of(format, only)  # refuses a slip now, and not once the model has loaded
     options = {"require_all": True} | options  # TRL generates on every engine, updated or not
     Options.of({key: value for key, value in options.items() if key != "progress"})
     from trl.generation import vllm_generation
     from trl.generation.weight_transfer import WeightTransferClient
     from trl.trainer.async_grpo_trainer import AsyncGRPOTrainer
     from trl.trainer.base_trainer import _BaseTrainer
+
+    def warn_of_unused_choices() -> None:
+        if format or only or ignore:
+            log.warning("a server keeps the format that it was started in: give --format and --only to `fp8sync serve`")
 
     @_patch(_BaseTrainer, "__init__")
     def remember_trainer(stock: Callable[..., None], trainer: Any, *arguments: Any, **keywords: Any) -> None:
@@ -40,11 +56,14 @@ def install(engine: Mapping[str, Any] | None = None, **options: Any) -> None:
     @_patch(vllm_generation.VLLMGeneration, "_init_vllm")
     def start_engine(stock: Callable[..., None], generation: Any) -> None:
         """TRL takes no keywords for its `LLM`, and opens a NCCL group with a server."""
+        if generation.mode != "colocate":
+            warn_of_unused_choices()
         specs = saved_specs(generation.model)  # it also refuses, before the engine starts, what cannot be synced
         make_llm = vllm_generation.LLM
 
         def llm(**keywords: Any) -> Any:
-            return make_llm(**keywords | with_own(engine_settings(specs), dict(engine or {})))
+            settings = engine_settings(specs, format, only=only, ignore=ignore)
+            return make_llm(**keywords | with_own(settings, dict(engine or {})))
 
         with (
             mock.patch.object(vllm_generation, "LLM", llm),
@@ -64,6 +83,7 @@ def install(engine: Mapping[str, Any] | None = None, **options: Any) -> None:
     @_patch(WeightTransferClient, "init_weight_transfer")
     def open_no_group(_: Callable[..., None], client: Any) -> None:
         """With no NCCL group, the client sends nothing."""
+        warn_of_unused_choices()
         client.vllm.wait_for_server_ready()
 
     @_patch(AsyncGRPOTrainer, "_streaming_iter")

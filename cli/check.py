@@ -10,7 +10,9 @@ import typer
 from fp8sync.adapters.models import hub
 from fp8sync.adapters.models.check import Verdict
 from fp8sync.adapters.models.check import check as run_check
+from fp8sync.adapters.models.choice import Choice
 from fp8sync.adapters.models.config import ModelConfig
+from fp8sync.adapters.models.fusion import word_for
 from fp8sync.adapters.models.parallel import RolloutSizes, TrainerSizes
 from fp8sync.cli import common
 
@@ -26,12 +28,15 @@ def check(
     rollout: Annotated[
         list[str] | None, typer.Option(help="Sizes of tp, pp, dp and ep; ep is 1 or tp × dp. Repeatable.")
     ] = None,
+    format: common.FormatName = None,
+    only: common.Only = None,
     as_json: common.AsJson = False,
 ) -> None:
-    """Tell, from config.json alone, whether blockwise-FP8 parameters can go across byte for byte."""
+    """Tell, from config.json alone, whether quantized weights can go across byte for byte."""
     trainer_sizes = TrainerSizes.parse(*trainer or ())
     rollout_sizes = RolloutSizes.parse(*rollout or ())
-    verdict = run_check(ModelConfig.read(hub.locate(model_dir)), trainer_sizes, rollout_sizes)
+    choice = Choice.of(format, only)
+    verdict = run_check(ModelConfig.read(hub.locate(model_dir)).choosing(choice), trainer_sizes, rollout_sizes)
     if as_json:
         common.print_json(
             {
@@ -45,15 +50,16 @@ def check(
             }
         )
     else:
-        _explain(verdict, quantizes=bool(trainer_sizes.fsdp))
+        _explain(verdict)
     raise typer.Exit(0 if verdict.exact else 1)
 
 
-def _explain(verdict: Verdict, quantizes: bool) -> None:
+def _explain(verdict: Verdict) -> None:
     if not verdict.exact:
         print("Not exact:")
-    elif quantizes:
-        print("Every FP8 layer is quantized in the trainer, and goes across as FP8.")
+    elif verdict.quantized_to:
+        word = " or ".join(map(word_for, verdict.quantized_to))
+        print(f"Every {word} layer is quantized in the trainer, and goes across as {word}.")
     else:
         print("Exact: every tensor goes across byte for byte.")
     # A problem that repeats in every layer or expert is told once.
@@ -64,7 +70,7 @@ def _explain(verdict: Verdict, quantizes: bool) -> None:
         others = f" and {len(tensors) - 1:,} like it" if len(tensors) > 1 else ""
         print(f"  {tensors[0]}{others}\n    {reason}")
     if verdict.assumptions:
-        print("The verdict assumes:" if quantizes else _NOT_KNOWN)
+        print("The verdict assumes:" if verdict.quantized_to else _NOT_KNOWN)
     for assumption in verdict.assumptions:
         print(f"  {assumption}")
     print(_traffic("trainer", "sends", verdict.bytes_sent))

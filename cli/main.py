@@ -9,17 +9,18 @@ from typing import Annotated
 import typer
 
 from fp8sync.bridge.errors import Failure, InputError, SyncError
-from fp8sync.cli import bench, check, config, demo, receive, send, serve, status
+from fp8sync.cli import bench, check, config, demo, export, receive, send, serve, status
 from fp8sync.transport.errors import TransportError
 
 app = typer.Typer(
-    help="Stream blockwise FP8 weights from a trainer into inference engines, byte for byte.",
+    help="Stream quantized weights from a trainer into inference engines, byte for byte.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (demo.demo, send.send, receive.receive, status.status, check.check, config.config, bench.bench):
+_COMMANDS = demo.demo, send.send, receive.receive, status.status, check.check, config.config, export.export, bench.bench
+for command in _COMMANDS:
     app.command()(command)
 app.command(context_settings=serve.PASSES_FLAGS_ON)(serve.serve)
 

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from fp8sync.adapters.versions import VLLM
-from fp8sync.adapters.vllm.settings import DEFAULT_FORMAT, engine_settings, with_own
+from fp8sync.adapters.vllm.settings import engine_settings, with_own
 from fp8sync.bridge.errors import InputError
 from fp8sync.cli import common
 
@@ -20,18 +20,19 @@ _LOOPBACK = "127.0.0.1"
 def serve(
     context: typer.Context,
     model: Annotated[str, typer.Argument(help="A model's folder, or a hub id.", metavar="MODEL")],
-    format: Annotated[str, typer.Option(help="The format that the engine holds its layers in.")] = DEFAULT_FORMAT,
+    format: common.FormatName = None,
+    only: common.Only = None,
     ignore: common.Ignore = None,
     hf_overrides: Annotated[str, typer.Option("--hf-overrides", "--hf_overrides", help="As in vLLM.")] = "{}",
 ) -> None:
-    """Start vLLM in FP8, on dummy weights and on loopback, to take syncs. Other flags go to `vllm serve`."""
+    """Start a quantized vLLM, on dummy weights and on loopback, to take syncs. Other flags go to `vllm serve`."""
     if model.startswith("-"):
         raise InputError(f"MODEL comes before vLLM's flags, such as {model}")
     try:
         overrides = json.loads(hf_overrides)
     except ValueError as error:
         raise InputError(f"--hf-overrides is not JSON: {error}") from None
-    settings = with_own(engine_settings(model, format, ignore=ignore or []), {"hf_overrides": overrides})
+    settings = with_own(engine_settings(model, format, only=only, ignore=ignore or []), {"hf_overrides": overrides})
     flags = [*_flags(settings | {"host": _LOOPBACK}, context.args), *context.args]
     if importlib.util.find_spec("vllm") is None:
         VLLM.require()

@@ -8,11 +8,9 @@ from typing import Any
 from fp8sync.adapters.models import parallel
 from fp8sync.adapters.models.families import Model, Parameter
 from fp8sync.bridge.errors import InputError
-from fp8sync.bridge.formats import ALIGNED, BLOCK
+from fp8sync.bridge.formats import ALIGNED, Format
 
 _SIZES_TRIED = range(1, 65)
-_A_BLOCK = f"a {BLOCK}x{BLOCK} block"
-_WAY_OUT = "sync with regrid=True, or train this layer in BF16"
 _Kind = tuple[object, ...]
 
 
@@ -38,8 +36,11 @@ class Side:
 
     def _reason(self, kind: _Kind) -> str:
         side = self._sizes.side
+        format = next(weight.spec.format for weight in self._examples[kind].weights if weight.spec.format.block)
+        block = "a {}x{} block".format(*format.unit)
+        way_out = _way_out(format)
         if not self._is_curable(kind):
-            return f"the {side} fuses it with its neighbours inside {_A_BLOCK} at every parallel size; {_WAY_OUT}"
+            return f"the {side} fuses it with its neighbours inside {block} at every parallel size; {way_out}"
         is_expert = self._examples[kind].expert is not None
         if not is_expert:
             key = "tp"
@@ -48,18 +49,19 @@ class Side:
         else:
             key = "tp" if self._sizes.dp == 1 else "tp × dp"
         advice = self._trainer_advice(is_expert) if side == "trainer" else self._rollout_advice(is_expert)
-        return f"at {key}={self._ranks(kind, self._sizes)}, the {side} cuts it inside {_A_BLOCK}; {advice}"
+        advice = advice or f"no size suits every layer: {way_out}"
+        return f"at {key}={self._ranks(kind, self._sizes)}, the {side} cuts it inside {block}; {advice}"
 
-    def _trainer_advice(self, is_expert: bool) -> str:
+    def _trainer_advice(self, is_expert: bool) -> str | None:
         if is_expert and (sizes := [size for size in _SIZES_TRIED if self._passes(etp=size)]):
             return f"etp {_either(sizes)} would work, and expert parallelism (ep) can spread the experts instead"
         if sizes := [size for size in _SIZES_TRIED if self._passes(tp=size)]:
             return f"tp {_either(sizes)} would work"
         if sizes := [size for size in _SIZES_TRIED if self._passes(tp=size, etp=1)]:
             return f"with etp=1, tp {_either(sizes)} would work"
-        return f"no size suits every layer: {_WAY_OUT}"
+        return None
 
-    def _rollout_advice(self, is_expert: bool) -> str:
+    def _rollout_advice(self, is_expert: bool) -> str | None:
         def with_whole_experts(tp: int) -> bool:
             return self._passes(tp=tp, ep=tp * self._sizes.dp)
 
@@ -71,7 +73,7 @@ class Side:
             return f"tp {_either(sizes)} would work"
         if sizes := [size for size in _SIZES_TRIED if with_whole_experts(size)]:
             return f"with expert parallelism (ep), tp {_either(sizes)} would work"
-        return f"no size suits every layer: {_WAY_OUT}"
+        return None
 
     def _passes(self, **changes: Any) -> bool:
         """Whether the side can be laid out with these sizes, and then cuts no block that any size leaves whole."""
@@ -107,10 +109,15 @@ class Side:
         names = {
             region.spec.name
             for region in regions
-            if region.spec.format.block
-            and (region.grid != ALIGNED or region.box.top % BLOCK or region.box.left % BLOCK)
+            if region.grid != ALIGNED or region.spec.format.grid_at(region.box.top, region.box.left) != ALIGNED
         }
         return {index for index, weight in enumerate(parameter.weights) if weight.spec.name in names}
+
+
+def _way_out(format: Format) -> str:
+    if format.scheme.has_partial_blocks:
+        return "sync with regrid=True, or train this layer in BF16"
+    return "put this layer on the ignore list"
 
 
 def _kind(parameter: Parameter) -> _Kind:

@@ -7,9 +7,16 @@ from typing import NamedTuple
 
 from fp8sync.adapters.models.config import ModelConfig
 from fp8sync.adapters.models.families import LAST, Band, Model, Parameter, Split, Weight, in_sections
-from fp8sync.adapters.models.fusion import experts_of, groups_by_name, is_embedding, module_of, require_agreement
-from fp8sync.adapters.models.obstacles import HEAD, NEVER_QUANTIZED, TOWER, obstacles, row_parts
-from fp8sync.bridge.formats import FP8, TensorSpec
+from fp8sync.adapters.models.fusion import (
+    experts_of,
+    groups_by_name,
+    holds_experts,
+    is_embedding,
+    module_of,
+    require_agreement,
+)
+from fp8sync.adapters.models.obstacles import HEAD, NEVER_QUANTIZED, TOWER, obstacles, oriented, row_parts
+from fp8sync.bridge.formats import MXFP4, Format, TensorSpec
 
 _BY_ROWS = re.compile(
     r"(q|k|v|qkv|q_b|kv_b|f_b|g_b|gate|up|gate_up)_proj|in_proj\w*|w[13]|fc1|c_fc|c_attn|input_linear"
@@ -38,22 +45,30 @@ _SPLIT_WORDS: dict[Split, str] = {
 
 class Formats(NamedTuple):
     specs: list[TensorSpec]
-    unfit: dict[str, str]  # why each tensor that an FP8 trainer would quantize cannot be served so
+    unfit: dict[str, str]  # why each tensor that a trainer would quantize cannot be served so
 
 
 def planned_formats(specs: Sequence[TensorSpec], config: ModelConfig) -> Formats:
-    """The unquantized `specs`, with FP8 for each layer that vLLM can run so and the config does not ignore."""
+    """The unquantized `specs`, with the format that the config asks for each layer that vLLM can run so."""
     groups = groups_by_name(specs)
-    reasons = obstacles(specs, groups)
+    wanted: dict[str, dict[str, Format]] = {}  # by group and module
+    for name, group in groups.items():
+        is_expert = holds_experts(group)
+        formats = {module: config.format_of(module, is_expert=is_expert) for module in group}
+        if any(formats.values()):
+            wanted[name] = {module: format for module, format in formats.items() if format}
+    reasons = obstacles(specs, groups, {name: next(iter(each.values())) for name, each in wanted.items()})
+    mxfp4 = oriented(MXFP4, specs)
     planned = {spec.name: spec for spec in specs}
     unfit: dict[str, str] = {}
-    for name, group in groups.items():
-        wanted = {module: spec for module, spec in group.items() if module not in config.ignored}
-        if name not in reasons:
-            planned |= {spec.name: TensorSpec(spec.name, spec.shape, FP8) for spec in wanted.values()}
-            require_agreement({module: planned[spec.name] for module, spec in group.items()})
-        else:
-            unfit |= {spec.name: reasons[name] for spec in wanted.values() if _trainer_quantizes(spec)}
+    for name, by_module in wanted.items():
+        for module, format in by_module.items():
+            spec = groups[name][module]
+            if name not in reasons:
+                planned[spec.name] = TensorSpec(spec.name, spec.shape, mxfp4 if format == MXFP4 else format)
+            elif _trainer_quantizes(spec):
+                unfit[spec.name] = reasons[name]
+        require_agreement({module: planned[spec.name] for module, spec in groups[name].items()})
     return Formats(list(planned.values()), unfit)
 
 
@@ -167,13 +182,14 @@ class _Sharder:
         """Each expert as an [out, in] matrix, whichever way round the checkpoint stores it."""
         count, rows, cols = stack.shape
         split = _split(stack)
-        if (rows if split == "rows" else cols) == self._hidden:
+        format = stack.format.transposed() if stack.format.columnwise else stack.format
+        if stack.format.columnwise or (rows if split == "rows" else cols) == self._hidden:
             rows, cols = cols, rows
         has_gate = _last(stack) in ("gate_up_proj", "input_linear")
         sections = (rows // 2, rows // 2) if has_gate else ()
         parameters = []
         for expert in range(count):
-            weights = (Weight(TensorSpec(f"{stack.name}[{expert}]", (rows, cols), stack.format), sections=sections),)
+            weights = (Weight(TensorSpec(f"{stack.name}[{expert}]", (rows, cols), format), sections=sections),)
             bands = in_sections(_sections(weights)) if split == "rows" else None
             parameters.append(Parameter(weights, split, _layer(stack), bands, expert))
         return parameters

@@ -8,16 +8,18 @@ from fp8sync.adapters.models import parallel
 from fp8sync.adapters.models.advice import Side
 from fp8sync.adapters.models.assumed import stored_name
 from fp8sync.adapters.models.config import ModelConfig
-from fp8sync.adapters.models.families import Model
-from fp8sync.adapters.models.fusion import fused_groups, require_agreement
+from fp8sync.adapters.models.families import TRAINED_IN, Model
+from fp8sync.adapters.models.fusion import fused_groups, require_agreement, word_for
 from fp8sync.adapters.models.lookup import sharded_model
 from fp8sync.adapters.models.obstacles import obstacle
 from fp8sync.adapters.module.exchange import boxes_of_rows
-from fp8sync.bridge.formats import BF16, Region, TensorSpec, ceil_div
+from fp8sync.bridge.errors import InputError
+from fp8sync.bridge.formats import BF16, Format, Region, TensorSpec, ceil_div
 from fp8sync.bridge.plan.catalog import build_catalog
 from fp8sync.bridge.plan.planner import Problem, plan
 
 _FSDP_TYPES = "the parameters are BF16; as FP32 masters, those that stay unquantized take twice their bytes"
+_ONE_SCALE = "the parameters are BF16; quantized ones are refused where shards or fused parts differ in a shared scale"
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Verdict:
     bytes_sent: list[int]
     bytes_received: list[int]
     assumptions: Sequence[str] = ()
+    quantized_to: Sequence[Format] = ()  # the formats, if the trainer's parameters are taken to be unquantized
 
     @property
     def exact(self) -> bool:
@@ -37,10 +40,13 @@ class Verdict:
 def check(config: ModelConfig, trainer: parallel.TrainerSizes, rollout: parallel.RolloutSizes) -> Verdict:
     """Runs the real planner on predicted layouts. Bytes sent are for one engine, with no relay and no colocation."""
     model = sharded_model(config)
+    if config.choice.only_experts and not model.experts:
+        raise InputError("only the experts are to be quantized, but this model has no routed experts")
     for sizes in (trainer, rollout):
         parallel.require_possible(model, sizes)
         parallel.require_manageable(model, sizes)
     manifests = list(_fsdp_layouts(model, trainer) if trainer.fsdp else parallel.layouts(model, trainer))
+    manifests = [_in_whole_blocks(regions) for regions in manifests]
     catalog = build_catalog(manifests)
     sent = [0] * len(manifests)
     received = []
@@ -55,8 +61,25 @@ def check(config: ModelConfig, trainer: parallel.TrainerSizes, rollout: parallel
         for sender, piece, _, _ in result.moves:
             sent[sender] += piece.box.nbytes(piece.spec.format, piece.grid)
     reasons |= _reasons(model, trainer, rollout)
-    assumptions = [*model.assumptions, _FSDP_TYPES] if trainer.fsdp else model.assumptions
-    return Verdict([Problem(*problem) for problem in reasons.items()], sent, received, assumptions)
+    problems = [Problem(*problem) for problem in reasons.items()]
+    formats = list(dict.fromkeys(spec.format for spec in offered.values() if spec.format.block))
+    is_quantized_by_us = bool(trainer.fsdp) or not set(formats) <= set(TRAINED_IN)
+    assumptions = [*model.assumptions, _FSDP_TYPES] if trainer.fsdp else list(model.assumptions)
+    if not trainer.fsdp and any(format.shared_plane is not None for format in formats):
+        assumptions.append(_ONE_SCALE)
+    return Verdict(problems, sent, received, assumptions, formats if is_quantized_by_us else ())
+
+
+def _in_whole_blocks(regions: list[Region]) -> list[Region]:
+    """No trainer can offer a cut through a block that cannot be partial. To count its bytes, the cut is moved."""
+    moved = []
+    for region in regions:
+        if region.splits_a_block:
+            _, width = region.spec.format.unit
+            box = region.box
+            region = Region(region.spec, box._replace(left=box.left // width * width, right=box.right // width * width))
+        moved.append(region)
+    return moved
 
 
 def _fsdp_layouts(model: Model, sizes: parallel.TrainerSizes) -> Iterator[list[Region]]:
@@ -89,21 +112,23 @@ def _reasons(model: Model, trainer: parallel.TrainerSizes, rollout: parallel.Rol
 
 
 def _unfit(model: Model) -> Iterator[tuple[str, str]]:
-    """The tensors that are FP8 in the trainer, and that vLLM cannot run so."""
-    if model.unfit is not None:
-        yield from model.unfit.items()
+    """The tensors for which a format is asked that vLLM cannot run them in."""
+    yield from model.unfit.items()
+    if model.assumptions:  # outside the table, all such tensors are on that list
         return
     for group in fused_groups(model.specs):
         require_agreement(group)
-        if next(iter(group.values())).format.block and (reason := obstacle(group)):
+        format = next(iter(group.values())).format
+        if format.block and (reason := obstacle(group, format=format)):
             yield from ((spec.name, reason) for spec in group.values())
 
 
 def _mixed(model: Model) -> Iterator[tuple[str, str]]:
-    """The tensors that the engine holds in BF16, and that share one of the trainer's parameters with FP8."""
+    """The tensors that the engine holds in BF16, and that share one of the trainer's parameters with others."""
     for parameter in model.parameters:
-        quantized = [weight.spec.name for weight in parameter.weights if weight.spec.format.block]
+        quantized = [weight.spec for weight in parameter.weights if weight.spec.format in TRAINED_IN]
         for weight in parameter.weights if quantized else ():
             if not weight.spec.format.block:
-                reason = f"it is served in BF16, but the trainer holds it in one parameter with the FP8 {quantized[0]}"
+                other = f"{word_for(quantized[0].format)} {quantized[0].name}"
+                reason = f"it is served in BF16, but the trainer holds it in one parameter with the {other}"
                 yield weight.spec.name, f"{reason}, so one of the two is converted on the way"

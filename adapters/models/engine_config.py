@@ -5,48 +5,44 @@ from typing import Any
 
 from fp8sync.adapters.checkpoint import CheckpointSource
 from fp8sync.adapters.models import hub
-from fp8sync.adapters.models.config import IgnoreList, ModelConfig
-from fp8sync.adapters.models.fusion import module_of
+from fp8sync.adapters.models.assumed import planned_formats
+from fp8sync.adapters.models.choice import Choice
+from fp8sync.adapters.models.config import ModelConfig
+from fp8sync.adapters.models.ignore import is_pattern
 from fp8sync.adapters.models.lookup import planned_specs
-from fp8sync.adapters.models.quantization import quantization_config
-from fp8sync.bridge.errors import InputError
+from fp8sync.adapters.models.quantization import require_matches, served_layers
 from fp8sync.bridge.formats import TensorSpec
 
 
-def quantization_config_of(model_dir: str, ignore: Sequence[str] = ()) -> dict[str, Any]:
-    """The `quantization_config` for an engine of this model. `ignore` names more modules to keep unquantized."""
+def quantization_config_of(
+    model_dir: str, ignore: Sequence[str] = (), *, format: str | None = None, only: str | None = None
+) -> dict[str, Any]:
+    """The `quantization_config` for an engine of this model. `ignore` names more modules to keep unquantized.
+
+    With no `format`, a model that is quantized in another way than blockwise FP8 keeps its own config.
+    """
+    choice = Choice.of(format, only)
     location = hub.locate(model_dir)
     model = ModelConfig.read(location)
+    own = model.declared if model.declared and not model.declared.is_blockwise else None
+    unseen: list[str] = []
     if any(location.glob("*.safetensors")):  # their headers know every family, and each tensor's real storage
         specs = CheckpointSource(location).specs
-        result = quantization_config(specs, [*ignore, *model.ignored.entries])
+        if own and not _is_quantized(specs):
+            specs = planned_formats(specs, model).specs
     else:
-        specs = planned_specs(model)
-        result = quantization_config(specs, ignore, as_stored=not any(spec.format.block for spec in specs))
-        _pass_on_the_models_list(result["ignored_layers"], model)
-    _require_matches(ignore, specs)
-    if model.scale_fmt:
+        specs = planned_specs(model if model.declared else model.choosing(choice))
+        # The model's own list may name layers that its config does not describe, such as those of MTP.
+        unseen = [name for name in model.ignored.entries if not is_pattern(name)]
+    require_matches(ignore, specs)
+    if own and choice.format is None:
+        return served_layers(specs, ignore, choice, trusts_storage=True).added_to(own)
+    layers = served_layers(specs, [*ignore, *model.ignored.entries], choice)
+    result = layers.config(unseen)
+    if model.scale_fmt and "weight_block_size" in result:
         result["scale_fmt"] = model.scale_fmt
     return result
 
 
-def _pass_on_the_models_list(ignored: list[str], model: ModelConfig) -> None:
-    """Add the plain names on the model's own ignore list to `ignored`.
-
-    That list may name layers that the config does not describe, such as those of multi-token prediction.
-    """
-    known = set(ignored)
-    for name in model.ignored.entries:
-        is_pattern = "*" in name or ":" in name
-        if name not in known and not is_pattern:
-            ignored.append(name)
-
-
-def _require_matches(entries: Sequence[str], specs: Sequence[TensorSpec]) -> None:
-    """Raise for an `--ignore` that matches nothing, which is most likely a typing error."""
-    modules = ["lm_head", *map(module_of, specs)]  # a tied head has no tensor
-    for entry in entries:
-        pattern = IgnoreList([entry])
-        if not any(module in pattern for module in modules):
-            example = modules[len(modules) // 2]
-            raise InputError(f"--ignore {entry!r} matches no module of this model; their names are like {example}")
+def _is_quantized(specs: Sequence[TensorSpec]) -> bool:
+    return any(spec.format.block for spec in specs)

@@ -2,14 +2,17 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from types import MappingProxyType
 from typing import Literal, NamedTuple
 
 from fp8sync.adapters.models.config import ModelConfig
+from fp8sync.adapters.models.obstacles import NEVER_QUANTIZED, misfit
 from fp8sync.bridge.errors import InputError
-from fp8sync.bridge.formats import BF16, FP8, FP32, Format, TensorSpec
+from fp8sync.bridge.formats import BF16, FP8, FP32, MXFP8, Format, TensorSpec
 
 Split = Literal["rows", "cols", "vocabulary", "whole"]
 LAST = -1  # as a layer: after the last one
+TRAINED_IN = (FP8, MXFP8)  # a trainer's parameters are taken to be in these, and to be BF16 for other formats
 
 
 class Weight(NamedTuple):
@@ -44,14 +47,14 @@ class Parameter:
 
 
 class Model(NamedTuple):
-    """A model's parameters, of which the first is the embedding. The last two fields are for one outside the table."""
+    """A model's parameters, of which the first is the embedding. `assumptions` are for one outside the table."""
 
     parameters: list[Parameter]
     layers: int
     experts: int
     tied: bool
     assumptions: Sequence[str] = ()
-    unfit: Mapping[str, str] | None = None  # why vLLM cannot run each of these tensors in FP8
+    unfit: Mapping[str, str] = MappingProxyType({})  # why each of these is in BF16, and not in the format asked for
 
     @property
     def specs(self) -> list[TensorSpec]:
@@ -59,7 +62,7 @@ class Model(NamedTuple):
 
 
 def describe(config: ModelConfig) -> Model:
-    """The model as a trainer with blockwise-FP8 parameters holds it, with the config's ignore list in BF16.
+    """The model as a trainer holds it whose parameters are in the config's formats, by default blockwise FP8.
 
     Multi-token-prediction layers and vision towers are left out, as the engine's main model leaves them out.
     """
@@ -140,6 +143,7 @@ class _Builder:
         self.heads = self.count("num_attention_heads")
         self.root = "model.language_model" if "_vl" in config.model_type else "model"
         self.parameters: list[Parameter] = []
+        self.unfit: dict[str, str] = {}
         # Where the parameters that are added next belong.
         self.layer = 0
         self.prefix = ""
@@ -160,7 +164,7 @@ class _Builder:
         self.norm(f"{self.root}.norm", self.hidden)
         if not tied:
             self.add("vocabulary", self.plain("lm_head.weight", vocabulary, self.hidden))
-        return Model(self.parameters, layers, experts, tied)
+        return Model(self.parameters, layers, experts, tied, unfit=self.unfit)
 
     def decoder_layer(self, experts: int) -> None:
         self.norm("input_layernorm", self.hidden)
@@ -183,8 +187,14 @@ class _Builder:
         return Weight(TensorSpec(self.prefix + name, shape, format), heads)
 
     def linear(self, module: str, rows: int, cols: int, heads: int | None = None) -> Weight:
-        format = BF16 if self.prefix + module in self.config.ignored else FP8
-        return self.plain(f"{module}.weight", rows, cols, format=format, heads=heads)
+        name = self.prefix + module
+        format = self.config.format_of(name, is_expert=".experts." in module)
+        if format and format not in TRAINED_IN and NEVER_QUANTIZED.search(name):
+            format = None
+        if format and (reason := misfit(name, (rows, cols), format)):
+            self.unfit[f"{name}.weight"] = reason
+            format = None
+        return self.plain(f"{module}.weight", rows, cols, format=format or BF16, heads=heads)
 
     def norm(self, module: str, size: int) -> None:
         self.add("whole", self.plain(f"{module}.weight", size))

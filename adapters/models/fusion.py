@@ -2,10 +2,10 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 from fp8sync.bridge.errors import InputError
-from fp8sync.bridge.formats import TensorSpec
+from fp8sync.bridge.formats import FP8, Format, TensorSpec
 
 Group = dict[str, TensorSpec]
 """The matrices of one parameter, by module name."""
@@ -66,7 +66,16 @@ def fused_groups(specs: Iterable[TensorSpec]) -> list[Group]:
     return list(groups_by_name(specs).values())
 
 
-def _fused_name(module: str, modules: set[str]) -> str:
+def sharing_a_scale(specs: Iterable[TensorSpec]) -> list[list[str]]:
+    """The names of the matrices that vLLM multiplies by at once, such as q, k and v, or one expert's gate and up."""
+    by_module = {module_of(spec): spec.name for spec in specs}
+    groups = defaultdict(list)
+    for module, name in by_module.items():
+        groups[_fused_name(module, by_module)].append(name)
+    return [names for names in groups.values() if len(names) > 1]
+
+
+def _fused_name(module: str, modules: Container[str]) -> str:
     last = module.rpartition(".")[2]
     prefix = module.removesuffix(last)
     for (parent, fused), parts in _LINEAR_ATTENTION.items():
@@ -76,11 +85,22 @@ def _fused_name(module: str, modules: set[str]) -> str:
 
 
 def require_agreement(group: Group) -> None:
-    """Raises if only some of the group's matrices are FP8."""
-    quantized = [module for module, spec in group.items() if spec.format.block]
-    plain = [module for module, spec in group.items() if not spec.format.block]
-    if quantized and plain:
+    """Raises unless the group's matrices are all in one quantized format, or all unquantized."""
+    examples: dict[str, str] = {}  # a module for each format
+    for module, spec in group.items():
+        examples.setdefault(word_for(spec.format) if spec.format.block else "not", module)
+    if len(examples) > 1:
+        first, second, *_ = sorted(examples, key=lambda word: word == "not")
         raise InputError(
-            f"{quantized[0]} is FP8 and {plain[0]} is not, but they are fused into one parameter: "
-            "quantize both, or put both on the ignore list"
+            f"{examples[first]} is {first} and {examples[second]} is {second}, but they are fused into one parameter: "
+            "quantize both alike, or put both on the ignore list"
         )
+
+
+def word_for(format: Format) -> str:
+    """What messages call a quantized format."""
+    return "FP8" if format.scheme is FP8.scheme else format.scheme.name
+
+
+def holds_experts(group: Group) -> bool:
+    return experts_of(next(iter(group.values()))) is not None

@@ -21,7 +21,7 @@ def sharded_model(config: ModelConfig) -> families.Model:
 
 
 def planned_specs(config: ModelConfig) -> list[TensorSpec]:
-    """The model's tensors, towers included, in the formats of a trainer with FP8 parameters."""
+    """The model's tensors, towers included, in the formats that the config asks for."""
     if families.knows(config) and (not config.is_wrapper or not meta.can_build(config)):
         return families.describe(config).specs + _tower(config)
     return planned_formats(_specs_from_transformers(config), config).specs

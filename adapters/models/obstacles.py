@@ -1,4 +1,4 @@
-"""Why a layer cannot be served in block FP8: for what it is, or for its shape.
+"""Why a layer cannot be served in a quantized format: for what it is, or for its shape.
 
 Only names and shapes are known here, so these rules are a table. tests/stack holds it against vLLM's own models.
 """
@@ -6,8 +6,8 @@ Only names and shapes are known here, so these rules are a table. tests/stack ho
 import re
 from collections.abc import Mapping, Sequence
 
-from fp8sync.adapters.models.fusion import FUSED, Group, experts_of, module_of
-from fp8sync.bridge.formats import BLOCK, TensorSpec
+from fp8sync.adapters.models.fusion import FUSED, Group, experts_of, holds_experts, module_of
+from fp8sync.bridge.formats import BLOCK, FP8, MXFP4, Format, TensorSpec, fits
 
 ROUTER = re.compile(r"(^|\.)(gate|(\w+_)?router|shared_expert_gate)(\.|$)")
 TOWER = re.compile(r"visual|vision|audio|projector|(^|\.)(connector|aligner|mlp1|resampler\w*|merger)\.")
@@ -55,8 +55,6 @@ def unquantized_by_kind(specs: Sequence[TensorSpec]) -> dict[str, str]:
 def _model_rules(specs: Sequence[TensorSpec]) -> list[tuple[re.Pattern[str], str]]:
     """The rules for models that share their layers' names with others, each known by a tensor of its own."""
     rules = []
-    if any(spec.name.endswith("experts.gate_up_proj_bias") for spec in specs):  # GPT-OSS
-        rules.append((re.compile(r"\.experts\."), "vLLM's loader drops the scales of these experts"))
     if any(spec.name.endswith(".hc_attn_fn") for spec in specs):  # GLM-5.3-Flash
         rules.append((re.compile(r"\.self_attn\."), "vLLM runs this model's attention in BF16"))
     if any(spec.name.endswith("c_attn.weight") and spec.shape[-1] == 3 * spec.shape[0] for spec in specs):  # GPT-2
@@ -64,21 +62,43 @@ def _model_rules(specs: Sequence[TensorSpec]) -> list[tuple[re.Pattern[str], str
     return rules
 
 
-def obstacle(group: Group, neighbours: Mapping[str, TensorSpec] | None = None) -> str | None:
-    """Why vLLM cannot run these layers in block FP8 even on one rank. `neighbours` are the model's, by module."""
+def is_gpt_oss(specs: Sequence[TensorSpec]) -> bool:
+    return any(spec.name.endswith("experts.gate_up_proj_bias") for spec in specs)
+
+
+def obstacle(group: Group, neighbours: Mapping[str, TensorSpec] | None = None, format: Format = FP8) -> str | None:
+    """Why vLLM cannot run these layers in `format` even on one rank. `neighbours` are the model's, by module."""
     for module, spec in group.items():
-        rows, cols = spec.shape[-2:]
         if NEVER_QUANTIZED.search(module):
             return "vLLM keeps this layer unquantized"
-        if cols % BLOCK:
-            return f"vLLM's block-FP8 kernels need inputs in multiples of {BLOCK}, and {module} has {cols}"
-        ends_parameter = len(group) == 1 or module.endswith(_LAST_PARTS)
-        may_be_ragged = ends_parameter and not experts_of(spec)
-        if rows % (_ROW_MULTIPLE if may_be_ragged else BLOCK):
-            return f"vLLM needs the {rows} rows of {module} to be a multiple of {BLOCK}"
-        parts = row_parts(spec, neighbours or {})
-        if len(parts) > 1 and any(part % BLOCK for part in parts):
-            return f"the parts of {module} have {' + '.join(map(str, parts))} rows, and so end inside a block"
+        if format.scheme is FP8.scheme:
+            reason = _blockwise_misfit(spec, len(group) == 1 or module.endswith(_LAST_PARTS), neighbours or {})
+        else:
+            reason = misfit(module, spec.shape, format)
+        if reason:
+            return reason
+    return None
+
+
+def misfit(module: str, shape: tuple[int, ...], format: Format) -> str | None:
+    """Why a weight cannot be stored in `format` at all. A stack may have its inputs along either side."""
+    turned = (*shape[:-2], shape[-1], shape[-2])
+    if fits(shape, format) and (len(shape) == 2 or fits(turned, format)):
+        return None
+    return f"{format.scheme.name} needs inputs in multiples of {max(format.unit)}, and {module} is {list(shape)}"
+
+
+def _blockwise_misfit(spec: TensorSpec, ends_parameter: bool, neighbours: Mapping[str, TensorSpec]) -> str | None:
+    module = module_of(spec)
+    rows, cols = spec.shape[-2:]
+    if cols % BLOCK:
+        return f"vLLM's block-FP8 kernels need inputs in multiples of {BLOCK}, and {module} has {cols}"
+    may_be_ragged = ends_parameter and not experts_of(spec)
+    if rows % (_ROW_MULTIPLE if may_be_ragged else BLOCK):
+        return f"vLLM needs the {rows} rows of {module} to be a multiple of {BLOCK}"
+    parts = row_parts(spec, neighbours)
+    if len(parts) > 1 and any(part % BLOCK for part in parts):
+        return f"the parts of {module} have {' + '.join(map(str, parts))} rows, and so end inside a block"
     return None
 
 
@@ -97,13 +117,24 @@ def row_parts(spec: TensorSpec, neighbours: Mapping[str, TensorSpec]) -> tuple[i
     return (rows,)
 
 
-def obstacles(specs: Sequence[TensorSpec], groups: Mapping[str, Group]) -> dict[str, str]:
-    """For each of the model's `groups` that vLLM cannot serve in block FP8, the reason."""
+def obstacles(
+    specs: Sequence[TensorSpec], groups: Mapping[str, Group], formats: Mapping[str, Format]
+) -> dict[str, str]:
+    """For each of the model's `groups` that vLLM cannot serve in its entry of `formats`, the reason."""
     by_kind = unquantized_by_kind(specs)
     neighbours = {module_of(spec): spec for spec in specs}
+    has_its_own_loader = is_gpt_oss(specs)
     reasons = {}
-    for name, group in groups.items():
+    for name, format in formats.items():
+        group = groups[name]
         reason = next((by_kind[module] for module in group if module in by_kind), None)
-        if reason := reason or obstacle(group, neighbours):
+        if has_its_own_loader and holds_experts(group) != (format.scheme is MXFP4.scheme):
+            reason = reason or "vLLM takes this model's experts only in mxfp4, and its other layers not in that"
+        if reason := reason or obstacle(group, neighbours, format):
             reasons[name] = reason
     return reasons
+
+
+def oriented(format: Format, specs: Sequence[TensorSpec]) -> Format:
+    """`format` as this model's experts are stored in it. GPT-OSS's stacks are [experts, in, out]."""
+    return format.transposed() if format == MXFP4 and is_gpt_oss(specs) else format

@@ -8,7 +8,7 @@ from typing import ClassVar, Self
 
 from fp8sync.adapters.models.families import LAST, Band, Model, Parameter, Weight, cut
 from fp8sync.bridge.errors import InputError
-from fp8sync.bridge.formats import ALIGNED, BLOCK, Box, Region, TensorSpec, ceil_div, round_up
+from fp8sync.bridge.formats import ALIGNED, Box, Region, TensorSpec, ceil_div, round_up
 
 MAX_RANKS = 1 << 14
 MAX_REGIONS = 1 << 23  # over all ranks of one side
@@ -96,10 +96,12 @@ def _region(spec: TensorSpec, along_rows: bool, start: int, stop: int, offset: i
 
     `offset` is how far into the rank's own parameter the region starts; blocks are counted from there.
     """
-    phase = (start - offset) % BLOCK if spec.format.block else 0
+    # Only a partial block lets a region have a grid of its own.
+    has_own_grid = spec.format.block is not None and spec.format.scheme.has_partial_blocks
+    row_phase, col_phase = spec.format.grid_at(start - offset, start - offset) if has_own_grid else ALIGNED
     if along_rows and len(spec.shape) > 1:
-        return Region(spec, Box(start, 0, stop, spec.box.cols), (phase, 0))
-    return Region(spec, Box(0, start, spec.box.rows, stop), (0, phase))
+        return Region(spec, Box(start, 0, stop, spec.box.cols), (row_phase, 0))
+    return Region(spec, Box(0, start, spec.box.rows, stop), (0, col_phase))
 
 
 def _length(parameter: Parameter, weight: Weight) -> int:

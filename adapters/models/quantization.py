@@ -1,67 +1,80 @@
-"""Which layers vLLM should hold in FP8, as the `quantization_config` to start it with."""
+"""Which layers vLLM should hold in which format, as the `quantization_config` to start it with."""
 
-import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from fp8sync.adapters.models.config import IgnoreList
-from fp8sync.adapters.models.fusion import FUSED, Group, fused_groups, groups_by_name, require_agreement
-from fp8sync.adapters.models.obstacles import ROUTER, TOWER, obstacle, obstacles
-from fp8sync.bridge.formats import BLOCK, FLOATS, TensorSpec
+from fp8sync.adapters.models.choice import Choice
+from fp8sync.adapters.models.fusion import fused_groups, groups_by_name, holds_experts, module_of, require_agreement
+from fp8sync.adapters.models.ignore import IgnoreList
+from fp8sync.adapters.models.obstacles import ROUTER, obstacle, obstacles, oriented
+from fp8sync.adapters.models.spellings import Layers
+from fp8sync.bridge.errors import InputError
+from fp8sync.bridge.formats import FLOATS, FP8, TensorSpec
 from fp8sync.bridge.interfaces import Source
 from fp8sync.bridge.sender.assembly import gather_specs
 
 __all__ = ["ROUTER", "fused_groups", "obstacle", "quantization_config", "require_agreement"]
 
-# vLLM looks a layer up by its own name for it. Mostly it translates the list; these it does not.
-_VLLM_SPELLINGS = (
-    (re.compile(r"\.block_sparse_moe\.experts$"), ".mlp.experts"),  # MiniMax-M2
-    (re.compile(r"\.mamba\."), ".mixer."),  # Granite's hybrids
-    (re.compile(r"vision_tower\.(encoder|head)\."), r"vision_tower.vision_model.\1."),  # SigLIP and CLIP
-    (re.compile(r"^h\."), "transformer.h."),  # the published GPT-2 and BLOOM
-)
-
 
 def quantization_config(
-    source: Source | Sequence[TensorSpec], ignore: Iterable[str] = (), *, as_stored: bool = False
+    source: Source | Sequence[TensorSpec],
+    ignore: Iterable[str] = (),
+    *,
+    format: str | None = None,
+    only: str | None = None,
+    as_stored: bool = False,
 ) -> dict[str, Any]:
     """For a live source (on all its ranks at once), or for a list of tensors.
 
-    Layers that are FP8 stay so, and so do those that are not; if none is FP8, all are quantized. Layers that
-    match `ignore` or that vLLM cannot run in FP8 are left out, with all that is fused to them. `as_stored`
-    describes the tensors as they are, whatever vLLM can run.
+    Quantized layers stay so, in their own format or in `format`, and so do those that are not. If none is quantized,
+    all are, by default to `fp8-block`. With `only="experts"` the rest is left out. So are layers that match `ignore`
+    or that vLLM cannot run in the format, with all that is fused to them. `as_stored` describes the tensors as they
+    are, whatever vLLM can run.
     """
+    choice = Choice.of(format, only)
     specs = gather_specs(source) if isinstance(source, Source) else source
+    return (stored_layers(specs) if as_stored else served_layers(specs, ignore, choice)).config()
+
+
+def stored_layers(specs: Sequence[TensorSpec]) -> Layers:
     groups = groups_by_name(specs)
-    asked = IgnoreList(ignore)
-    unfit = obstacles(specs, groups)
-    follows_storage = as_stored or any(spec.format.block for spec in specs)
-    names: list[str] = []
-    for name, group in groups.items():
+    for group in groups.values():
         require_agreement(group)
-        format = next(iter(group.values())).format
-        quantized = format.block is not None if follows_storage else format.dtype in FLOATS
-        if not as_stored and (name in unfit or any(module in asked for module in group)):
-            quantized = False
-        if not quantized:
-            names += _names_on_the_list(name, group)
-    ignored = list(dict.fromkeys([*names, "lm_head"]))
-    return {
-        "quant_method": "fp8",
-        "fmt": "e4m3",
-        "activation_scheme": "dynamic",
-        "weight_block_size": [BLOCK, BLOCK],
-        "ignored_layers": ignored,  # vLLM's spelling
-        "modules_to_not_convert": ignored,  # transformers'
-    }
+    formats = {name: next(iter(group.values())).format for name, group in groups.items()}
+    return Layers(groups, {name: format for name, format in formats.items() if format.block})
 
 
-def _names_on_the_list(fused: str, group: Group) -> list[str]:
-    """The group's modules, and the other names under which vLLM may look for them."""
-    names = list(group)
-    last = fused.rpartition(".")[2]
-    is_complete = last in ("qkv_proj", "gate_up_proj") and len(group) == len(FUSED[last])
-    # vLLM finds a language model's two commonest fused layers by their parts, and others only by their own names.
-    if not is_complete or TOWER.search(fused):
-        names.append(fused)
-    return names + [ours.sub(theirs, name) for ours, theirs in _VLLM_SPELLINGS for name in names if ours.search(name)]
+def served_layers(
+    specs: Sequence[TensorSpec], ignore: Iterable[str], choice: Choice, *, trusts_storage: bool = False
+) -> Layers:
+    """The layers as `quantization_config` describes them. `trusts_storage` keeps any format that a layer is in."""
+    groups, stored = stored_layers(specs)
+    own = stored
+    if not any(spec.format.block for spec in specs):
+        own = {name: FP8 for name, group in groups.items() if next(iter(group.values())).format.dtype in FLOATS}
+    if choice.only_experts and not any(holds_experts(groups[name]) for name in own):
+        raise InputError("only the experts are to be quantized, but this model has no routed experts that can be")
+    asked = IgnoreList([ignore] if isinstance(ignore, str) else ignore)
+    wanted = {}
+    for name, format in own.items():
+        chosen = choice.over(format, is_expert=holds_experts(groups[name]))
+        if chosen and not any(module in asked for module in groups[name]):
+            wanted[name] = chosen
+    doubted = {name: format for name, format in wanted.items() if not (trusts_storage and format == stored.get(name))}
+    unfit = obstacles(specs, groups, doubted)
+    turned = {format: oriented(format, specs) for format in set(doubted.values())}
+    formats = {name: turned.get(format, format) for name, format in wanted.items() if name not in unfit}
+    if not formats and choice != Choice() and choice != Choice(FP8):
+        reason = next(iter(unfit.values()), "all are on the ignore list")
+        raise InputError(f"no layer of this model can be quantized as asked: {reason}")
+    return Layers(groups, formats)
+
+
+def require_matches(entries: Iterable[str], specs: Sequence[TensorSpec]) -> None:
+    """Raise for an `--ignore` that matches nothing, which is most likely a typing error."""
+    modules = ["lm_head", *map(module_of, specs)]  # a tied head has no tensor
+    for entry in entries:
+        pattern = IgnoreList([entry])
+        if not any(module in pattern for module in modules):
+            example = modules[len(modules) // 2]
+            raise InputError(f"--ignore {entry!r} matches no module of this model; their names are like {example}")

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from verl.checkpoint_engine.base import CheckpointEngine
 from verl.utils.device import get_device_name
 
+from fp8sync.adapters.models.choice import Choice
 from fp8sync.adapters.torch import ModuleSource
 from fp8sync.adapters.verl import BACKEND, patches
 from fp8sync.adapters.verl.replica import Replica
@@ -18,11 +19,23 @@ _FIXED_OPTIONS = {"pause": "caller", "require_all": True}
 
 
 class Fp8SyncCheckpointEngine(CheckpointEngine):
-    """The trainer's workers write straight into vLLM's. `options` are the bridge's; `ignore` is for the server."""
+    """The trainer's workers write straight into vLLM's.
+
+    `format`, `only` and `ignore` are for the server. The other `options` are the bridge's.
+    """
 
     wire_format = BACKEND
 
-    def __init__(self, bucket_size: int, is_master: bool = False, ignore: Iterable[str] = (), **options: Any) -> None:
+    def __init__(
+        self,
+        bucket_size: int,
+        is_master: bool = False,
+        ignore: Iterable[str] = (),
+        format: str | None = None,
+        only: str | None = None,
+        **options: Any,
+    ) -> None:
+        Choice.of(format, only)  # refuses a slip before any server starts
         self.report: SyncReport | None = None  # of the last sync
         self._options = options | _FIXED_OPTIONS
         if Options.of(self._options).in_flight == "continue":

@@ -12,7 +12,9 @@ class Fp8SyncServer(vLLMHttpServer):
     def _preprocess_engine_kwargs(self, engine_kwargs: dict[str, Any]) -> None:
         super()._preprocess_engine_kwargs(engine_kwargs)
         options = self.config.checkpoint_engine.engine_kwargs.get(BACKEND, {})
-        settings = engine_settings(self.model_config.local_path, ignore=list(options.get("ignore", ())))
+        ignore = list(options.get("ignore", ()))
+        path = self.model_config.local_path
+        settings = engine_settings(path, options.get("format"), only=options.get("only"), ignore=ignore)
         engine_kwargs.update(with_own(settings, engine_kwargs))
         self.model_config.lora["merge"] = True  # adapters arrive merged, so the engine needs no room for them
 

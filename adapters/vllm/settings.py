@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+from fp8sync.adapters.checkpoint import CheckpointSource
 from fp8sync.adapters.models.engine_config import quantization_config_of
 from fp8sync.adapters.models.quantization import quantization_config
 from fp8sync.bridge.errors import InputError
@@ -12,28 +13,29 @@ from fp8sync.bridge.interfaces import Source
 
 BACKEND = "fp8sync"
 SCHEDULER = "fp8sync.adapters.vllm.scheduler.GuardedScheduler"
-DEFAULT_FORMAT = "fp8-block"
 
 
 def engine_settings(
     model: str | os.PathLike[str] | Source | Sequence[TensorSpec],
-    format: str = DEFAULT_FORMAT,
+    format: str | None = None,
     *,
+    only: str | None = None,
     ignore: Sequence[str] = (),
 ) -> dict[str, Any]:
-    """The keywords to add to `LLM(model)`, for an FP8 engine that starts on dummy weights.
+    """The keywords to add to `LLM(model)`, for a quantized engine that starts on dummy weights.
 
-    `model` is a folder, a hub id, or a source; with a source, call it on all its ranks. `ignore` names more modules
-    to keep unquantized.
+    `model` is a folder, a hub id, or a source; with a source, call it on all its ranks. With no `format`, a
+    quantized model keeps its own, and others get `fp8-block`. `only="experts"` leaves the rest unquantized, and
+    `ignore` names more modules to keep so.
     """
-    if format != DEFAULT_FORMAT:
-        raise InputError(f"the format {format!r} is not supported; {DEFAULT_FORMAT} is")
+    if isinstance(model, CheckpointSource):  # its config tells what its tensors do not, such as calibrated activations
+        model = model.folder if (model.folder / "config.json").is_file() else model
     if not isinstance(model, os.PathLike | Source | Sequence):
         raise InputError(f"{type(model).__name__} is no folder, hub id or source: wrap a model in ModuleSource")
     if isinstance(model, str | os.PathLike):
-        quantization = quantization_config_of(os.fspath(model), ignore)
+        quantization = quantization_config_of(os.fspath(model), ignore, format=format, only=only)
     else:
-        quantization = quantization_config(model, ignore)
+        quantization = quantization_config(model, ignore, format=format, only=only)
     return {
         "load_format": "dummy",
         "hf_overrides": {"quantization_config": quantization},

@@ -327,18 +327,16 @@ def test_other_schemes_are_refused_by_name(tmp_path, tensors, match):
 @pytest.mark.parametrize(
     ("quantization", "match"),
     [
-        ({"quant_method": "fp8"}, "per-tensor"),
         (BLOCKWISE | {"weight_block_size": [1, 128]}, "1x128"),
-        (BLOCKWISE | {"weight_block_size": [1, 32]}, "MXFP8"),
         (BLOCKWISE | {"fmt": "e5m2"}, "E5M2"),
-        ({"quant_method": "mxfp4"}, "MXFP4"),
-        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "NVFP4"),
+        ({"quant_method": "awq", "bits": 4}, "awq"),
+        ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "W4A8_AWQ"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 32}, "NVFP4 in 1x32"),
+        ({"quant_algo": "MIXED_PRECISION", "quantized_layers": {"a": {"quant_algo": "INT8_PB_WO"}}}, "INT8_PB_WO"),
+        ({"quant_method": "quark", "global_quant_config": {"weight": {"dtype": "fp6_e2m3"}}}, "fp6_e2m3"),
         (
-            {
-                "quant_method": "compressed-tensors",
-                "config_groups": {"g": {"weights": COMPRESSED | {"strategy": "channel"}}},
-            },
-            "per-channel",
+            {"quant_method": "compressed-tensors", "config_groups": {"g": {"weights": {"type": "int", "num_bits": 4}}}},
+            "int4",
         ),
     ],
 )

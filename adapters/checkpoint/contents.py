@@ -1,0 +1,146 @@
+"""What an exported checkpoint holds: each tensor's format and spelling, and the config that describes them."""
+
+import json
+import re
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+from fp8sync.adapters.checkpoint.folder import CONFIG
+from fp8sync.adapters.checkpoint.stacks import unstack
+from fp8sync.adapters.checkpoint.writer import Blueprint
+from fp8sync.adapters.models.choice import Choice
+from fp8sync.adapters.models.config import MODELOPT_FILE
+from fp8sync.adapters.models.declared import Declared
+from fp8sync.adapters.models.ignore import IgnoreList
+from fp8sync.adapters.models.quantization import served_layers, stored_layers
+from fp8sync.adapters.models.spellings import Layers, spelled
+from fp8sync.bridge.formats import BF16, FP8, Box, Format, Region, TensorSpec
+from fp8sync.bridge.layout import Held
+
+# These were calibrated for a config that the export replaces.
+_ACTIVATION_SCALE = re.compile(r"\.(input_scale(_2)?|input_global_scale|\w*output_scale)$")
+_ONE_EXPERT = re.compile(r"(.*\.experts)\.\d+\.")
+
+
+class Target(NamedTuple):
+    """A source's tensor in the format that it is written in, and the stored tensors that take its rectangles."""
+
+    spec: TensorSpec
+    parts: list[tuple[TensorSpec, Box]] | None = None  # None if it is stored whole, as `spec`
+    transposed: bool = False
+
+    @property
+    def stored(self) -> list[TensorSpec]:
+        return [self.spec] if self.parts is None else [spec for spec, _ in self.parts]
+
+    def places(self, blueprint: Blueprint) -> list[Held]:
+        held = blueprint.hold(self.stored)
+        if self.parts is None:
+            return held
+        regions = [Region(self.spec, box) for _, box in self.parts]
+        return [Held.at(region, part.places, self.transposed) for region, part in zip(regions, held, strict=True)]
+
+
+class Contents(NamedTuple):
+    own: list[Target]
+    extra: list[Target]  # from the base checkpoint
+    files: dict[str, bytes]
+
+
+def contents_of(
+    specs: Sequence[TensorSpec],
+    base: Sequence[TensorSpec],
+    files: Mapping[str, bytes],
+    ignore: Sequence[str],
+    choice: Choice,
+    declared: Declared | None,
+) -> Contents:
+    """The export of `specs`. `declared` is the config of a checkpoint that they come from, if it has one."""
+    config = json.loads(files.get(CONFIG, b"{}"))
+    is_quantized = any(spec.format.block for spec in specs)
+    kept_config = declared if is_quantized and declared and not declared.is_blockwise and not choice.format else None
+    layers = served_layers(specs, ignore, choice, trusts_storage=kept_config is not None)
+    formats = {**_blockwise_as_it_is(specs, ignore, choice), **layers.formats}
+    lacking = [spec for spec in _lacking(base, specs, config) if not _ACTIVATION_SCALE.search(spec.name)]
+    # What the base has in one of the export's own formats can stay in it.
+    formats |= {name: format for name, format in stored_layers(lacking).formats.items() if format in formats.values()}
+    layers = Layers(stored_layers([*specs, *lacking]).groups, formats)
+
+    files = dict(files)
+    if kept_config:
+        config["quantization_config"] = layers.added_to(kept_config)
+    else:
+        config["quantization_config"] = layers.config()
+        files.pop(MODELOPT_FILE, None)
+    config.pop("compression_config", None)
+    if isinstance(config.get("text_config"), dict):
+        config["text_config"].pop("quantization_config", None)
+    files[CONFIG] = json.dumps(config, indent=2).encode()
+
+    quantized = _quantized_targets(layers, keeps_spelling=kept_config is not None)
+    own = [spec for spec in specs if not _is_stale_scale(spec.name, quantized if kept_config else ())]
+    targets = [quantized.get(spec.name) or _plain(spec) for spec in (*own, *lacking)]
+    return Contents(targets[: len(own)], targets[len(own) :], files)
+
+
+def _blockwise_as_it_is(specs: Sequence[TensorSpec], ignore: Sequence[str], choice: Choice) -> dict[str, Format]:
+    """Layers that are in blockwise FP8 stay so unless the user asks otherwise, whatever vLLM can run."""
+    if choice not in (Choice(), Choice(FP8)):
+        return {}
+    groups, formats = stored_layers(specs)
+    asked = IgnoreList(ignore)
+    return {
+        name: format
+        for name, format in formats.items()
+        if format.scheme is FP8.scheme and not any(module in asked for module in groups[name])
+    }
+
+
+def _is_stale_scale(name: str, calibrated: Collection[str]) -> bool:
+    """Whether this is an activation scale, of a layer whose weight is not among the `calibrated`."""
+    match = _ACTIVATION_SCALE.search(name)
+    if match is None:
+        return False
+    return not calibrated or (match[1].startswith("input") and f"{name[: match.start()]}.weight" not in calibrated)
+
+
+def _plain(spec: TensorSpec) -> Target:
+    return Target(TensorSpec(spec.name, spec.shape, BF16) if spec.format.block else spec)
+
+
+def _quantized_targets(layers: Layers, *, keeps_spelling: bool) -> dict[str, Target]:
+    method = layers.method
+    targets: dict[str, Target] = {}
+    for name, format in layers.formats.items():
+        group = layers.groups[name]
+        is_stacked = any(len(spec.shape) > 2 for spec in group.values())
+        if keeps_spelling:
+            targets |= {spec.name: Target(spec) for spec in group.values()}
+        elif is_stacked and method != "mxfp4" and (method, format.scheme) != ("fp8", FP8.scheme):
+            projections, transposed = unstack(name, group)
+            by_rows = format.transposed() if format.columnwise else format
+            for spec in group.values():
+                parts = [(spelled(each, shape, by_rows, method), box) for each, shape, box in projections[spec.name]]
+                stored = parts[0][0].format
+                whole = TensorSpec(spec.name, spec.shape, stored.transposed() if transposed else stored)
+                targets[spec.name] = Target(whole, parts, transposed)
+        else:
+            targets |= {spec.name: Target(spelled(spec.name, spec.shape, format, method)) for spec in group.values()}
+    return targets
+
+
+def _lacking(theirs: Sequence[TensorSpec], own: Sequence[TensorSpec], config: dict[str, object]) -> list[TensorSpec]:
+    """The tensors of the base checkpoint that the trainer lacks.
+
+    A tied head does not count, nor do experts that only one side stacks: they would be stale twins.
+    """
+    known = {spec.name for spec in own}
+    if config.get("tie_word_embeddings"):
+        known.add("lm_head.weight")
+    stacked = {spec.name.partition(".experts.")[0] + ".experts" for spec in own if len(spec.shape) > 2}
+    layers_with_experts = {spec.name.partition(".experts.")[0] for spec in own if ".experts." in spec.name}
+    for layer in layers_with_experts:
+        for stack in (f"{layer}.experts.gate_up_proj", f"{layer}.experts.down_proj"):
+            known |= {stack, f"{stack}.weight"}
+    known |= {spec.name for spec in theirs if (match := _ONE_EXPERT.match(spec.name)) and match[1] in stacked}
+    return [spec for spec in theirs if spec.name not in known]

@@ -1,0 +1,53 @@
+"""Writing a list of unquantized modules so that vLLM finds each of its layers on it, and no other."""
+
+import re
+from collections.abc import Iterable, Mapping
+
+from fp8sync.adapters.models.fusion import FUSED, Group
+from fp8sync.adapters.models.obstacles import TOWER
+
+# vLLM looks a layer up by its own name for it. Mostly it translates the list; these it does not.
+_VLLM_SPELLINGS = (
+    (re.compile(r"\.block_sparse_moe\.experts$"), ".mlp.experts"),  # MiniMax-M2
+    (re.compile(r"\.mamba\."), ".mixer."),  # Granite's hybrids
+    (re.compile(r"vision_tower\.(encoder|head)\."), r"vision_tower.vision_model.\1."),  # SigLIP and CLIP
+    (re.compile(r"^h\."), "transformer.h."),  # the published GPT-2 and BLOOM
+)
+
+
+def exclusion_list(
+    method: str, plain: Mapping[str, Group], quantized: Mapping[str, Group], more: Iterable[str] = ()
+) -> list[str]:
+    """The list for the `plain` groups and `more` modules, as vLLM's class for this `quant_method` matches it."""
+    names = [each for name, group in plain.items() for each in _names_of(name, group, by_parts=method == "fp8")]
+    if "lm_head" not in quantized:
+        names.append("lm_head")  # a tied head has no tensor
+    names = list(dict.fromkeys([*names, *more]))
+    if method == "compressed-tensors":
+        return names + [below(name) for name in names if name.endswith(".experts")]
+    if method in ("modelopt", "mxfp8"):
+        # These match any part of a name, so `mlp.gate` would exclude `mlp.gate_up_proj`. A glob must match it all.
+        layers = "\n".join(each for name, group in quantized.items() for each in (name, next(iter(group))))
+        return [f"{name[:-1]}[{name[-1]}]" if name and name in layers else name for name in names]
+    return names
+
+
+def below(experts: str) -> str:
+    """compressed-tensors looks experts up by names that vLLM makes up for the first one's projections."""
+    return f"re:^{re.escape(experts)}\\."
+
+
+def aliases(name: str) -> list[str]:
+    """The other names under which vLLM may look for a layer."""
+    return [ours.sub(theirs, name) for ours, theirs in _VLLM_SPELLINGS if ours.search(name)]
+
+
+def _names_of(fused: str, group: Group, *, by_parts: bool) -> list[str]:
+    """The group's modules, and the other names under which vLLM may look for them."""
+    names = list(group)
+    last = fused.rpartition(".")[2]
+    is_complete = last in ("qkv_proj", "gate_up_proj") and len(group) == len(FUSED[last])
+    # vLLM finds a language model's two commonest fused layers by their parts, and others only by their own names.
+    if not (by_parts and is_complete) or TOWER.search(fused):
+        names.append(fused)
+    return names + [alias for name in names for alias in aliases(name)]
