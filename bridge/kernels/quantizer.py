@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from fp8sync.bridge import kernels
-from fp8sync.bridge.formats import DTYPES, FP8, Box, forward_dtype
+from fp8sync.bridge.formats import BLOCK, DTYPES, FP8, Box, forward_dtype, fp8_block
 from fp8sync.bridge.kernels import self_check, values
 from fp8sync.bridge.kernels.jobs import Job, JobTable, Launch, Row, Variant
 from fp8sync.bridge.layout import Held, Memory
@@ -70,7 +70,8 @@ class Quantizer:
         for launch in in_kernels.launches(memory.addresses):
             self._launch(launch, reverse)
         for number in in_torch:
-            self._run_in_torch(number, memory, reverse)
+            is_blockwise = self._jobs[number].target.spec.format == FP8
+            (self._run_blockwise_in_torch if is_blockwise else self._run_in_torch)(number, memory, reverse)
             pulse()
 
     def infinite(self) -> list[str]:
@@ -88,10 +89,25 @@ class Quantizer:
                 continue
             rounded = portion.to(dtype)
             values.encode(rounded, target.part(box), memory.buffers, self._amax(target, box, cells), self._pow2)
-            extremes = torch.stack(rounded.aminmax())
-            if target.spec.format != FP8:
-                self._infinite[number] |= ~extremes.isfinite().all()
-            elif not extremes.isfinite().all():  # blockwise FP8 keeps a NaN, for the digest to find
+            self._infinite[number] |= ~torch.stack(rounded.aminmax()).isfinite().all()
+
+    def _run_blockwise_in_torch(self, number: int, memory: Memory, reverse: bool) -> None:
+        """This format needs no second pass over the values. It keeps a NaN, for the digest to find."""
+        source, target, _ = self._jobs[number]
+        views = source.views(memory.buffers) + target.views(memory.buffers)
+        if source.transposed and target.transposed:
+            views = [view.T for view in views]  # blocks are square, so the work can follow the rows in memory
+        floats, data, scales = views
+        dtype = DTYPES[forward_dtype(source.spec.format.dtype, self._compute_dtype)]
+        rows = values.rows_at_a_time(floats.shape[1], self._device)
+        portions = zip(floats.split(rows), data.split(rows), scales.split(rows // BLOCK), strict=True)
+        for portion, its_data, its_scales in portions:
+            if reverse:
+                portion[:] = fp8_block.dequantize(its_data, its_scales)
+                continue
+            rounded = portion.to(dtype)
+            its_data[:], its_scales[:] = fp8_block.quantize(rounded, self._pow2)
+            if (its_scales == 1).any():  # the scale of a block that holds an infinity
                 self._infinite[number] |= rounded.isinf().any()
 
     def _amax(self, target: Held, box: Box, cells: range | None) -> torch.Tensor | None:

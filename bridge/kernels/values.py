@@ -12,10 +12,15 @@ _CPU_VALUES = 1 << 18  # worked on at a time, so that the passes over them stay 
 _GPU_VALUES = 1 << 23  # likewise, so that the FP32 temporaries stay small
 
 
+def rows_at_a_time(cols: int, device: torch.device) -> int:
+    """How many rows of this length are good to work on. They are whole blocks in any format."""
+    most = _CPU_VALUES if device.type == "cpu" else _GPU_VALUES
+    return max(1, most // (SAFE_CUT * max(1, cols))) * SAFE_CUT
+
+
 def portions(held: Held, device: torch.device) -> Iterator[Box]:
     """The region's box in parts that are good to work on. Each has whole blocks, and lies within one matrix."""
-    most = _CPU_VALUES if device.type == "cpu" else _GPU_VALUES
-    step = max(1, most // (SAFE_CUT * max(1, held.box.cols))) * SAFE_CUT
+    step = rows_at_a_time(held.box.cols, device)
     unit_rows, _ = held.spec.format.unit
     for box in matrices(held):
         first = box.top - (box.top - held.grid[0]) % unit_rows
