@@ -17,7 +17,7 @@ import requests
 import torch
 
 from fp8sync.adapters.vllm import SCHEDULER, VllmServer
-from tests.stack import cpu_vllm
+from tests.stack import cpu_formats, cpu_vllm
 from tests.stack.processes import GPU, Ranks
 
 PROMPT = list(range(3, 259))
@@ -49,7 +49,9 @@ def settings(quantization=None, **changes):
 
 
 class InProcess:
-    def __init__(self, folder, quantization=None, **changes):
+    def __init__(self, folder, quantization=None, all_formats=False, **changes):
+        if all_formats and not GPU:
+            cpu_formats.install()
         os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", NCCL_HOSTID=f"engine-{os.getpid()}")
         from vllm import LLM
 

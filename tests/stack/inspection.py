@@ -2,16 +2,21 @@
 
 import hashlib
 import json
+import re
 from pathlib import Path
 
 import torch
 
 from tests import oracle
 
+# Attention's own scales, and the activation scales of compressed-tensors' experts.
+_READ_ONLY_WHILE_LOADING = re.compile(r"\.(q|k|v|prob)_(scale|zero_point)$|w(13|2)_input_global_scale$")
+
 
 def _parameters(model):
-    """With MLA's derived tensors. Attention's own scale parameters are only read while loading."""
-    found = {name: tensor for name, tensor in model.named_parameters() if not name.endswith("_scale")}
+    """Those that kernels read, with MLA's derived tensors."""
+    found = {name: tensor for name, tensor in model.named_parameters() if not getattr(tensor, "retired", False)}
+    found = {name: tensor for name, tensor in found.items() if not _READ_ONLY_WHILE_LOADING.search(name)}
     for name, module in model.named_modules():
         found |= {f"{name}.{key}": getattr(module, key) for key in ("W_UV", "W_UK_T") if hasattr(module, key)}
     return {name: tensor.data for name, tensor in found.items() if tensor.numel()}
@@ -42,7 +47,7 @@ class Inspector:
     def inspect_poison(self):
         with torch.inference_mode():
             for tensor in _parameters(self.get_model()).values():
-                tensor.fill_(torch.nan)
+                tensor.fill_(torch.nan if tensor.is_floating_point() else 0x7B)
 
     def inspect_kernels(self):
         methods = [getattr(module, "quant_method", None) for module in self.get_model().modules()]
