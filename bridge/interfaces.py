@@ -1,7 +1,7 @@
 """What an adapter implements: a source of weights, a sink for them, or a handle on an engine."""
 
 import abc
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Literal
 
 import torch
@@ -62,6 +62,8 @@ class Sink(abc.ABC):
     """Whether `meet` must see the trainer's config again whenever that changes."""
     may_rewrite = False
     """Whether `finish` may change bytes that were verified. They are then digested again, and changes reported."""
+    rearranged: Collection[str] = ()
+    """Read after `layout`: the tensors that `finish` turns into another form in their places, and checks itself."""
 
     def is_idle(self) -> bool:
         """Whether the engine has no work, and would start none from `begin` until a `commit`.

@@ -216,6 +216,7 @@ class Update:
         names = []
         for inflow in self.inflows.values():
             names += inflow.mismatches(inflow.tiles.bind(self._memory.addresses))
+        names = [name for name in names if name not in self._sink.rearranged]
         self._digests_again = bool(names)
         return list(dict.fromkeys(names))
 

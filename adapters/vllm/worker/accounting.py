@@ -2,13 +2,14 @@
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 
 from fp8sync.adapters.vllm.worker.binding import SCALES
-from fp8sync.adapters.vllm.worker.kv_scales import is_kv_scale
+from fp8sync.adapters.vllm.worker.kv_scales import is_kv_scale, is_kv_zero_point
+from fp8sync.adapters.vllm.worker.layers.regions import values_in
 from fp8sync.adapters.vllm.worker.rectangles import footprint
 from fp8sync.adapters.vllm.worker.trace import Trace
 from fp8sync.adapters.vllm.worker.twins import Target
@@ -19,7 +20,10 @@ from fp8sync.bridge.interfaces import Pulse
 TOWERS = re.compile(r"visual|vision|audio|projector")
 _LAYER = re.compile(r"(.*?\.)\d+\.")  # a name up to its first index
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
-_HARMLESS = re.compile(r"(_scale|_zero_point|inv_freq)$")  # calibration and caches, which an engine may do without
+_HARMLESS = re.compile(
+    r"(_scale|input_scale_2|_zero_point|inv_freq)$"
+)  # calibration and caches, which an engine may do without
+_SCALES = re.compile(r"_scale_inv$|(weight|input)_(global_)?scale(_2)?$")
 _LEAVE_OUT = "If the engine is right without it, name it in the bridge's leave_out"
 
 
@@ -57,7 +61,11 @@ def partial_reads(trace: Trace, offered: Sequence[TensorSpec]) -> dict[str, list
     for spec in offered:
         if spec.name not in trace.reads:
             continue
-        boxes = list(dict.fromkeys(box for view in trace.reads[spec.name] for box in footprint(view, spec.shape)))
+        packing = trace.packings.get(spec.name)
+        shape = packing.packed.shape if packing else spec.shape
+        boxes = list(dict.fromkeys(box for view in trace.reads[spec.name] for box in footprint(view, shape)))
+        if packing:
+            boxes = [values_in(box, packing.spec.format) for box in boxes]
         if boxes != [spec.box] and uncovered(boxes, spec.box):
             partial[spec.name] = boxes
     return partial
@@ -97,14 +105,19 @@ def require_no_strays(model: Any, trace: Trace, offered: Sequence[TensorSpec], p
         raise RefusedError(f"the trainer's layers have tensors that the engine's lack:\n  {listed}\n{_LEAVE_OUT}")
 
 
-def require_complete(trace: Trace, dummy: bool) -> list[Target]:
-    """Each element of the engine is written once, or is known to be right. Returns those that stay as loaded."""
+def require_complete(trace: Trace, dummy: bool, followers: Collection[Target] = ()) -> list[Target]:
+    """Each element of the engine is written once, or is known to be right. Returns those that stay as loaded.
+
+    `followers` are scales that are written with their weights.
+    """
     weights = {(target.module, target.key + SCALES) for target in trace.targets if target.writes or target.fills}
     gaps: list[str] = []
     kept: list[Target] = []
     for target in trace.targets:
-        follows_its_weight = (target.module, target.key) in weights
-        if not target.loadable or not target.twin.numel() or follows_its_weight or is_kv_scale(target):
+        follows_its_weight = (target.module, target.key) in weights or target in followers
+        if not target.loadable or not target.twin.numel() or follows_its_weight:
+            continue
+        if is_kv_scale(target) or is_kv_zero_point(target):
             continue
         if target.writes or target.fills or target.computed:
             gaps += filter(None, [_gap(target)])
@@ -112,7 +125,7 @@ def require_complete(trace: Trace, dummy: bool) -> list[Target]:
             continue  # indices that the model built itself
         elif not dummy and (target.is_buffer or TOWERS.search(target.name)):
             kept.append(target)
-        elif not target.key.endswith(SCALES):  # its weight is named
+        elif not _SCALES.search(target.key):  # its weight is named
             gaps.append(_describe_gap(target))
     if gaps:
         raise RefusedError(_explain(gaps, trace, dummy))

@@ -1,17 +1,18 @@
 """Turning traced copies into regions of live memory."""
 
 from collections.abc import Callable, Collection, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from fp8sync.adapters.vllm.worker.computed import Computed
 from fp8sync.adapters.vllm.worker.kernel_layouts import Arrangement, arrangement, kernel_name
 from fp8sync.adapters.vllm.worker.kv_scales import KvScales, is_kv_scale
+from fp8sync.adapters.vllm.worker.layers.written import WrittenLayers
 from fp8sync.adapters.vllm.worker.padding import Padding
-from fp8sync.adapters.vllm.worker.rectangles import NotInPlace, Rectangle, footprint, rectangles
+from fp8sync.adapters.vllm.worker.rectangles import NotInPlace, Rectangle, footprint, rectangles_of
 from fp8sync.adapters.vllm.worker.trace import Trace
-from fp8sync.adapters.vllm.worker.twins import Target, Write
+from fp8sync.adapters.vllm.worker.twins import Target
 from fp8sync.bridge.errors import RefusedError
 from fp8sync.bridge.formats import BLOCK, FP8, FP32, Box, Format, TensorSpec, blocks, dtype_name, matrix, uncovered
 from fp8sync.bridge.layout import Held, Layout, Place
@@ -26,6 +27,7 @@ class Binding(NamedTuple):
     padding: Padding
     kv_scales: KvScales
     computed: Computed
+    layers: WrittenLayers
 
 
 def format_of(target: Target) -> Format:
@@ -33,11 +35,16 @@ def format_of(target: Target) -> Format:
 
 
 def bind(
-    trace: Trace, device: torch.device, find_computed: Callable[[], Computed], *, may_transpose: bool = True
+    trace: Trace,
+    layers: WrittenLayers,
+    device: torch.device,
+    find_computed: Callable[[], Computed],
+    *,
+    may_transpose: bool = True,
 ) -> Binding:
     """Raises NotInPlace where the live memory is not what the loaders write, or a known permutation of it."""
     by_key = {(target.module, target.key): target for target in trace.targets}
-    loaded = [target for target in trace.targets if target.writes or target.fills]
+    loaded = [target for target in trace.targets if (target.writes or target.fills) and target not in layers.targets]
     kv_scales = KvScales([target for target in loaded if is_kv_scale(target)], device)
     obstacles = [f"its loader sets {name}" for name in trace.rebound]
     computed = None
@@ -45,9 +52,15 @@ def bind(
         computed = find_computed()
     except NotInPlace as error:
         obstacles.append(str(error))
-    buffers: list[Target] = []
-    held: list[Held] = []
-    constants: list[tuple[Held, float]] = []
+    buffers: list[Any] = layers.buffers.copy()  # each has its tensor as `live`
+    held = layers.held.copy()
+    constants = layers.constants.copy()
+    for layer in layers.layers:
+        for target in layer.plain:
+            parameter = _Parameter(target, None, len(buffers), swapped=False)
+            buffers.append(layer.filler.landings[target.key])
+            held += parameter.regions(())
+            constants += parameter.constants()
     for target in loaded:
         if is_kv_scale(target):
             continue
@@ -70,8 +83,8 @@ def bind(
     held += kv_scales.regions(len(buffers))
     held += computed.allocate(len(buffers) + 1, device)
     own_buffers = [kv_scales.arrived, computed.arrived]
-    layout = Layout(held, lambda: [target.live for target in buffers] + own_buffers, device)
-    return Binding(layout, Padding(constants, device), kv_scales, computed)
+    layout = Layout(held, lambda: [target.live for target in buffers] + own_buffers, device, fused=layers.fused)
+    return Binding(layout, Padding(constants, device), kv_scales, computed, layers)
 
 
 class _Parameter:
@@ -94,7 +107,7 @@ class _Parameter:
             if write.source.name in but:
                 continue
             spec = TensorSpec(write.source.name, write.source.shape, self._format)
-            for rectangle in _rectangles_of(write):
+            for rectangle in rectangles_of(*write):
                 yield self._region(spec, rectangle)
 
     def _region(self, spec: TensorSpec, rectangle: Rectangle) -> Held:
@@ -168,10 +181,3 @@ class _Parameter:
     def _live_box(self, box: Box) -> Box:
         top = self._live_row(box.top, box.rows)
         return box._replace(top=top, bottom=top + box.rows)
-
-
-def _rectangles_of(write: Write) -> list[Rectangle]:
-    try:
-        return list(rectangles(write.read, write.written, write.source.box.cols))
-    except NotInPlace as verb:
-        raise NotInPlace(f"its loader {verb} {write.source.name}") from None

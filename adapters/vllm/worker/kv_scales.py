@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from fp8sync.adapters.vllm.worker.twins import Target
-from fp8sync.bridge.errors import SyncError
+from fp8sync.bridge.errors import RefusedError, SyncError
 from fp8sync.bridge.formats import FP32, TensorSpec
 from fp8sync.bridge.layout import Held, Place
 
@@ -21,6 +21,11 @@ _READS_TENSORS_ONLY = "TRITON_ATTN"  # other back ends pass scales as numbers, w
 def is_kv_scale(target: Target) -> bool:
     """Whether `target` is one of those parameters, or the layer's copy of one."""
     return target.key.removeprefix("_") in KV_SCALES and hasattr(target.module, "_k_scale")
+
+
+def is_kv_zero_point(target: Target) -> bool:
+    """compressed-tensors has parameters for these, and never reads them."""
+    return target.key.endswith("_zero_point") and hasattr(target.module, "_k_scale")
 
 
 def layers_of(model: Any) -> list[Any]:
@@ -65,6 +70,8 @@ class KvScales:
 
     def __init__(self, targets: Sequence[Target], device: torch.device) -> None:
         self._targets = [target for target in targets if target.writes]
+        if several := [target.name for target in self._targets if target.twin.numel() > 1]:
+            raise RefusedError(f"{several[0]} has a scale for each head: name the KV-cache scales in leave_out")
         self.arrived = torch.zeros(max(1, len(self._targets)), dtype=torch.float32, device=device)
 
     def regions(self, buffer: int) -> Iterator[Held]:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +11,9 @@ from fp8sync.adapters.vllm.worker import accounting
 from fp8sync.adapters.vllm.worker.binding import Binding, bind
 from fp8sync.adapters.vllm.worker.computed import Computed
 from fp8sync.adapters.vllm.worker.kernel_layouts import SAFE_FLAGS
+from fp8sync.adapters.vllm.worker.layers.catalog import Layers
+from fp8sync.adapters.vllm.worker.layers.survey import packings_for
+from fp8sync.adapters.vllm.worker.layers.written import WrittenLayers
 from fp8sync.adapters.vllm.worker.post_load import Derived
 from fp8sync.adapters.vllm.worker.rectangles import NotInPlace
 from fp8sync.adapters.vllm.worker.reload import reload_layout, require_reloadable, require_scales_loaded
@@ -30,6 +33,21 @@ class Models:
     draft: Any
     config: Any  # vLLM's
     device: torch.device
+    layers: Layers = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.layers = Layers(self.device)
+        self.layers.add(self.target, self.start_on_dummy_weights)
+        if self.draft is not None:
+            self.layers.add(self.draft, self.draft_starts_on_dummy_weights)
+
+    @property
+    def draft_starts_on_dummy_weights(self) -> bool:
+        load_config = getattr(self.config.speculative_config, "draft_load_config", None) or self.config.load_config
+        return bool(load_config.load_format == "dummy")
+
+    def trace(self, model: Any, offered: Sequence[TensorSpec], pulse: Pulse) -> Trace:
+        return Trace(model, offered, pulse, packings_for(model, self.layers, offered, pulse))
 
     @property
     def start_on_dummy_weights(self) -> bool:
@@ -81,11 +99,15 @@ def place(models: Models, request: Request, pulse: Pulse) -> Placement:
     """Learn the layout from vLLM's own loaders, or raise RefusedError. Changes no weight."""
     _require_supported(models.config)
     offered = request.offered
-    trace = Trace(models.target, offered, pulse)
+    trace = models.trace(models.target, offered, pulse)
     updates_draft = _trace_draft(models, trace, request, pulse)
     ties = accounting.take_ties(trace, offered)
     binding, reason = _try_to_bind(models, trace, request, pulse)
-    kept = accounting.require_complete(trace, models.start_on_dummy_weights)
+    if binding is None and (example := models.layers.example()):
+        raise RefusedError(f"{example}, so it can be written only in place, and not through vLLM's reload: {reason}")
+    kept = accounting.require_complete(
+        trace, models.start_on_dummy_weights, binding.layers.followers if binding else ()
+    )
     accounting.require_no_strays(models.target, trace, offered, pulse)
     claims = m.Claims(accounting.partial_reads(trace, offered), ties)
 
@@ -107,12 +129,17 @@ def place(models: Models, request: Request, pulse: Pulse) -> Placement:
         unverified = sorted(binding.computed.names)
         if unverified:
             notes.append(f"vLLM's loader computes on {some(unverified, 3)}, and verification stops before it")
+        if lacking := [target.name for target in kept if target in binding.layers.targets]:
+            raise RefusedError(f"the trainer lacks {some(lacking)}, and has the rest of the same layer")
+        binding.layers.check_scales(pulse)
+        unverified += sorted(binding.layers.unverified)
+        notes += binding.layers.notes()
 
     untrained = [target.live for target in kept]
     if kept:
         notes.append(f"the trainer has nothing for {some([target.name for target in kept], 3)}, which stay as loaded")
     if not (updates_draft and in_place) and models.draft_parameters():
-        _require_loaded_draft(models.config)
+        _require_loaded_draft(models)
         untrained += models.draft_parameters().values()
         notes.append("its draft model is left out: it keeps the weights that it does not share with the target")
     layout.notes += notes
@@ -144,7 +171,7 @@ def _trace_draft(models: Models, trace: Trace, request: Request, pulse: Pulse) -
     if all(spec.name in trace.reads or "experts" in spec.name for spec in request.offered):
         return False
     shared = {id(target.live) for target in trace.targets}
-    draft = Trace(models.draft, request.offered, pulse)
+    draft = models.trace(models.draft, request.offered, pulse)
     own = [target for target in draft.targets if id(target.live) not in shared]
     if not any(target.writes for target in own):
         return False
@@ -157,7 +184,8 @@ def _try_to_bind(models: Models, trace: Trace, request: Request, pulse: Pulse) -
     dtype = models.config.model_config.dtype
     find_computed = functools.partial(Computed, models.target, trace, request.offered, dtype, pulse)
     try:
-        binding = bind(trace, models.device, find_computed, may_transpose=request.may_transpose)
+        layers = WrittenLayers(models.layers, trace, models.device, pulse)
+        binding = bind(trace, layers, models.device, find_computed, may_transpose=request.may_transpose)
     except NotInPlace as obstacle:
         return None, f"{obstacle} ({SAFE_FLAGS} are written in place)"
     if request.always_reload:
@@ -165,9 +193,8 @@ def _try_to_bind(models: Models, trace: Trace, request: Request, pulse: Pulse) -
     return binding, ""
 
 
-def _require_loaded_draft(config: Any) -> None:
-    load_config = getattr(config.speculative_config, "draft_load_config", None) or config.load_config
-    if load_config.load_format == "dummy":
+def _require_loaded_draft(models: Models) -> None:
+    if models.draft_starts_on_dummy_weights:
         raise RefusedError(
             "the engine's draft model started on dummy weights, and this sync would not fill it: "
             "start the engine from a checkpoint, or give the draft a draft_load_config that loads one"

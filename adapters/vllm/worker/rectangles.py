@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from fp8sync.bridge.formats import Box, matrix
+from fp8sync.bridge.formats import Box, TensorSpec, matrix
 
 _MOST_RECTANGLES = 4096  # for one copy
 
@@ -75,6 +75,14 @@ def rectangles(read: View, written: View, row_length: int) -> Iterator[Rectangle
         box = Box(top, left, top + down.size, left + along.size)
         offset = written.offset + _dot(index, [axis.written for axis in axes])
         yield Rectangle(box, offset, along.written if transposed else down.written, transposed)
+
+
+def rectangles_of(source: TensorSpec, read: View, written: View) -> list[Rectangle]:
+    """The `rectangles` of a loader's copy out of `source`."""
+    try:
+        return list(rectangles(read, written, source.box.cols))
+    except NotInPlace as verb:
+        raise NotInPlace(f"its loader {verb} {source.name}") from None
 
 
 def _joined_axes(read: View, written: View) -> list[_Axis]:

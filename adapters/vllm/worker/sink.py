@@ -36,7 +36,8 @@ class VllmSink(Sink):
         self.always_reload = False
         self.continues = False  # whether running requests are to keep their KV cache; set with each loan
         draft = runner.get_draft_model() if hasattr(runner, "get_draft_model") else None
-        self._models = Models(model, draft, vllm_config, self.device)
+        with set_current_vllm_config(vllm_config):
+            self._models = Models(model, draft, vllm_config, self.device)
         self.starts_on_dummy_weights = self._models.start_on_dummy_weights
         self._config = vllm_config
         self._runner = runner
@@ -77,6 +78,8 @@ class VllmSink(Sink):
 
     @VLLM.blamed()
     def meet(self, trainer: m.TrainerInfo) -> list[str]:
+        if m.FORMATS not in trainer.features and (example := self._models.layers.example()):
+            raise RefusedError(f"{example}, and the trainer's fp8sync knows only blockwise FP8: upgrade it")
         self._may_transpose = m.TRANSPOSES in trainer.features
         notes = []
         if trainer.config is not None:
@@ -102,6 +105,7 @@ class VllmSink(Sink):
         self._claims = placement.claims
         self.unverified = placement.unverified
         self.may_rewrite = placement.in_place is not None and placement.in_place.derived.may_rewrite
+        self.rearranged = placement.in_place.binding.layers.rearranged if placement.in_place else ()
         self._untrained.watch(placement.untrained)
         parallel = self._config.parallel_config
         is_first_worker = parallel.rank % parallel.world_size == 0  # an external launcher counts over all engines
@@ -140,10 +144,16 @@ class VllmSink(Sink):
         return torch.cat(scales).tolist() if scales else []
 
     @VLLM.blamed()
+    def recall(self, pulse: Pulse) -> None:
+        if self._in_place:
+            with torch.inference_mode():
+                self._in_place.binding.layers.recall(pulse)
+
+    @VLLM.blamed()
     def finish(self, pulse: Pulse) -> None:
         with set_current_vllm_config(self._config):
             if self._in_place:
-                self._refresh(self._in_place)
+                self._refresh(self._in_place, pulse)
             else:
                 kernels.synchronize(self.device)
                 run_reload(self._models.target, self._config.model_config, self._layout, pulse)
@@ -158,12 +168,13 @@ class VllmSink(Sink):
         if self._marker and self._config.model_config.is_multimodal_model:
             self._runner.reset_encoder_cache()  # the scheduler forgets these embeddings before its next step
 
-    def _refresh(self, in_place: InPlace) -> None:
+    def _refresh(self, in_place: InPlace, pulse: Pulse) -> None:
         """Bring up to date all that vLLM would have made from the weights while loading them."""
         binding = in_place.binding
         with torch.inference_mode():
             binding.computed.load()
             binding.padding.write(binding.layout.addresses)
+            binding.layers.fill(pulse)
             binding.kv_scales.apply(uses_graphs=bool(self._config.compilation_config.cudagraph_mode.value))
             in_place.derived.refresh()
 

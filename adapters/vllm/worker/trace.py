@@ -4,17 +4,18 @@ import contextlib
 import logging
 import traceback
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from fp8sync.adapters.vllm.worker.packing import Packing
 from fp8sync.adapters.vllm.worker.rectangles import View, through_copy
 from fp8sync.adapters.vllm.worker.twins import Fill, Target, Write, twins_installed
 from fp8sync.bridge.errors import RefusedError
-from fp8sync.bridge.formats import DTYPES, TensorSpec
+from fp8sync.bridge.formats import BF16, DTYPES, E2M1, TensorSpec
 from fp8sync.bridge.interfaces import Pulse
 
 _aten = torch.ops.aten
@@ -52,10 +53,16 @@ def _without_dtype_warnings() -> Iterator[None]:
 
 
 class Trace(TorchDispatchMode):
-    """Only weights are traced: the places of their scales follow by arithmetic. No live memory is touched."""
+    """Only weights are traced: the places of their scales follow by arithmetic. No live memory is touched.
 
-    def __init__(self, model: Any, offered: Sequence[TensorSpec], pulse: Pulse) -> None:
+    The views of a tensor that has one of the `packings` count its packed bytes.
+    """
+
+    def __init__(
+        self, model: Any, offered: Sequence[TensorSpec], pulse: Pulse, packings: Mapping[str, Packing] | None = None
+    ) -> None:
         super().__init__()
+        self.packings = dict(packings or {})
         self.reads: dict[str, list[View]] = defaultdict(list)  # what the loaders took of each tensor
         self.computed: list[str] = []  # tensors on which a loader did more than slice and copy
         self.rejected: dict[str, str] = {}  # tensors for which the loaders have no place, with their error
@@ -67,12 +74,21 @@ class Trace(TorchDispatchMode):
         with twins_installed(model, self.rebound) as self.targets:
             with torch._C.DisableTorchFunction():
                 self._by_storage = {_storage(target.twin): target for target in self.targets}
+            self._prepare()
             with self, _without_dtype_warnings():
                 self._load(model, list(offered))
         self._origins.clear()
         self._constants.clear()
         for target in self.targets:  # a tensor that was fed again has been recorded again
             target.writes = list(dict.fromkeys(target.writes))
+
+    def _prepare(self) -> None:
+        """For subclasses: the twins are in the model, and no loader has run."""
+
+    def source_of(self, tensor: torch.Tensor) -> tuple[TensorSpec, View]:
+        """While a loader runs: the trainer's tensor that `tensor` comes from, and if possible the part of it."""
+        origin = self._origins[_storage(tensor)]
+        return origin.spec, self._in_original(origin, View.of(tensor)) or View.of(tensor)
 
     def include_draft(self, draft: "Trace", own: list[Target]) -> None:
         """Add the targets that a draft model does not share with this one."""
@@ -81,6 +97,8 @@ class Trace(TorchDispatchMode):
         for name in taken:
             self.reads[name] += draft.reads[name]
             self.rejected.pop(name, None)
+            if name in draft.packings:
+                self.packings[name] = draft.packings[name]
         self.computed += [name for name in draft.computed if name in taken]
 
     def _load(self, model: Any, offered: list[TensorSpec]) -> None:
@@ -107,11 +125,19 @@ class Trace(TorchDispatchMode):
 
     def _feed(self, specs: Sequence[TensorSpec]) -> Iterator[tuple[str, torch.Tensor]]:
         for spec in specs:
+            packing = self.packings.get(spec.name)
+            if packing:
+                spec = packing.packed
+            elif spec.format.dtype == E2M1:  # the engine takes it in another format, so one element for each value
+                spec = TensorSpec(spec.name, spec.shape, BF16)
             self._current = spec
             tensor = torch.empty(spec.shape, dtype=DTYPES[spec.format.dtype], device="meta")
             self._origins[_storage(tensor)] = _Origin(spec, tensor)
             self._pulse()
-            yield spec.name, tensor
+            if packing:
+                yield spec.name + packing.suffix, tensor.mT if packing.is_flipped else tensor
+            else:
+                yield spec.name, tensor
 
     def _refuse_if_misfit(self, error: Exception) -> None:
         """An error inside a parameter's own loader means that the tensor has a place, and does not fit it."""

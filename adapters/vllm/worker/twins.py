@@ -69,6 +69,8 @@ def twins_installed(model: Any, rebound: list[str]) -> Iterator[list[Target]]:
             for store, recorded in zip((module._parameters, module._buffers), records, strict=True):
                 for key, live in {**dict.fromkeys(recorded), **store}.items():
                     record = recorded.get(key, live)
+                    if key == "bias" and key not in recorded and live is not None:
+                        record = unpadded_bias(module, live)
                     if record is None or (key not in store and hasattr(module, key)):
                         continue
                     if live is None or id(live) not in by_live:
@@ -84,6 +86,15 @@ def twins_installed(model: Any, rebound: list[str]) -> Iterator[list[Target]]:
         for (name, store), saved in zip(stores, before, strict=True):
             changed = [key for key, value in store.items() if torch.is_tensor(value) and value is not saved.get(key)]
             rebound += [f"{name}.{key}" for key in changed]
+
+
+def unpadded_bias(module: Any, bias: torch.Tensor) -> torch.Tensor:
+    """A meta copy of a layer's bias as it was loaded. vLLM keeps none, and Marlin pads the live one."""
+    record: torch.Tensor = meta.to_meta_tensor(bias)
+    length = getattr(module, "output_size_per_partition", None)
+    if length and bias.dim() == 1 and len(bias) > length:
+        record.data = torch.empty(length, dtype=bias.dtype, device="meta")
+    return record
 
 
 def _stores(module: Any) -> list[dict[str, Any]]:

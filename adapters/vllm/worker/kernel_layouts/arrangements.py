@@ -18,7 +18,9 @@ _PLAIN_LINEAR = {
     "FlashInferFp8DeepGEMMDynamicBlockScaledKernel",
 }
 _PLAIN_EXPERTS = {"TRITON", "BATCHED_TRITON", "DEEPGEMM", "BATCHED_DEEPGEMM"}
-_UNQUANTIZED = {"UnquantizedLinearMethod", "UnquantizedEmbeddingMethod", "Fp8KVCacheMethod", "NoneType"}
+_UNQUANTIZED = {"UnquantizedLinearMethod", "UnquantizedEmbeddingMethod", "UnquantizedFusedMoEMethod", "NoneType"}
+_KV_CACHE = {"Fp8KVCacheMethod", "ModelOptKVCacheMethod", "CompressedTensorsKVCacheMethod", "QuarkKVCacheMethod"}
+_HAVE_SCHEMES = ("CompressedTensorsLinear", "QuarkLinear")
 SAFE_FLAGS = "--linear-backend cutlass --moe-backend triton"
 
 
@@ -46,7 +48,8 @@ def arrangement(target: Target) -> Arrangement:
     kind = type(method).__name__
     if kind in ("Fp8LinearMethod", "Fp8MoEMethod"):
         _require_blockwise(target, method)
-    elif kind not in (*_UNQUANTIZED, "UnquantizedFusedMoEMethod"):
+    elif kind not in _UNQUANTIZED | _KV_CACHE:
+        kind = type(getattr(target.module, "scheme", method) if kind.startswith(_HAVE_SCHEMES) else method).__name__
         raise RefusedError(
             f"the engine quantizes {target.module_name} with {kind}: "
             "start it with the quantization_config that `fp8sync config` prints"
@@ -79,13 +82,17 @@ def _experts_arrangement(target: Target) -> Arrangement:
     return Arrangement.PLAIN if kernel in _PLAIN_EXPERTS else Arrangement.OPAQUE
 
 
-def _require_blockwise(target: Target, method: Any) -> None:
-    """Raise for an FP8 layer that is a router, or whose blocks are not 128x128."""
-    if ROUTER.search(target.module_name):
+def require_no_router(quantized_module: str) -> None:
+    if ROUTER.search(quantized_module):
         raise RefusedError(
-            f"the engine holds the MoE router {target.module_name} in FP8: add each router to ignored_layers "
-            "in its quantization_config, as `fp8sync config` does"
+            f"the engine holds the MoE router {quantized_module} in FP8 or FP4: add each router to ignored_layers, "
+            "or what its quantization_config calls that list, as `fp8sync config` does"
         )
+
+
+def _require_blockwise(target: Target, method: Any) -> None:
+    """Raise for an FP8 layer that is a router, or whose blocks have another size."""
+    require_no_router(target.module_name)
     block = method.quant_config.weight_block_size
     if list(block or ()) != [BLOCK, BLOCK]:
         scheme = f"FP8 in {block[0]}x{block[1]} blocks" if block else "per-tensor FP8"

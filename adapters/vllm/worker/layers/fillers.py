@@ -1,0 +1,141 @@
+"""The three ways from a layer's loaded form, which a sync writes and verifies, to what its kernel reads."""
+
+import abc
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+import torch
+
+from fp8sync.adapters.vllm.worker.kernel_layouts import KernelLayout
+from fp8sync.adapters.vllm.worker.layers import rerun
+from fp8sync.adapters.vllm.worker.layers.loaded import Layer
+
+
+class Landing(NamedTuple):
+    """Where a sync writes one tensor of a loaded form: the live parameter's memory or, if that is too small, `own`."""
+
+    layer: Layer
+    key: str
+    shape: tuple[int, ...]
+    own: torch.Tensor | None
+
+    @property
+    def live(self) -> torch.Tensor:
+        if self.own is not None:
+            return self.own
+        parameter = getattr(self.layer.module, self.key)
+        view = torch.empty(0, dtype=self.layer.loaded[self.key].dtype, device=parameter.device)
+        offset = parameter.storage_offset() * parameter.element_size() // view.element_size()
+        return view.set_(parameter.untyped_storage(), offset, self.shape)
+
+
+def _landings(layer: Layer, device: torch.device) -> dict[str, Landing]:
+    """Fused parts land with one scale for the matrix. Activation scales do not land."""
+    landings = {}
+    taken = set()
+    for key, record in layer.loaded.items():
+        if key in layer.activation_scales:
+            continue
+        shape = (layer.tensor_scales[key],) if key in layer.tensor_scales else tuple(record.shape)
+        due = torch.empty(shape, dtype=record.dtype, device="meta")
+        live = getattr(layer.module, key, None)
+        own = None
+        if live is not None and live.device == device and _room_in(live) >= due.nbytes and live.data_ptr() not in taken:
+            taken.add(live.data_ptr())
+        else:
+            own = torch.zeros_like(due, device=device)
+        landings[key] = Landing(layer, key, shape, own)
+    return landings
+
+
+def _room_in(tensor: torch.Tensor) -> int:
+    """Its bytes, if they lie together."""
+    span = 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.nbytes if span == tensor.numel() else 0
+
+
+class Filler(abc.ABC):
+    """One serves one layer."""
+
+    verified: Collection[str] = ()
+    """The keys of the loaded form that are verified as far as the memory that the kernel reads."""
+
+    def __init__(self, layer: Layer, device: torch.device) -> None:
+        self.layer = layer
+        self.device = device
+        self.landings = _landings(layer, device)
+
+    @abc.abstractmethod
+    def fill(self, activation_scales: Mapping[str, torch.Tensor]) -> list[torch.Tensor]:
+        """The loaded form has landed: make the live tensors from it. Returns flags, any of which shows a fault."""
+
+    def recall(self) -> None:  # noqa: B027
+        """Bring back what landed last, if possible. A delta is sent only if the digests show that it is there."""
+
+    def _in_scratch(self, activation_scales: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """A copy of the whole loaded form."""
+        loaded = {key: scale.to(self.device, copy=True) for key, scale in activation_scales.items()}
+        for key, landing in self.landings.items():
+            landed = landing.live
+            shape = self.layer.loaded[key].shape
+            if key in self.layer.tensor_scales:
+                landed = landed[:, None].expand(-1, shape.numel() // len(landed))
+            loaded[key] = landed.clone(memory_format=torch.contiguous_format).view(shape)
+        return loaded
+
+
+class Direct(Filler):
+    """The kernel reads the loaded form where it lands."""
+
+    def __init__(self, layer: Layer, device: torch.device) -> None:
+        super().__init__(layer, device)
+        self.verified = [key for key, landing in self.landings.items() if landing.own is None]
+
+    def fill(self, activation_scales: Mapping[str, torch.Tensor]) -> list[torch.Tensor]:
+        for key, scale in activation_scales.items():
+            getattr(self.layer.module, key).data.copy_(scale.max())
+        return []
+
+
+class Packed(Filler):
+    """The kernel has a known layout."""
+
+    def __init__(self, layout: type[KernelLayout], layer: Layer, device: torch.device) -> None:
+        super().__init__(layer, device)
+        self._layout = layout(layer.module, layer.weights[0].spec.format, layer.loaded)
+        self._may_recall = True
+
+    def fill(self, activation_scales: Mapping[str, torch.Tensor]) -> list[torch.Tensor]:
+        loaded = self._in_scratch(activation_scales)
+        self._layout.pack(loaded)
+        found = self._layout.unpack()
+        self.verified = list(found)
+        return [rerun.differ(tensor, loaded[key]) for key, tensor in found.items()]
+
+    def recall(self) -> None:
+        if not self._may_recall:
+            return
+        found = self._layout.unpack()
+        overwritten = {key: landing for key, landing in self.landings.items() if landing.own is None}
+        self._may_recall = overwritten.keys() <= found.keys()
+        if self._may_recall:
+            copies = {key: found.pop(key).clone() for key in overwritten}  # they may be views of one another's places
+            for key, landing in overwritten.items():
+                tensor = (
+                    copies[key].view(landing.shape[0], -1)[:, 0] if key in self.layer.tensor_scales else copies[key]
+                )
+                landing.live.copy_(tensor)
+
+
+class PostProcessed(Filler):
+    """vLLM post-processes a copy. The live kernel objects stay, since CUDA graphs have captured their tensors."""
+
+    def fill(self, activation_scales: Mapping[str, torch.Tensor]) -> list[torch.Tensor]:
+        with (
+            torch.inference_mode(False),
+            rerun.post_processed(self.layer, self._in_scratch(activation_scales), self.device) as made,
+        ):
+            pairs = rerun.pairs(self.layer.module, made)
+        for live, result in pairs:
+            live.copy_(result)
+        return [rerun.differ(live, result) for live, result in pairs]  # live tensors might overlap

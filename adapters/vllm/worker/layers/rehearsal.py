@@ -1,0 +1,95 @@
+"""Choosing how to fill a kind of layer, by holding each way against vLLM's own post-processing of random weights.
+
+It works on copies, when the engine starts: the KV cache has not yet taken the memory, and no weight is asleep.
+"""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from fp8sync.adapters.vllm.worker import kernel_layouts
+from fp8sync.adapters.vllm.worker.layers import activations, rerun
+from fp8sync.adapters.vllm.worker.layers.fillers import Direct, Filler, Packed, PostProcessed
+from fp8sync.adapters.vllm.worker.layers.loaded import Layer
+from fp8sync.bridge.formats import E2M1, E4M3, E8M0
+from fp8sync.bridge.formats.elements import E8M0_BIAS, VALID_DATA
+
+log = logging.getLogger("fp8sync")
+_ACTIVATION_SCALES = 0.25, 0.5
+_SIGN = 0x80
+_EXPONENTS = 20  # on either side of 1
+_SCALE_BYTES = {E8M0: (E8M0_BIAS - _EXPONENTS, E8M0_BIAS + _EXPONENTS), E4M3: (0, 0x70)}
+
+MakeFiller = Callable[[Layer, torch.device], Filler]
+
+
+class Way(NamedTuple):
+    """What a rehearsal has shown for a kind of layer."""
+
+    filler: MakeFiller
+    verified: Collection[str]
+    keepers: dict[str, activations.Keeper]
+
+
+def rehearse(layer: Layer, device: torch.device) -> Way:
+    """Raises NotInPlace if not even vLLM's post-processing can bring the live tensors up to date."""
+    loaded = _random(layer, device, 0)
+    with rerun.post_processed(layer, {key: tensor.clone() for key, tensor in loaded.items()}, device) as expected:
+        rerun.pairs(layer.module, expected)
+        keepers = activations.find_keepers(layer, expected, _ACTIVATION_SCALES[0])
+        # The trial starts from other weights, so whatever a way leaves out shows.
+        with rerun.post_processed(layer, _random(layer, device, 1), device) as trial:
+            for make in _candidates(layer):
+                try:
+                    filler = make(dataclasses.replace(layer, module=trial), device)
+                    if _equals(filler, loaded, expected):
+                        return Way(make, filler.verified, keepers)
+                    fault = "its bytes differ"
+                except Exception as error:
+                    fault = repr(error)
+                if make is not Direct:
+                    log.warning("fp8sync: its layout of %s fails for %s: %s", layer.kernel, layer.name, fault)
+    return Way(PostProcessed, (), keepers)
+
+
+def _candidates(layer: Layer) -> Iterator[MakeFiller]:
+    yield Direct
+    for layout in kernel_layouts.LAYOUTS if layer.weights else ():
+        if layout.matches(layer.module, layer.weights[0].spec.format):
+            yield functools.partial(Packed, layout)
+            return
+
+
+def _equals(filler: Filler, loaded: Mapping[str, torch.Tensor], expected: Any) -> bool:
+    """Whether `filler` makes `expected` from `loaded`, as in a sync."""
+    layer = filler.layer
+    for key, landing in filler.landings.items():
+        tensor = loaded[key]
+        landing.live.copy_(tensor.view(landing.shape[0], -1)[:, 0] if key in layer.tensor_scales else tensor)
+    faults = filler.fill({key: loaded[key] for key in layer.activation_scales})
+    faults += [rerun.differ(*pair) for pair in rerun.pairs(layer.module, expected)]
+    return not any(faults)
+
+
+def _random(layer: Layer, device: torch.device, seed: int) -> dict[str, torch.Tensor]:
+    """A valid loaded form. Fused parts share their scale."""
+    generator = torch.Generator(device).manual_seed(seed)
+    loaded = {key: scale.to(device) for key, scale in activations.uniform(layer, _ACTIVATION_SCALES[seed]).items()}
+    for key, record in layer.loaded.items():
+        loaded.setdefault(key, torch.empty(record.shape, dtype=record.dtype, device=device))
+        if key not in layer.activation_scales and record.element_size() > 1:
+            loaded[key].uniform_(0.5, 2, generator=generator)
+    for key, matrices in layer.tensor_scales.items():
+        parts = loaded[key].view(matrices, -1)
+        parts.copy_(parts[:, :1].clone())
+    for spec, (data, scales, *_), _ in layer.weights:
+        values = loaded[data].view(torch.uint8).random_(generator=generator)
+        if spec.format.dtype != E2M1:
+            values.masked_fill_(values & (_SIGN - 1) > VALID_DATA[E4M3].largest, 0)
+        if spec.format.scale in _SCALE_BYTES:
+            loaded[scales].view(torch.uint8).random_(*_SCALE_BYTES[spec.format.scale], generator=generator)
+    return loaded

@@ -1,0 +1,126 @@
+"""Running vLLM's own post-processing on a copy of a layer, and pairing the results with the live tensors."""
+
+import contextlib
+import copy
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from vllm.model_executor.model_loader.reload import meta
+
+from fp8sync.adapters.vllm.worker.layers.loaded import Layer
+from fp8sync.adapters.vllm.worker.rectangles import NotInPlace
+
+_STORES = ("_parameters", "_buffers", "_modules")
+_NOT_THE_LAYERS = {*meta.SKIP_TENSORS, "hash_indices_table"} - {"bias"}  # routing tables, and the router's tensors
+_MADE_BY_POST_PROCESSING = re.compile(r"moe_kernel|moe_quant_config|.*_precision_config|.*_weight_triton")
+_SCRATCH = re.compile(r"workspace|buffer|lock")  # a kernel may make these at its first call
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+@contextlib.contextmanager
+def post_processed(layer: Layer, loaded: Mapping[str, torch.Tensor], device: torch.device) -> Iterator[Any]:
+    """A module like the layer's, as vLLM makes it from `loaded`, which this uses up. The live one is not touched."""
+    module = _copy_of(layer.module)
+    try:
+        for store in (vars(module), module._parameters, module._buffers):
+            for key in [key for key, value in store.items() if torch.is_tensor(value) and key not in _NOT_THE_LAYERS]:
+                del store[key]
+        vars(module).pop("_already_called_process_weights_after_loading", None)
+        for key, record in layer.loaded.items():
+            parameter = loaded[key].detach()
+            parameter.__class__ = record.__class__
+            parameter.__dict__ = record.__dict__.copy()
+            module._parameters[key] = parameter
+        with torch.no_grad(), device:
+            module.quant_method.process_weights_after_loading(module)
+        yield module
+    finally:
+        vars(module).clear()  # its kernels may refer back to it, and only the garbage collector would free it
+
+
+def _copy_of(owner: Any) -> Any:
+    """A copy of a module, method or kernel that post-processing can change freely."""
+    clone = copy.copy(owner)
+    attributes = vars(clone)
+    for name in (*_STORES, "_non_persistent_buffers_set"):
+        if name in attributes:
+            attributes[name] = attributes[name].copy()
+    is_layer = hasattr(owner, "quant_method") and not hasattr(owner, "create_weights")
+    for store in (attributes, attributes.get("_modules", {})):
+        for key, value in store.items():
+            if _MADE_BY_POST_PROCESSING.fullmatch(key):
+                store[key] = None
+            elif _post_processes(value):
+                store[key] = _copy_of(value)
+            elif torch.is_tensor(value) and not is_layer:
+                store[key] = value.clone()
+    return clone
+
+
+def _post_processes(value: Any) -> bool:
+    return not isinstance(value, type) and hasattr(type(value), "process_weights_after_loading")
+
+
+def pairs(live: Any, made: Any) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """Each tensor that a layer's module and its kernels hold, beside that of `made`, both as integers.
+
+    Raises NotInPlace unless copying them would make the two compute alike.
+    """
+    found: dict[tuple[object, ...], tuple[torch.Tensor, torch.Tensor]] = {}
+    seen: set[tuple[int, int]] = set()
+    waiting = [("", live, made)]
+    while waiting:
+        path, old, new = waiting.pop()
+        if old is new or getattr(old, "retired", False) is True:
+            continue
+        if torch.is_tensor(old):
+            if torch.is_tensor(new) and _form(old) == _form(new):
+                found[old.data_ptr(), new.data_ptr(), _form(old)] = bits(old), bits(new)
+            elif old.numel() and not _SCRATCH.search(path.rpartition(".")[2]):
+                raise NotInPlace(f"vLLM's post-processing does not make its {path[1:]} again in the same form")
+        elif isinstance(old, float) and old != new:
+            raise NotInPlace(f"its kernel keeps {path[1:]} as a number that depends on the weights")
+        elif new is not None and (id(old), id(new)) not in seen:
+            seen.add((id(old), id(new)))
+            counterparts = _parts(new)
+            waiting += [(f"{path}.{key}", part, counterparts.get(key)) for key, part in _parts(old).items()]
+    return list(found.values())
+
+
+def _form(tensor: torch.Tensor) -> tuple[object, ...]:
+    strides = tuple(step for size, step in zip(tensor.shape, tensor.stride(), strict=True) if size > 1)
+    return tensor.shape, strides, tensor.dtype, tensor.device
+
+
+def _parts(value: Any) -> Mapping[Any, Any]:
+    if isinstance(value, dict):
+        return value
+    if isinstance(value, list | tuple):
+        return dict(enumerate(value))
+    if isinstance(value, type):
+        return {}
+    parts = {name: getattr(value, name, None) for name in getattr(value, "__slots__", ())}
+    parts |= getattr(value, "__dict__", {})
+    for name in _STORES:
+        parts |= parts.pop(name, {})
+    return parts
+
+
+def bits(tensor: torch.Tensor) -> torch.Tensor:
+    """A view that can be written, and compared bit for bit."""
+    view = tensor.data.view(_INTEGERS[tensor.element_size()])
+    return view.as_strided(
+        [size if step else 1 for size, step in zip(view.shape, view.stride(), strict=True)], view.stride()
+    )
+
+
+def differ(one: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+    """Whether any bit does. The answer stays on the device, so that nothing waits for it."""
+    if one.shape != other.shape or one.element_size() != other.element_size():
+        return torch.tensor(True, device=one.device)
+    word = torch.int64.itemsize
+    if all(t.is_contiguous() and t.numel() and t.nbytes % word == t.data_ptr() % word == 0 for t in (one, other)):
+        one, other = (t.data.view(-1).view(torch.uint8).view(torch.int64) for t in (one, other))  # a smaller result
+    return (bits(one) != bits(other)).any()

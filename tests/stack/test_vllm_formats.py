@@ -1,0 +1,362 @@
+"""vLLM's real layers in the formats besides blockwise FP8. The oracle is its cold load of a quantized checkpoint."""
+
+import re
+from unittest import mock
+
+import pytest
+import torch
+
+from fp8sync.adapters.tensors import TensorSource
+from fp8sync.adapters.vllm import VllmLLM
+from fp8sync.bridge import Bridge, RefusedError, VerificationError
+from fp8sync.bridge.protocol import messages
+from tests.stack import architectures, cpu_formats, quantized, zoo
+from tests.stack.engines import InProcess, assert_same_ranks
+from tests.stack.format_syncs import Versions, a_b_a
+from tests.stack.processes import alone
+
+exhaustive = pytest.mark.exhaustive
+TP2 = {"tensor_parallel_size": 2}
+EP2 = TP2 | {"enable_expert_parallel": True}
+
+
+def _rarely(*values):
+    return pytest.param(*values, marks=exhaustive)
+
+
+def _from_both(versions, colds, changes=None):
+    """From BF16, and then from the checkpoints. Returns the last report of each."""
+    engine = versions.dummy_engine(**changes or {})
+    return [a_b_a(engine, version, colds)[-1] for version in (versions.plain, versions.quantized)]
+
+
+def _assert_verified(reports):
+    """Some models keep their routers, or their biases, in FP32."""
+    from_bf16, from_checkpoints = reports
+    cast = from_checkpoints.converted
+    assert all(how == "cast" and name.endswith(("gate.weight", "bias")) for name, how in cast.items()), cast
+    assert {how for name, how in from_bf16.converted.items() if name not in cast} == {"quantized"}
+    for report in reports:
+        assert (report.left_out, report.engines[0].notes, set(report.engines[0].unverified)) == ([], (), set(cast))
+
+
+@pytest.mark.parametrize(
+    "choice",
+    [
+        *("fp8-tensor", "fp8-channel", "mxfp8", "mxfp4"),
+        *map(_rarely, ("nvfp4", "fp8-channel Quark", "mxfp8 compressed", "nvfp4 compressed", "mxfp4 Quark")),
+    ],
+)
+def test_each_sync_equals_a_cold_load(tmp_path, choice):
+    """In bytes and output, for a dense layer with biases and a layer of experts."""
+    versions = Versions.of(tmp_path, choice)
+    _assert_verified(alone(_from_both, versions, versions.cold_loads()))
+
+
+@pytest.mark.parametrize(
+    ("choice", "width", "sizes"),
+    [
+        ("nvfp4", 160, TP2),  # Marlin's post-processing pads 80 to 128
+        _rarely("nvfp4 compressed", 128, EP2),
+        _rarely("mxfp4 Quark", 320, TP2),  # the layer is made 256 wide for 160
+        _rarely("mxfp4", 128, EP2),
+        _rarely("mxfp8", 192, TP2),
+        _rarely("fp8-tensor", 128, TP2),
+        _rarely("fp8-channel", 128, TP2),
+        _rarely("fp8-channel", 128, EP2),
+    ],
+)
+def test_each_rank_equals_a_cold_load(tmp_path, choice, width, sizes):
+    versions = Versions.of(tmp_path, choice, moe_intermediate_size=width)
+    _assert_verified(alone(_from_both, versions, versions.cold_loads(**sizes), sizes))
+
+
+@exhaustive
+def test_a_model_that_mixes_formats(tmp_path):
+    """The first layer's MLP stays in BF16."""
+    choice = {
+        "experts": "nvfp4",
+        "0.self_attn.o": "fp8-channel ModelOpt",
+        "0.self": "fp8-block ModelOpt",
+        "attn": "mxfp8",
+    }
+    versions = Versions.of(tmp_path, choice)
+    assert len({layer["quant_algo"] for layer in versions.config["quantized_layers"].values()}) == 4
+    _assert_verified(alone(_from_both, versions, versions.cold_loads()))
+
+
+def _bits_of_cold_load(folder, changes):
+    zoo.allow_on_cpu()
+    engine = zoo.start_engine(folder, None, all_formats=True, **changes)
+    return engine.inspect("bits"), None
+
+
+def _only_loaded(versions, colds, changes):
+    zoo.allow_on_cpu()
+    engine = zoo.start_engine(versions.folder / "bf16", versions.config, all_formats=True, **changes)
+    return [a_b_a(engine, version, colds)[-1] for version in (versions.plain, versions.quantized)]
+
+
+def _sync_without_running(versions, **changes):
+    """For models whose attention or routing has no stand-in."""
+    colds = {name: alone(_bits_of_cold_load, versions.folder / name, changes) for name in "ab"}
+    assert colds["a"] != colds["b"]
+    return alone(_only_loaded, versions, colds, changes)
+
+
+def test_glm_5_with_nvfp4_experts(tmp_path):
+    """The router's bias has values that only FP32 holds."""
+    architectures.write(tmp_path / "bf16", "glm_moe_dsa")
+    versions = Versions.from_bf16(tmp_path, lambda tensors: quantized.quantize(tensors, {r"\.experts\.": "nvfp4"}))
+    reports = _sync_without_running(versions)
+    _assert_verified(reports)
+    assert all(".experts." in name or name.endswith("gate.weight") for name in reports[0].converted)
+
+
+def test_glm_4_in_quarks_mxfp4_with_padded_experts_and_exclusions(tmp_path):
+    """The list names q, k and v, and the first layer's gate and up, where the engine has one module for each group."""
+    choice = {r"layers\.1\.mlp|o_proj": "mxfp4 Quark"}
+    versions = Versions.of(tmp_path, choice, "glm4_moe", moe_intermediate_size=192)
+    assert {"model.layers.1.self_attn.k_proj", "model.layers.0.mlp.up_proj"} <= set(versions.config["exclude"])
+    reports = _sync_without_running(versions)
+    _assert_verified(reports)
+    assert all(re.search(next(iter(choice)), name) for name in reports[0].converted)
+
+
+@exhaustive
+@pytest.mark.parametrize("sizes", [{}, TP2, EP2], ids=["alone", "TP", "EP"])
+def test_gpt_oss(tmp_path, sizes):
+    """Its stacks are transposed, its experts have biases, and Marlin pads both of their sides."""
+    architectures.write(tmp_path / "bf16", "gpt_oss", hidden_size=320, intermediate_size=160)
+    _assert_verified(_sync_without_running(Versions.from_bf16(tmp_path, quantized.quantize_gpt_oss), **sizes))
+
+
+@exhaustive
+def test_mla_absorbs_weights_that_marlin_holds(tmp_path):
+    _assert_verified(_sync_without_running(Versions.of(tmp_path, "mxfp8", "deepseek_v3", num_key_value_heads=2)))
+
+
+def _with_draft(versions, name):
+    zoo.allow_on_cpu()
+    changes = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}}
+    if name:
+        engine = InProcess(versions.folder / name, all_formats=True, **changes)
+    else:
+        engine = InProcess(versions.folder / "a", {}, all_formats=True, **changes)
+        assert Bridge(TensorSource(versions.plain("b")), [VllmLLM(engine.llm)]).sync().verified
+    return engine.inspect("bits"), engine.inspect("draft_bits")
+
+
+@exhaustive
+def test_mxfp8_experts_in_the_draft_of_an_nvfp4_model(tmp_path):
+    choice = {r"layers\.2\.mlp\.experts": "mxfp8", r"\.experts": "nvfp4"}
+    versions = Versions.of(tmp_path, choice, "glm4_moe", num_nextn_predict_layers=1)
+    for synced, cold in zip(alone(_with_draft, versions, None), alone(_with_draft, versions, "b"), strict=True):
+        assert_same_ranks(synced, cold)
+
+
+def _stacked(tensors):
+    """The experts as transformers holds them."""
+    prefix = "model.layers.1.mlp.experts"
+
+    def stack(*kinds):
+        return torch.stack([torch.cat([tensors.pop(f"{prefix}.{e}.{k}_proj.weight") for k in kinds]) for e in range(4)])
+
+    stacks = {f"{prefix}.gate_up_proj": stack("gate", "up"), f"{prefix}.down_proj": stack("down")}
+    return tensors | stacks
+
+
+def _from_stacks(versions, colds):
+    return a_b_a(versions.dummy_engine(), lambda name: _stacked(versions.plain(name)), colds)[-1]
+
+
+@exhaustive
+@pytest.mark.parametrize("choice", ["nvfp4 compressed", "fp8-channel"])
+def test_a_trainer_whose_experts_are_stacked(tmp_path, choice):
+    versions = Versions.of(tmp_path, choice)
+    assert alone(_from_stacks, versions, versions.cold_loads()).verified
+
+
+def _without_a_layout(versions, colds, fault):
+    from fp8sync.adapters.vllm.worker import kernel_layouts
+
+    if fault:
+        pack = kernel_layouts.Marlin.pack
+
+        def wrongly(layout, loaded):
+            """It and `unpack` agree with each other, but not with vLLM."""
+            pack(layout, loaded)
+            layout.live(layout.matrices[0].scales).view(torch.uint8).view(-1)[3] ^= 1
+
+        kernel_layouts.Marlin.pack, kernel_layouts.Marlin.unpack = wrongly, lambda _: {}
+    else:
+        kernel_layouts.LAYOUTS.clear()
+    return _from_both(versions, colds)
+
+
+@pytest.mark.parametrize(("choice", "fault"), [("nvfp4 compressed", False), _rarely("mxfp4 Quark", True)])
+def test_a_kernel_with_no_layout_or_a_wrong_one_goes_through_vllms_post_processing(tmp_path, choice, fault):
+    versions = Versions.of(tmp_path, choice)
+    from_bf16, from_checkpoints = alone(_without_a_layout, versions, versions.cold_loads(), fault)
+    assert from_checkpoints.converted == {} and not from_checkpoints.verified
+    assert set(from_bf16.converted) < set(from_checkpoints.engines[0].unverified)  # so are the biases
+    (note,) = from_checkpoints.engines[0].notes
+    assert "MarlinExperts" in note and "own post-processing" in note
+
+
+def _on_flashinfer(versions, name):
+    """FlashInfer's real post-processing swaps gate and up, and derives scales that only its kernel object holds."""
+    from vllm.model_executor.layers.fused_moe.experts.flashinfer_cutlass_moe import FlashInferExperts
+    from vllm.model_executor.layers.fused_moe.oracle.fp8 import Fp8MoeBackend
+
+    zoo.allow_on_cpu()
+    cpu_formats.install()
+    cpu_formats.select_experts("fp8", Fp8MoeBackend.FLASHINFER_CUTLASS, FlashInferExperts)
+    engine = InProcess(versions.folder / name) if name else InProcess(versions.folder / "bf16", versions.config)
+    method = zoo.model_of(engine).model.layers[1].mlp.experts.routed_experts.quant_method
+    kernel = method.moe_kernel.fused_experts
+    read = [kernel.g1_alphas, kernel.g2_alphas, kernel.a1_gscale, kernel.a2_gscale, kernel.a1_scale]
+    if not name:
+        Bridge(TensorSource(versions.quantized("b")), [VllmLLM(engine.llm)]).sync()
+        assert method.moe_kernel.fused_experts is kernel
+    return engine.inspect("bits"), [tensor.tolist() for tensor in read]
+
+
+@exhaustive
+def test_what_a_kernel_object_derives_is_refilled_where_it_is(tmp_path):
+    versions = Versions.of(tmp_path, "fp8-tensor ModelOpt")
+    assert alone(_on_flashinfer, versions, None) == alone(_on_flashinfer, versions, "b")
+
+
+def _calibrated(versions, colds):
+    """The engine's own scales are poisoned with the rest, as by sleep level 2."""
+    engine = InProcess(versions.folder / "b", {}, all_formats=True, load_format="auto")
+    return a_b_a(engine, versions.plain, colds)[-1]
+
+
+def _uncalibrated(versions, colds, advice):
+    engine = versions.dummy_engine()
+    with pytest.raises(RefusedError, match=f"calibrated activation scale.*dummy weights.*{advice}"):
+        Bridge(TensorSource(versions.plain("a")), [VllmLLM(engine.llm)]).sync()
+    return a_b_a(engine, versions.quantized, colds)[-1]
+
+
+@exhaustive
+@pytest.mark.parametrize(
+    ("choice", "advice"),
+    [
+        ("nvfp4 W4A4", "W4A16_NVFP4"),
+        ("nvfp4 compressed W4A4", "W4A16_NVFP4"),
+        ("nvfp4 Quark", "W4A16_NVFP4"),
+        ("fp8-tensor static", "dynamic"),
+    ],
+)
+def test_activation_scales_are_the_checkpoints_or_the_trainers(tmp_path, choice, advice):
+    versions = Versions.of(tmp_path, choice)
+    colds = versions.cold_loads()
+    kept = alone(_calibrated, versions, colds)
+    assert kept.verified and "stay as they were calibrated" in kept.engines[0].notes[0]
+    given = alone(_uncalibrated, versions, colds, advice)
+    assert (given.verified, given.left_out, given.engines[0].notes) == (True, [], ())
+
+
+def _deltas_and_faults(versions, colds):
+    from fp8sync.adapters.vllm.worker.kernel_layouts import Marlin
+
+    engine = versions.dummy_engine()
+    a_b_a(engine, versions.quantized, colds, staged=True)
+    live = versions.quantized("a")
+    pack = Marlin.pack
+
+    def flipping(layout, loaded):
+        pack(layout, loaded)
+        layout.live(layout.matrices[-1].live_values).view(-1)[5] ^= 4
+
+    with Bridge(TensorSource(live), [VllmLLM(engine.llm)], delta=True) as bridge:
+        sizes = [bridge.sync().bytes_sent, bridge.sync().bytes_sent]
+        assert_same_ranks(engine.inspect("bits"), colds["a"][0])
+        engine.inspect("poison")
+        sizes.append(bridge.sync().bytes_sent)
+        assert_same_ranks(engine.inspect("bits"), colds["a"][0])
+        live.update(versions.quantized("b"))
+        with mock.patch.object(Marlin, "pack", flipping), pytest.raises(VerificationError, match="kernel's layout"):
+            bridge.sync()
+        bridge.sync()
+    assert_same_ranks(engine.inspect("bits"), colds["b"][0])
+    assert engine.generate() == colds["b"][1]
+    return sizes
+
+
+@exhaustive
+@pytest.mark.parametrize(("choice", "can_recall"), [("mxfp8", True), ("nvfp4", False)])
+def test_stages_deltas_and_a_failure_halfway(tmp_path, choice, can_recall):
+    """A delta builds on the last version only where the layout gives all of it back."""
+    versions = Versions.of(tmp_path, choice)
+    first, unchanged, after_loss = alone(_deltas_and_faults, versions, versions.cold_loads())
+    assert after_loss == first
+    assert unchanged < first / 10 if can_recall else unchanged == first
+
+
+def _refusals(versions):
+    from vllm.model_executor.parameter import ModelWeightParameter
+
+    engine = versions.dummy_engine()
+    before = engine.inspect("bits")
+
+    def refused(match, tensors, **handle):
+        with pytest.raises(RefusedError, match=match):
+            Bridge(TensorSource(tensors), [VllmLLM(engine.llm, **handle)]).sync()
+        assert engine.inspect("bits") == before
+
+    plain, tensors = versions.plain("a"), versions.quantized("a")
+    refused("calibrated activation scale.*dummy weights.*W4A16_NVFP4", plain)
+    refused("in nvfp4, so it can be written only in place", tensors, reload=True)
+    info = messages.TrainerInfo
+    with mock.patch.object(messages, "TrainerInfo", lambda config, accepted, _: info(config, accepted, ())):
+        refused("in nvfp4, and the trainer's fp8sync knows only blockwise FP8", tensors)
+    key = "model.layers.0.self_attn.k_proj."
+    refused("one scale where the trainer has several", tensors | {f"{key}weight_scale_2": torch.tensor(0.5)})
+    refused("only some of the activation scales", {n: t for n, t in tensors.items() if n != f"{key}input_scale"})
+    refused("experts.2.down_proj is missing", {n: t for n, t in tensors.items() if "2.down_proj.weight" not in n})
+    load = ModelWeightParameter.load_row_parallel_weight
+
+    def reversing(parameter, loaded_weight):
+        load(parameter, loaded_weight.flip(0) if parameter.dtype == torch.float8_e4m3fn else loaded_weight)
+
+    with mock.patch.object(ModelWeightParameter, "load_row_parallel_weight", reversing):
+        refused("does not put .*proj.weight_scale where", dict(reversed(tensors.items())))
+
+
+def test_refusals_change_nothing(tmp_path):
+    alone(_refusals, Versions.of(tmp_path, "nvfp4 W4A4"))
+
+
+def _refused(versions, config, match, change):
+    zoo.allow_on_cpu()
+    engine = InProcess(versions.folder / "bf16", config, all_formats=True)
+    for tensors in change(versions.plain("a")):
+        with pytest.raises(RefusedError, match=match):
+            Bridge(TensorSource(tensors), [VllmLLM(engine.llm)]).sync()
+
+
+def _as_it_is(tensors):
+    return [tensors]
+
+
+def _with_less_of_the_experts(tensors):
+    yield {name: t for name, t in tensors.items() if "experts.3.up_proj" not in name}
+    yield {name: t for name, t in tensors.items() if not re.search(r"experts\.\d\.up_proj", name)}
+    narrow = {name: t[:, :160] if "down" in name else t[:160] for name, t in tensors.items() if ".experts." in name}
+    yield tensors | narrow
+
+
+@exhaustive
+def test_padding_hides_no_missing_or_narrow_expert(tmp_path):
+    versions = Versions.of(tmp_path, "mxfp4 Quark", moe_intermediate_size=192)
+    alone(_refused, versions, versions.config, "is missing, or smaller than its place", _with_less_of_the_experts)
+
+
+@exhaustive
+def test_a_quantized_router_is_refused(tmp_path):
+    versions = Versions.of(tmp_path, "mxfp8")
+    alone(_refused, versions, versions.config | {"ignore": ["lm_head"]}, "router model.layers.1.mlp.gate", _as_it_is)
