@@ -19,6 +19,7 @@ from fp8sync.bridge.layout import Held
 
 # These were calibrated for a config that the export replaces.
 _ACTIVATION_SCALE = re.compile(r"\.(input_scale(_2)?|input_global_scale|\w*output_scale)$")
+_DEFAULTS = (Choice(), Choice(FP8))  # these leave blockwise FP8 as it is
 _ONE_EXPERT = re.compile(r"(.*\.experts)\.\d+\.")
 
 
@@ -78,6 +79,10 @@ def contents_of(
     files[CONFIG] = json.dumps(config, indent=2).encode()
 
     quantized = _quantized_targets(layers, keeps_spelling=kept_config is not None)
+    if kept_config or (choice in _DEFAULTS and layers.method == "fp8"):
+        # What is quantized and no linear layer, such as an embedding, stays as it is.
+        linear = {spec.name for group in layers.groups.values() for spec in group.values()}
+        quantized |= {spec.name: Target(spec) for spec in specs if spec.format.block and spec.name not in linear}
     own = [spec for spec in specs if not _is_stale_scale(spec.name, quantized if kept_config else ())]
     targets = [quantized.get(spec.name) or _plain(spec) for spec in (*own, *lacking)]
     return Contents(targets[: len(own)], targets[len(own) :], files)
@@ -85,7 +90,7 @@ def contents_of(
 
 def _blockwise_as_it_is(specs: Sequence[TensorSpec], ignore: Sequence[str], choice: Choice) -> dict[str, Format]:
     """Layers that are in blockwise FP8 stay so unless the user asks otherwise, whatever vLLM can run."""
-    if choice not in (Choice(), Choice(FP8)):
+    if choice not in _DEFAULTS:
         return {}
     groups, formats = stored_layers(specs)
     asked = IgnoreList(ignore)

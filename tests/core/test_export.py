@@ -7,7 +7,6 @@ from unittest import mock
 
 import pytest
 import torch
-import torch.distributed as dist
 
 from fp8sync.adapters.checkpoint import CheckpointSource, export_checkpoint
 from fp8sync.adapters.tensors import Shard, ShardSource, TensorSource
@@ -18,6 +17,7 @@ from fp8sync.transport.files import lock
 from tests import oracle, oracle_formats
 from tests.commands import fp8sync, read_checkpoint, write_checkpoint
 from tests.oracle_formats import NAMES
+from tests.rigs import on_ranks
 
 LAYER = "model.layers.0."
 FUSED = [
@@ -114,6 +114,11 @@ def test_what_the_trainer_lacks_comes_from_the_base_unquantized(tmp_path):
     assert sorted(os.listdir(tmp_path / "out")) == ["config.json", "model.safetensors", "tokenizer.json"]
 
 
+def test_blockwise_fp8_stays_as_it_is_by_default(tmp_path):
+    export_checkpoint(TensorSource(oracle.small_model(0)), tmp_path / "out")
+    oracle.assert_same(read_checkpoint(tmp_path / "out"), oracle.small_model(0))
+
+
 def test_fused_parts_with_different_scales_are_refused_or_requantized(tmp_path):
     stored = expected("nvfp4", model())
     stored[f"{LAYER}self_attn.kv_a_proj_with_mqa.weight_scale_2"] *= 2
@@ -125,8 +130,9 @@ def test_fused_parts_with_different_scales_are_refused_or_requantized(tmp_path):
     assert read_checkpoint(tmp_path / "out")[name] == expected("nvfp4", decoded("nvfp4", stored))[name]
 
 
-def _shards(tensors, rank):
+def _shards(tensors, group):
     """q, k and v are cut by rows, and outputs by columns. Other fused parts lie on different ranks."""
+    rank = group.rank()
     shards = []
     for name, tensor in tensors.items():
         spec = TensorSpec(name, tuple(tensor.shape), BF16 if tensor.dtype == torch.bfloat16 else FP32)
@@ -139,36 +145,36 @@ def _shards(tensors, rank):
         elif rank != ("up_proj" in name or "kv_a" in name):
             continue
         shards.append(Shard(Region(spec, box), tensor.view(rows, cols)[box.top : box.bottom, box.left : box.right]))
-    return ShardSource(shards, group=dist.group.WORLD)
+    return ShardSource(shards, group=group)
 
 
-def _quantized_half(rank, *, own_scale):
+def _quantized_half(group, *, own_scale):
+    rank = group.rank()
     weight = model()[f"{LAYER}self_attn.o_proj.weight"]
     half = weight.chunk(2, dim=1)[rank]
     planes = oracle_formats.quantize("nvfp4", half, None if own_scale else weight.abs().max())
     region = Region(TensorSpec("o_proj.weight", (256, 256), NVFP4), Box(0, rank * 128, 256, (rank + 1) * 128))
-    return ShardSource([Shard(region, *planes)], group=dist.group.WORLD)
+    return ShardSource([Shard(region, *planes)], group=group)
 
 
-def _export_on_two_ranks(rank, folder):
-    dist.init_process_group("gloo", f"file://{folder.parent}/rendezvous", rank=rank, world_size=2)
+def _export_on_two_ranks(group, folder):
     for format in NAMES:
-        export_checkpoint(_shards(model(), rank), folder / format, format=format, base=folder / "base")
+        export_checkpoint(_shards(model(), group), folder / format, format=format, base=folder / "base")
     broken = model()
     broken[f"{LAYER}self_attn.o_proj.weight"][0, -1] = torch.nan  # on the second rank
     with pytest.raises(DivergedError, match="o_proj"):
-        export_checkpoint(_shards(broken, rank), folder / "broken", format="nvfp4")
+        export_checkpoint(_shards(broken, group), folder / "broken", format="nvfp4")
     with pytest.raises(RefusedError, match=r"one scale where .* o_proj"):
-        export_checkpoint(_quantized_half(rank, own_scale=True), folder / "broken")
-    export_checkpoint(_quantized_half(rank, own_scale=False), folder / "held")
-    export_checkpoint(_quantized_half(rank, own_scale=False), folder / "converted", format="fp8-channel")
+        export_checkpoint(_quantized_half(group, own_scale=True), folder / "broken")
+    export_checkpoint(_quantized_half(group, own_scale=False), folder / "held")
+    export_checkpoint(_quantized_half(group, own_scale=False), folder / "converted", format="fp8-channel")
 
 
 def test_ranks_agree_on_scales_that_span_them(tmp_path):
     folder = tmp_path / "exports"
     lacking = {"mtp.fc.weight": torch.ones(32, 64).bfloat16()}
     write_checkpoint(folder / "base", lacking)
-    torch.multiprocessing.spawn(_export_on_two_ranks, (folder,), 2)
+    assert on_ranks(2, lambda group: _export_on_two_ranks(group, folder)) == [None, None]
     for format in NAMES:
         oracle.assert_same(read_checkpoint(folder / format), expected(format, model()) | lacking)
     nvfp4 = expected("nvfp4", model())
