@@ -269,9 +269,17 @@ def _what_is_not_served():
         name, nvfp4 = "nvfp4 ModelOpt W4A16", Format.named("nvfp4")
         _, layout = _start(lambda: _linear(name, MARLIN["nvfp4"], [64, 64], 128), name)
         assert set(layout.unpack()) == {"weight", "bias"}, "the scales cannot be read back without a pack"
+        # A later read-back, such as for a delta, has all but the scales that Marlin drops.
+        loaded = _random(_linear(name, MARLIN["nvfp4"], [64, 64], 128), 1)
+        layout.pack(loaded)
+        layout.unpack()
+        scales = _raw(loaded["weight_scale"])
+        assert _differing(layout.unpack(), loaded) == ["weight_scale"]
+        scales[scales < 8] = 0  # E4M3's subnormals
+        assert not _differing(layout.unpack(), loaded)
+
         # Fused parts that disagree, and a scale that overflows in Marlin's form.
         for scales in ([0.5, 0.25], [1024.0, 1024.0]):
-            loaded = _random(_linear(name, MARLIN["nvfp4"], [64, 64], 128), 1)
             loaded["weight_scale_2"] = torch.tensor(scales, dtype=torch.float32)
             layout.pack(loaded)
             assert _differing(layout.unpack(), loaded) == ["weight_scale_2"]

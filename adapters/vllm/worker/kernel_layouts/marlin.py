@@ -65,10 +65,9 @@ class Marlin(PlanewiseLayout):
             found[matrix.bias] = self._unpack_bias(matrix, given)
         if not self.format.tensor_scale:
             found[matrix.scales] = self._unshuffle(matrix, matrix.scales, matrix.scales, marlin_tiles.SCALES)
-        elif given is not None:
-            encoding = self._encodings[matrix]
+        elif encoding := self._encodings.get(matrix):
             decoded = self._unshuffle(matrix, matrix.scales, matrix.scales, marlin_tiles.SCALES, encoding.decode)
-            found[matrix.scales] = encoding.with_dropped(decoded, as_stack(given[matrix.scales]))
+            found[matrix.scales] = encoding.with_dropped(decoded, as_stack(given[matrix.scales])) if given else decoded
         return found
 
     def _parts(self, matrix: Matrix) -> int:

@@ -59,8 +59,9 @@ class Matrix(NamedTuple):
 class PlanewiseLayout(KernelLayout):
     """Some of vLLM's steps cannot be undone: a reciprocal, a rounding, dropping tiny scales.
 
-    Where the live bytes are exactly what such a step makes of the given ones, `unpack` returns the given ones. So it
-    must follow a `pack`, whose argument has not changed since. Otherwise it leaves those keys out.
+    Where the live bytes are exactly what such a step makes of the given ones, `unpack` returns the given ones. So the
+    argument of `pack` must not change until the next `unpack`. Later calls give dropped scales as zeros and a rounded
+    bias as it is. Before any `pack`, NVFP4's scales are left out.
     """
 
     def __init__(self, module: Any, format: Format, loaded: Mapping[str, torch.Tensor]) -> None:
@@ -75,6 +76,7 @@ class PlanewiseLayout(KernelLayout):
         self._small = [key for key in loaded if key not in rearranged]
         self._given: Mapping[str, torch.Tensor] | None = None
         self._scalars: list[GlobalScales] = []
+        self._replaced: dict[str, torch.Tensor] = {}  # the given scalars whose live places hold derived ones
 
     def rearranged(self, matrix: Matrix) -> list[str]:
         """The keys that `pack_matrix` takes care of."""
@@ -103,6 +105,7 @@ class PlanewiseLayout(KernelLayout):
                 if gain is not None:
                     scalars.derived[scalars.live_key] = scalars.derived[scalars.live_key] * gain
                 self._scalars.append(scalars)
+                self._replaced |= {key: loaded[key].clone() for key in scalars.derived if key in loaded}
                 small |= scalars.derived
         for key, tensor in small.items():
             live = self.live(key)
@@ -115,12 +118,9 @@ class PlanewiseLayout(KernelLayout):
         for matrix in self.matrices:
             for key, raw in self.unpack_matrix(matrix, given).items():
                 found[key] = raw.view(self.loaded[key].dtype).view(self.loaded[key].shape)
-        if not self.format.tensor_scale:
-            return found | {key: self.live(key) for key in self._small}
-        if given is None:
+        if self.format.tensor_scale and not self._scalars:
             return found
-        derived = {key for scalars in self._scalars for key in scalars.derived}
-        found |= {key: given[key] if key in derived else self.live(key) for key in self._small}
+        found |= {key: self.live(key) for key in self._small} | self._replaced
         for scalars in self._scalars:
             found[scalars.loaded_key] = spoiled(found[scalars.loaded_key], self._is_wrong(scalars))
         return found
