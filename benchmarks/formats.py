@@ -44,7 +44,7 @@ def reload_row(name: str) -> str:
 
 
 def compare(rows: Rows) -> Rows:
-    """How many times faster each sync is than the reload, and its extra memory over `staging_bytes` and a layer."""
+    """How many times faster each sync is than the reload, and its extra memory against `staging_bytes` and a layer."""
     ratios: Rows = {}
     for name in (name for name in CASES if name in rows):
         row = rows[name]
@@ -53,7 +53,9 @@ def compare(rows: Rows) -> Rows:
             ratios[name]["times faster than the reload"] = reload["median_seconds"] / row["median_seconds"]
         for peak in (key for key in row if key.endswith("peak_bytes")):
             sides = 2 if peak.startswith("both_sides") else 1
-            ratios[name][f"{peak} over the bound"] = row[peak] / (sides * (row["staging_bytes"] + row["layer_bytes"]))
+            ratios[name][f"{peak} as a share of the bound"] = row[peak] / (
+                sides * (row["staging_bytes"] + row["layer_bytes"])
+            )
     return ratios
 
 

@@ -7,10 +7,21 @@ import torch
 from safetensors.torch import load_file
 
 from benchmarks.common import timed
+from tests.stack import cpu_formats
 from tests.stack.inspection import Inspector
+
+if not torch.cuda.is_available():  # a worker imports its extension before it builds the model
+    cpu_formats.install()
 
 
 class Reloader(Inspector):
+    def inspect_kernels(self) -> list[str]:
+        """With those of ModelOpt's methods, which serve MXFP8 and NVFP4."""
+        methods = [getattr(module, "quant_method", None) for module in self.get_model().modules()]
+        linear = {type(method.kernel) for method in methods if hasattr(method, "kernel")}
+        experts = {method.experts_cls for method in methods if getattr(method, "experts_cls", None)}
+        return sorted({*super().inspect_kernels(), *(kind.__name__ for kind in linear | experts)})
+
     def inspect_reload(self, folder: str, repeats: str) -> dict[str, Any]:
         """The seconds of each reload. Reading the files, moving tensors and pausing the engine are left out."""
         from vllm.config import set_current_vllm_config
