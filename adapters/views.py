@@ -94,7 +94,7 @@ def layout_of_files(specs: Sequence[TensorSpec], tensors: Mapping[str, torch.Ten
     for spec in specs:
         planes = {index: tensors[each.name] for index, each in enumerate(spec.file_tensors, len(buffers))}
         buffers += planes.values()
-        if spec.format.block is None or spec.format.scheme is FP8.scheme:
+        if spec.format.block is None or (spec.format.scheme is FP8.scheme and not spec.spelling):
             # These planes have the shapes of their matrices, so gaps between their rows do no harm.
             held.append(Held.at(Region(spec, spec.box), [place_of(plane, index) for index, plane in planes.items()]))
             needs_copy += [index for index, plane in planes.items() if not is_rowwise(plane)]
