@@ -118,7 +118,6 @@ class Update:
         self._sink = sink
         self._pulse = pulse
         self._staged = terms.staged
-        self.builds_on_last = terms.delta and not terms.staged  # a stage keeps the last version by itself
         self._conversions = Conversions(
             layout, moves, Recipe(terms.power_of_two, terms.compute_dtype), sharing, compared
         )
@@ -130,6 +129,8 @@ class Update:
             )
             for sender, places in sorted(self._conversions.places.items())
         }
+        takes_patches = any(inflow.link.takes_patches for inflow in self.inflows.values())
+        self.builds_on_last = terms.delta and takes_patches and not terms.staged  # a stage keeps the last version
         self.window = terms.staging_bytes // max(1, len(self.inflows))  # each sender's part of the staging memory
         claimed = {held.spec.name for held in layout.held}
         self._unclaimed = [index for index, entry in enumerate(offer.catalog.entries) if entry.spec.name not in claimed]

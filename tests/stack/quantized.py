@@ -95,7 +95,7 @@ def quantize(tensors, choice):
         amaxes[_group(name)] = max(amaxes[_group(name)], tensors[name].abs().max().item())
     result = {name: tensor for name, tensor in tensors.items() if name not in chosen}
     for name, spelling in chosen.items():
-        planes = _planes(spelling, tensors[name], amaxes[_group(name)])
+        planes = _planes(spelling, name, tensors[name], amaxes[_group(name)])
         if spelling.input_scale:  # one for each layer and kind of module, which no training changes
             planes[spelling.input_scale] = torch.tensor(0.01 * (3 + ("down" in name) + 2 * ("layers.1" in name)))
         result |= {name.removesuffix("weight") + key: plane for key, plane in planes.items()}
@@ -108,10 +108,11 @@ def _group(name):
     return _FUSED.sub(lambda match: f"fused{match.lastindex}", name)
 
 
-def _planes(spelling, weight, amax):
+def _planes(spelling, name, weight, amax):
     if spelling.format == "fp8-block":
         data, scale = oracle.quantize(weight)
-        return {"weight": data, "weight_scale": scale[:, None, :, None]}
+        scales = {"weight_scale_inv": scale} if ".experts." in name else {"weight_scale": scale[:, None, :, None]}
+        return {"weight": data} | scales
     planes = dict(zip(spelling.keys, oracle_formats.quantize(spelling.format, weight, amax), strict=False))
     is_compressed = spelling.config["quant_method"] == "compressed-tensors"
     if spelling.format in ("fp8-tensor", "fp8-channel") and not is_compressed:

@@ -137,13 +137,32 @@ def test_mla_absorbs_weights_that_marlin_holds(tmp_path):
 
 
 def _with_draft(versions, name):
+    """vLLM's runner for the CPU does not speculate, so this loads the draft as that for the GPU does."""
+    from vllm.config import SpeculativeConfig
+    from vllm.model_executor.model_loader import get_model
+    from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
+
+    load = StandaloneCPUModelRunner.load_model
+
+    def load_both(runner, *arguments, **keywords):
+        load(runner, *arguments, **keywords)
+        config = runner.vllm_config
+        targets = {"target_model_config": config.model_config, "target_parallel_config": config.parallel_config}
+        config.speculative_config = SpeculativeConfig(method="mtp", num_speculative_tokens=1, **targets)
+        draft = get_model(vllm_config=config, model_config=config.speculative_config.draft_model_config)
+        draft.model.embed_tokens = runner.model.model.embed_tokens
+        draft.model.layers["2"].shared_head.head = runner.model.lm_head
+        runner.get_draft_model = lambda: draft
+
     zoo.allow_on_cpu()
-    changes = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}}
+    StandaloneCPUModelRunner.load_model = load_both
     if name:
-        engine = InProcess(versions.folder / name, all_formats=True, **changes)
+        engine = InProcess(versions.folder / name, all_formats=True)
     else:
-        engine = InProcess(versions.folder / "a", {}, all_formats=True, **changes)
-        assert Bridge(TensorSource(versions.plain("b")), [VllmLLM(engine.llm)]).sync().verified
+        engine = InProcess(versions.folder / "a", {}, all_formats=True)
+        report = Bridge(TensorSource(versions.plain("b")), [VllmLLM(engine.llm)]).sync()
+        assert report.converted["model.layers.2.mlp.experts.0.up_proj.weight"] == "quantized"
+        assert (report.left_out, report.engines[0].notes) == ([], ())
     return engine.inspect("bits"), engine.inspect("draft_bits")
 
 
@@ -260,11 +279,54 @@ def test_activation_scales_are_the_checkpoints_or_the_trainers(tmp_path, choice,
     assert (given.verified, given.left_out, given.engines[0].notes) == (True, [], ())
 
 
+def _on_other_kernels(versions, name, linear_kernel, backend):
+    """Loads the checkpoint `name`, or syncs the BF16 of "b" over "a". The post-processing is the kernels' own."""
+    from vllm.model_executor.kernels import linear
+    from vllm.model_executor.layers.fused_moe.oracle import fp8, nvfp4
+    from vllm.platforms import PlatformEnum
+
+    zoo.allow_on_cpu()
+    cpu_formats.install()
+    torch.Tensor.cuda = lambda tensor: tensor  # vLLM's swizzle ends with this
+    kernel = getattr(linear, linear_kernel)
+    kernel.is_supported = classmethod(lambda *_: (True, None))
+    linear._POSSIBLE_NVFP4_KERNELS[PlatformEnum.CPU] = [kernel]
+    format, member = backend.split()
+    oracle, backends = (fp8, fp8.Fp8MoeBackend) if format == "fp8" else (nvfp4, nvfp4.NvFp4MoeBackend)
+    cpu_formats.select_experts(format, backends[member], oracle.backend_to_kernel_cls(backends[member])[0])
+    if name:
+        return InProcess(versions.folder / name).inspect("bits"), None
+    engine = InProcess(versions.folder / "a", {}, load_format="auto")
+    addresses = engine.inspect("addresses")
+    engine.inspect("poison")
+    report = Bridge(TensorSource(versions.plain("b")), [VllmLLM(engine.llm)]).sync()
+    assert engine.inspect("addresses") == addresses
+    return engine.inspect("bits"), report
+
+
+@exhaustive
+@pytest.mark.parametrize(
+    ("choice", "linear_kernel", "backend"),
+    [
+        ("nvfp4 compressed W4A4", "CutlassNvFp4LinearKernel", "nvfp4 VLLM_CUTLASS"),
+        ("nvfp4 W4A4", "FlashInferCutlassNvFp4LinearKernel", "nvfp4 VLLM_CUTLASS"),
+        ({"experts": "fp8-block ModelOpt", "": "nvfp4"}, "MarlinNvFp4LinearKernel", "fp8 MARLIN"),
+    ],
+)
+def test_experts_with_no_layout_beside_layers_with_one(tmp_path, choice, linear_kernel, backend):
+    """Blackwell's kernels multiply the activation scales that the engine loaded into the weights' scales."""
+    versions = Versions.of(tmp_path, choice)
+    (bits, report), (cold, _) = (
+        alone(_on_other_kernels, versions, name, linear_kernel, backend) for name in (None, "b")
+    )
+    assert_same_ranks(bits, cold)
+    assert set(report.engines[0].unverified) == {name for name in report.converted if ".experts." in name}
+
+
 def _deltas_and_faults(versions, colds):
     from fp8sync.adapters.vllm.worker.kernel_layouts import Marlin
 
     engine = versions.dummy_engine()
-    a_b_a(engine, versions.quantized, colds, staged=True)
     live = versions.quantized("a")
     pack = Marlin.pack
 
@@ -272,7 +334,7 @@ def _deltas_and_faults(versions, colds):
         pack(layout, loaded)
         layout.live(layout.matrices[-1].live_values).view(-1)[5] ^= 4
 
-    with Bridge(TensorSource(live), [VllmLLM(engine.llm)], delta=True) as bridge:
+    with Bridge(TensorSource(live), [VllmLLM(engine.llm)], delta=True, link="shm") as bridge:
         sizes = [bridge.sync().bytes_sent, bridge.sync().bytes_sent]
         assert_same_ranks(engine.inspect("bits"), colds["a"][0])
         engine.inspect("poison")
@@ -284,17 +346,18 @@ def _deltas_and_faults(versions, colds):
         bridge.sync()
     assert_same_ranks(engine.inspect("bits"), colds["b"][0])
     assert engine.generate() == colds["b"][1]
+    a_b_a(engine, versions.quantized, colds, staged=True)
     return sizes
 
 
 @exhaustive
-@pytest.mark.parametrize(("choice", "can_recall"), [("mxfp8", True), ("nvfp4", False)])
-def test_stages_deltas_and_a_failure_halfway(tmp_path, choice, can_recall):
-    """A delta builds on the last version only where the layout gives all of it back."""
+@pytest.mark.parametrize("choice", ["mxfp8", "nvfp4"])
+def test_stages_deltas_and_a_failure_halfway(tmp_path, choice):
+    """A delta builds on what the layout gives back, and only if that is the last version."""
     versions = Versions.of(tmp_path, choice)
     first, unchanged, after_loss = alone(_deltas_and_faults, versions, versions.cold_loads())
     assert after_loss == first
-    assert unchanged < first / 10 if can_recall else unchanged == first
+    assert unchanged < first / 10
 
 
 def _refusals(versions):

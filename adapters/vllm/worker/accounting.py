@@ -23,7 +23,6 @@ _NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 _HARMLESS = re.compile(
     r"(_scale|input_scale_2|_zero_point|inv_freq)$"
 )  # calibration and caches, which an engine may do without
-_SCALES = re.compile(r"_scale_inv$|(weight|input)_(global_)?scale(_2)?$")
 _LEAVE_OUT = "If the engine is right without it, name it in the bridge's leave_out"
 
 
@@ -88,7 +87,7 @@ def require_no_strays(model: Any, trace: Trace, offered: Sequence[TensorSpec], p
 
     strays = []
     for spec in offered:
-        if spec.name in taken or _HARMLESS.search(spec.name):
+        if spec.name in taken or spec.name in trace.zeroed or _HARMLESS.search(spec.name):
             continue
         parts = spec.name.split(".")
         owners = [name for end in range(1, len(parts)) if (name := ".".join([*parts[:end], "weight"])) in taken]
@@ -125,7 +124,7 @@ def require_complete(trace: Trace, dummy: bool, followers: Collection[Target] = 
             continue  # indices that the model built itself
         elif not dummy and (target.is_buffer or TOWERS.search(target.name)):
             kept.append(target)
-        elif not _SCALES.search(target.key):  # its weight is named
+        elif not target.key.endswith(SCALES):  # its weight is named
             gaps.append(_describe_gap(target))
     if gaps:
         raise RefusedError(_explain(gaps, trace, dummy))

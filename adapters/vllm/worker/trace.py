@@ -66,6 +66,7 @@ class Trace(TorchDispatchMode):
         self.reads: dict[str, list[View]] = defaultdict(list)  # what the loaders took of each tensor
         self.computed: list[str] = []  # tensors on which a loader did more than slice and copy
         self.rejected: dict[str, str] = {}  # tensors for which the loaders have no place, with their error
+        self.zeroed: set[str] = set()  # tensors that a loader replaced by zeros, as a bias that another rank adds
         self.rebound: list[str] = []  # attributes that a loader set to a tensor
         self._pulse = pulse
         self._origins: dict[int, _Origin] = {}
@@ -163,6 +164,8 @@ class Trace(TorchDispatchMode):
             targets[0].fills.append(Fill(View.of(args[0]), args[1] if len(args) > 1 else 0))
             return args[0]
         if func in _CONSTANTS:
+            if func is _aten.zeros_like.default:
+                self.zeroed.update(self._origins[_storage(tensor)].spec.name for tensor in sources)
             result = func(*args, **kwargs)
             self._constants[_storage(result)] = _CONSTANTS[func], result
             return result

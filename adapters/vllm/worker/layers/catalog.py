@@ -11,7 +11,7 @@ from fp8sync.adapters.vllm.worker.kernel_layouts import Arrangement, arrangement
 from fp8sync.adapters.vllm.worker.kernel_layouts.arrangements import require_no_router
 from fp8sync.adapters.vllm.worker.layers import activations
 from fp8sync.adapters.vllm.worker.layers.loaded import Layer, has_another_format
-from fp8sync.adapters.vllm.worker.layers.rehearsal import Way, rehearse
+from fp8sync.adapters.vllm.worker.layers.rehearsal import Way, layout_for, rehearse
 from fp8sync.adapters.vllm.worker.twins import twins_installed
 from fp8sync.bridge.errors import RefusedError
 
@@ -49,7 +49,7 @@ class Layers:
 
     def _entry(self, model: Any, layer: Layer, on_dummy_weights: bool) -> Entry:
         try:
-            kind = layer.kind
+            kind = layer.kind, activations.are_needed(layer), layout_for(layer)
             if kind not in self._ways:
                 with torch.no_grad():
                     self._ways[kind] = rehearse(layer, self._device)
@@ -75,7 +75,7 @@ class Layers:
     def example(self) -> str | None:
         """Says which format one of the layers has, if there are any."""
         layer = next((entry.layer for entry in self.entries.values() if entry.layer.weights), None)
-        return layer and f"the engine holds {layer.name} in {layer.weights[0].spec.format}"
+        return f"the engine holds {layer.name} in {layer.weights[0].spec.format}" if layer else None
 
 
 def _is_constant(key: str, value: object) -> bool:

@@ -1,6 +1,7 @@
 """The three ways from a layer's loaded form, which a sync writes and verifies, to what its kernel reads."""
 
 import abc
+import math
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
@@ -26,7 +27,7 @@ class Landing(NamedTuple):
         parameter = getattr(self.layer.module, self.key)
         view = torch.empty(0, dtype=self.layer.loaded[self.key].dtype, device=parameter.device)
         offset = parameter.storage_offset() * parameter.element_size() // view.element_size()
-        return view.set_(parameter.untyped_storage(), offset, self.shape)
+        return view.set_(parameter.untyped_storage(), offset, (math.prod(self.shape),), (1,)).view(self.shape)
 
 
 def _landings(layer: Layer, device: torch.device) -> dict[str, Landing]:
@@ -72,6 +73,12 @@ class Filler(abc.ABC):
     def recall(self) -> None:  # noqa: B027
         """Bring back what landed last, if possible. A delta is sent only if the digests show that it is there."""
 
+    def land(self, loaded: Mapping[str, torch.Tensor]) -> None:
+        """Put these tensors of a loaded form where a sync would."""
+        for key in loaded.keys() & self.landings.keys():
+            place = self.landings[key].live
+            place.copy_(loaded[key].view(len(place), -1)[:, 0] if key in self.layer.tensor_scales else loaded[key])
+
     def _in_scratch(self, activation_scales: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """A copy of the whole loaded form."""
         loaded = {key: scale.to(self.device, copy=True) for key, scale in activation_scales.items()}
@@ -103,28 +110,21 @@ class Packed(Filler):
     def __init__(self, layout: type[KernelLayout], layer: Layer, device: torch.device) -> None:
         super().__init__(layer, device)
         self._layout = layout(layer.module, layer.weights[0].spec.format, layer.loaded)
-        self._may_recall = True
+        self._has_packed = False
 
     def fill(self, activation_scales: Mapping[str, torch.Tensor]) -> list[torch.Tensor]:
         loaded = self._in_scratch(activation_scales)
         self._layout.pack(loaded)
+        self._has_packed = True
         found = self._layout.unpack()
         self.verified = list(found)
         return [rerun.differ(tensor, loaded[key]) for key, tensor in found.items()]
 
     def recall(self) -> None:
-        if not self._may_recall:
-            return
-        found = self._layout.unpack()
-        overwritten = {key: landing for key, landing in self.landings.items() if landing.own is None}
-        self._may_recall = overwritten.keys() <= found.keys()
-        if self._may_recall:
-            copies = {key: found.pop(key).clone() for key in overwritten}  # they may be views of one another's places
-            for key, landing in overwritten.items():
-                tensor = (
-                    copies[key].view(landing.shape[0], -1)[:, 0] if key in self.layer.tensor_scales else copies[key]
-                )
-                landing.live.copy_(tensor)
+        found = self._layout.unpack() if self._has_packed else {}
+        overwritten = [key for key, landing in self.landings.items() if landing.own is None]
+        if set(overwritten) <= found.keys():
+            self.land({key: found.pop(key).clone() for key in overwritten})  # they may be views of the places
 
 
 class PostProcessed(Filler):

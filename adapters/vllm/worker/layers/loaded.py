@@ -1,5 +1,6 @@
 """A quantized layer's loaded form: the tensors that vLLM's loaders fill, before any post-processing."""
 
+import functools
 import math
 import re
 from dataclasses import dataclass
@@ -73,11 +74,11 @@ class Layer:
         quantized = [key for key in loaded if _DATA.fullmatch(key) and type(method_of(module)).__name__ in _METHODS]
         return cls(name, module, loaded, [_weight(name, key, loaded) for key in quantized])
 
-    @property
+    @functools.cached_property
     def activation_scales(self) -> list[str]:
         return [key for key in self.loaded if _ACTIVATION_SCALE.fullmatch(key)]
 
-    @property
+    @functools.cached_property
     def tensor_scales(self) -> dict[str, int]:
         """The keys of the scales that span a matrix, each with the number of matrices."""
         last_planes = ((weight, weight.spec.format.planes[-1]) for weight in self.weights)
@@ -96,7 +97,7 @@ class Layer:
         tensors = (*self.loaded.items(), *self.module.named_parameters(recurse=False))
         forms = tuple((key, tensor.shape, tensor.stride(), tensor.dtype) for key, tensor in tensors)
         widths = tuple(getattr(self.module, "logical_widths", ()))
-        return type(self.module), type(method_of(self.module)), self.kernel, widths, forms
+        return type(self.module), type(method_of(self.module)), self.kernel, widths, forms, frozenset(vars(self.module))
 
 
 def method_of(module: Any) -> Any:

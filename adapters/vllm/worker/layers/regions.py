@@ -82,7 +82,7 @@ class WeightRegions:
         for group in sources.values():
             names, matrices = zip(*group, strict=True)
             if len(set(matrices)) > 1:
-                raise NotInPlace(f"its loader puts several matrices of {some(names)} under one scale")
+                raise NotInPlace(f"its loader puts several matrices of {some(list(names))} under one scale")
             if len(names) > 1:
                 yield names
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fp8sync.adapters.vllm.worker import kernel_layouts
+from fp8sync.adapters.vllm.worker.kernel_layouts import LAYOUTS, KernelLayout
 from fp8sync.adapters.vllm.worker.layers import activations, rerun
 from fp8sync.adapters.vllm.worker.layers.fillers import Direct, Filler, Packed, PostProcessed
 from fp8sync.adapters.vllm.worker.layers.loaded import Layer
@@ -58,18 +58,19 @@ def rehearse(layer: Layer, device: torch.device) -> Way:
 
 def _candidates(layer: Layer) -> Iterator[MakeFiller]:
     yield Direct
-    for layout in kernel_layouts.LAYOUTS if layer.weights else ():
-        if layout.matches(layer.module, layer.weights[0].spec.format):
-            yield functools.partial(Packed, layout)
-            return
+    if layout := layout_for(layer):
+        yield functools.partial(Packed, layout)
+
+
+def layout_for(layer: Layer) -> type[KernelLayout] | None:
+    layouts = LAYOUTS if layer.weights else []
+    return next((each for each in layouts if each.matches(layer.module, layer.weights[0].spec.format)), None)
 
 
 def _equals(filler: Filler, loaded: Mapping[str, torch.Tensor], expected: Any) -> bool:
     """Whether `filler` makes `expected` from `loaded`, as in a sync."""
     layer = filler.layer
-    for key, landing in filler.landings.items():
-        tensor = loaded[key]
-        landing.live.copy_(tensor.view(landing.shape[0], -1)[:, 0] if key in layer.tensor_scales else tensor)
+    filler.land(loaded)
     faults = filler.fill({key: loaded[key] for key in layer.activation_scales})
     faults += [rerun.differ(*pair) for pair in rerun.pairs(layer.module, expected)]
     return not any(faults)
@@ -89,7 +90,7 @@ def _random(layer: Layer, device: torch.device, seed: int) -> dict[str, torch.Te
     for spec, (data, scales, *_), _ in layer.weights:
         values = loaded[data].view(torch.uint8).random_(generator=generator)
         if spec.format.dtype != E2M1:
-            values.masked_fill_(values & (_SIGN - 1) > VALID_DATA[E4M3].largest, 0)
+            values.masked_fill_(((values & (_SIGN - 1)) > VALID_DATA[E4M3].largest) | (values == _SIGN), 0)  # NaN, -0
         if spec.format.scale in _SCALE_BYTES:
             loaded[scales].view(torch.uint8).random_(*_SCALE_BYTES[spec.format.scale], generator=generator)
     return loaded

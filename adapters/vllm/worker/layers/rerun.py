@@ -13,9 +13,10 @@ from fp8sync.adapters.vllm.worker.layers.loaded import Layer
 from fp8sync.adapters.vllm.worker.rectangles import NotInPlace
 
 _STORES = ("_parameters", "_buffers", "_modules")
-_NOT_THE_LAYERS = {*meta.SKIP_TENSORS, "hash_indices_table"} - {"bias"}  # routing tables, and the router's tensors
-_MADE_BY_POST_PROCESSING = re.compile(r"moe_kernel|moe_quant_config|.*_precision_config|.*_weight_triton")
-_SCRATCH = re.compile(r"workspace|buffer|lock")  # a kernel may make these at its first call
+_FOR_ROUTING = {*meta.SKIP_TENSORS, "hash_indices_table", "routing_sink"} - {"bias"}
+_MADE_BY_POST_PROCESSING = re.compile(r"moe_kernel|moe_quant_config|.*_precision_config")
+_SCRATCH = re.compile(r"[._](workspace|buffer|lock|prepare_finalize)s?\d*($|[._])")  # kernels make these as they run
+_DEPTH = 4  # of the objects in which kernels wrap their weights
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -25,7 +26,7 @@ def post_processed(layer: Layer, loaded: Mapping[str, torch.Tensor], device: tor
     module = _copy_of(layer.module)
     try:
         for store in (vars(module), module._parameters, module._buffers):
-            for key in [key for key, value in store.items() if torch.is_tensor(value) and key not in _NOT_THE_LAYERS]:
+            for key in [key for key, value in store.items() if torch.is_tensor(value) and key not in _FOR_ROUTING]:
                 del store[key]
         vars(module).pop("_already_called_process_weights_after_loading", None)
         for key, record in layer.loaded.items():
@@ -50,17 +51,28 @@ def _copy_of(owner: Any) -> Any:
     is_layer = hasattr(owner, "quant_method") and not hasattr(owner, "create_weights")
     for store in (attributes, attributes.get("_modules", {})):
         for key, value in store.items():
-            if _MADE_BY_POST_PROCESSING.fullmatch(key):
-                store[key] = None
+            if key in _STORES or key in _FOR_ROUTING:
+                continue
+            if torch.is_tensor(value):
+                store[key] = value if is_layer else value.clone()
             elif _post_processes(value):
                 store[key] = _copy_of(value)
-            elif torch.is_tensor(value) and not is_layer:
-                store[key] = value.clone()
+            elif _MADE_BY_POST_PROCESSING.fullmatch(key) or _wraps_a_matrix(key, value):
+                store[key] = None  # some kernels would refill it where it is
     return clone
 
 
 def _post_processes(value: Any) -> bool:
     return not isinstance(value, type) and hasattr(type(value), "process_weights_after_loading")
+
+
+def _wraps_a_matrix(key: object, value: Any, depth: int = _DEPTH) -> bool:
+    if torch.is_tensor(value):
+        return value.dim() > 1
+    is_setting = str(key).endswith("config") and not _MADE_BY_POST_PROCESSING.fullmatch(str(key))
+    if not depth or is_setting or isinstance(value, torch.nn.Module):
+        return False
+    return any(_wraps_a_matrix(*part, depth - 1) for part in _parts(value).items())
 
 
 def pairs(live: Any, made: Any) -> list[tuple[torch.Tensor, torch.Tensor]]:
@@ -75,14 +87,14 @@ def pairs(live: Any, made: Any) -> list[tuple[torch.Tensor, torch.Tensor]]:
         path, old, new = waiting.pop()
         if old is new or getattr(old, "retired", False) is True:
             continue
-        if torch.is_tensor(old):
-            if torch.is_tensor(new) and _form(old) == _form(new):
-                found[old.data_ptr(), new.data_ptr(), _form(old)] = bits(old), bits(new)
-            elif old.numel() and not _SCRATCH.search(path.rpartition(".")[2]):
+        if torch.is_tensor(old) and torch.is_tensor(new) and _form(old) == _form(new):
+            found[old.data_ptr(), new.data_ptr(), _form(old)] = bits(old), bits(new)
+        elif (torch.is_tensor(old) and old.numel()) or (new is None and _wraps_a_matrix(path, old)):
+            if not _SCRATCH.search(path):
                 raise NotInPlace(f"vLLM's post-processing does not make its {path[1:]} again in the same form")
         elif isinstance(old, float) and old != new:
             raise NotInPlace(f"its kernel keeps {path[1:]} as a number that depends on the weights")
-        elif new is not None and (id(old), id(new)) not in seen:
+        elif new is not None and not torch.is_tensor(old) and (id(old), id(new)) not in seen:
             seen.add((id(old), id(new)))
             counterparts = _parts(new)
             waiting += [(f"{path}.{key}", part, counterparts.get(key)) for key, part in _parts(old).items()]
@@ -101,7 +113,7 @@ def _parts(value: Any) -> Mapping[Any, Any]:
         return dict(enumerate(value))
     if isinstance(value, type):
         return {}
-    parts = {name: getattr(value, name, None) for name in getattr(value, "__slots__", ())}
+    parts: dict[str, Any] = {name: getattr(value, name, None) for name in getattr(value, "__slots__", ())}
     parts |= getattr(value, "__dict__", {})
     for name in _STORES:
         parts |= parts.pop(name, {})

@@ -1,7 +1,7 @@
 """The layers in the other formats that one trainer fills: their places, and the work that follows each write."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -45,7 +45,7 @@ class WrittenLayer:
         self.plain = [targets[key] for key in self.filler.landings if key not in planes]
         note_padding(layer.module, self.weights, [target for target in self.plain if target.key.endswith("_bias")])
 
-    def sources(self, but: Any = ()) -> list[str]:
+    def sources(self, but: Collection[str] = ()) -> list[str]:
         """The trainer's tensors that fill it, unless all the keys that they fill are in `but`."""
         keys = {regions.target.key: regions.weight.keys for regions in self.weights}
         chosen = [target for key, target in self.targets.items() if not set(keys.get(key, [key])) <= set(but)]
@@ -72,7 +72,7 @@ class WrittenLayers:
                 raise NotInPlace(f"its loader computes on {min(changed)}")
             if sources:
                 self.layers.append(WrittenLayer(entry, targets, trace, self.buffers, device))
-                self.followers.update(targets[key] for key in scales)
+            self.followers.update(targets[key] for key in scales)
             pulse()
         self.targets = {target for layer in self.layers for target in layer.targets.values()}
         weights = [regions for layer in self.layers for regions in layer.weights]

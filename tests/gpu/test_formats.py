@@ -1,0 +1,65 @@
+"""Each format besides blockwise FP8 in a GPU engine with CUDA graphs, against a cold load of the same checkpoint."""
+
+import pytest
+
+from fp8sync.adapters.tensors import TensorSource
+from fp8sync.adapters.vllm import VllmLLM
+from fp8sync.bridge import Bridge
+from tests.stack.engines import assert_same_ranks, cold_loads
+from tests.stack.format_syncs import Versions, a_b_a
+from tests.stack.processes import GPU, Ranks
+
+DEVICE = "cuda" if GPU else "cpu"
+# Each format has a dense layer and a layer of experts. Two share a model, whose last layer stays in BF16.
+MIXED = {r"layers\.[01]\.": "nvfp4", r"layers\.[23]\.": "mxfp8"}
+MODELS = {
+    "nvfp4, mxfp8 and bf16": (MIXED, {"num_hidden_layers": 5, "mlp_only_layers": [0, 2, 4]}),
+    "fp8-tensor": ("fp8-tensor", {}),
+    "fp8-channel": ("fp8-channel", {}),
+    "mxfp4": ("mxfp4", {}),
+}
+
+
+def _sync_and_sleep(versions, colds):
+    engine = versions.dummy_engine(enable_sleep_mode=GPU or None)
+    reports = [a_b_a(engine, version, colds, DEVICE)[-1] for version in (versions.plain, versions.quantized)]
+    weights = {name: tensor.to(DEVICE) for name, tensor in versions.plain("b").items()}
+    with Bridge(TensorSource(weights), [VllmLLM(engine.llm)]) as bridge:
+        if GPU:
+            engine.llm.sleep(level=2)
+            engine.llm.wake_up(tags=["weights"])
+        bridge.sync()
+        if GPU:
+            engine.llm.wake_up(tags=["kv_cache"])
+    bits, output = colds["b"]
+    assert_same_ranks(engine.inspect("bits"), bits)
+    assert engine.generate() == output
+    return reports
+
+
+@pytest.fixture(scope="module")
+def syncs(tmp_path_factory):
+    """By model, the process that syncs it. On a GPU all the cold loads start together, and then all of these."""
+    models = {
+        name: Versions.of(tmp_path_factory.mktemp("model"), choice, **changes)
+        for name, (choice, changes) in MODELS.items()
+    }
+    folders = [versions.folder / name for versions in models.values() for name in "ab"]
+    loads = iter(cold_loads(folders, all_formats=True))
+    colds = {name: {"a": next(loads), "b": next(loads)} for name in models}
+    assert all(each["a"][1] != each["b"][1] for each in colds.values())
+    running = {name: Ranks(1, _sync_and_sleep, models[name], colds[name]) for name in models}
+    yield running
+    for ranks in running.values():
+        ranks.processes[0].kill()
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_syncs_from_a_dummy_start_equal_a_cold_load(syncs, model):
+    """A, B and A from BF16, the same from the checkpoints, and B after sleep level 2: in bytes and output."""
+    ((from_bf16, from_checkpoints),) = syncs[model].results()
+    assert from_checkpoints.exact and set(from_bf16.converted.values()) == {"quantized"}
+    for report in (from_bf16, from_checkpoints):
+        notes = report.engines[0].notes
+        print("MEASURED", model, report, notes)
+        assert report.verified or "Humming" in notes[0]  # vLLM prefers that kernel where it is installed
