@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import os
+import runpy
 import sys
 from typing import Annotated, Any
 
@@ -14,6 +15,9 @@ from fp8sync.bridge.errors import InputError
 from fp8sync.cli import common
 
 PASSES_FLAGS_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
+_VLLM = "vllm.entrypoints.cli.main"
+_DEV_MODE = {"VLLM_SERVER_DEV_MODE": "1"}
+_LONGEST_ARGUMENT = 128 << 10  # that Linux passes to a new program
 _LOOPBACK = "127.0.0.1"
 
 
@@ -36,8 +40,16 @@ def serve(
     flags = [*_flags(settings | {"host": _LOOPBACK}, context.args), *context.args]
     if importlib.util.find_spec("vllm") is None:
         VLLM.require()
-    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, *flags]
-    os.execve(sys.executable, command, os.environ | {"VLLM_SERVER_DEV_MODE": "1"})
+    _become_vllm(["serve", model, *flags])
+
+
+def _become_vllm(arguments: list[str]) -> None:
+    if max(map(len, arguments)) < _LONGEST_ARGUMENT:
+        os.execve(sys.executable, [sys.executable, "-m", _VLLM, *arguments], os.environ | _DEV_MODE)
+    else:  # as with a config that lists a large model's experts
+        os.environ.update(_DEV_MODE)
+        sys.argv[1:] = arguments
+        runpy.run_module(_VLLM, run_name="__main__", alter_sys=True)
 
 
 def _flags(settings: dict[str, Any], given: list[str]) -> list[str]:

@@ -65,7 +65,7 @@ def contents_of(
     lacking = [spec for spec in _lacking(base, specs, config) if not _ACTIVATION_SCALE.search(spec.name)]
     # What the base has in one of the export's own formats can stay in it.
     formats |= {name: format for name, format in stored_layers(lacking).formats.items() if format in formats.values()}
-    layers = Layers(stored_layers([*specs, *lacking]).groups, formats)
+    layers = stored_layers([*specs, *lacking])._replace(formats=formats)
 
     files = dict(files)
     if kept_config:
@@ -92,7 +92,7 @@ def _blockwise_as_it_is(specs: Sequence[TensorSpec], ignore: Sequence[str], choi
     """Layers that are in blockwise FP8 stay so unless the user asks otherwise, whatever vLLM can run."""
     if choice not in _DEFAULTS:
         return {}
-    groups, formats = stored_layers(specs)
+    groups, formats, _ = stored_layers(specs)
     asked = IgnoreList(ignore)
     return {
         name: format

@@ -63,6 +63,8 @@ def check(config: ModelConfig, trainer: parallel.TrainerSizes, rollout: parallel
     reasons |= _reasons(model, trainer, rollout)
     problems = [Problem(*problem) for problem in reasons.items()]
     formats = list(dict.fromkeys(spec.format for spec in offered.values() if spec.format.block))
+    if config.declared and not (formats or problems or model.unfit or config.declared.is_blockwise):
+        raise InputError(f"the quantization_config of {config.where} quantizes no layer")
     is_quantized_by_us = bool(trainer.fsdp) or not set(formats) <= set(TRAINED_IN)
     assumptions = [*model.assumptions, _FSDP_TYPES] if trainer.fsdp else list(model.assumptions)
     if not trainer.fsdp and any(format.shared_plane is not None for format in formats):

@@ -66,6 +66,7 @@ class ModelConfig:
             raise InputError(f"{where}: quantization_config must be an object")
         if modelopt and lacks_its_layers(quantization):
             quantization = {**modelopt, "quant_method": "modelopt"}
+            where = f"{where} with its {MODELOPT_FILE}"
         self.declared: Declared | None = None
         if quantization:
             self.declared = declared_by(quantization, where, self.get("expert_dtype"))

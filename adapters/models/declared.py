@@ -160,7 +160,7 @@ def _compressed_tensors(settings: Settings) -> _Formats:
     for name, group in _object(groups, "config_groups").items():
         format = _compressed_format(_object(group, name).get("weights"))
         targets = _names(group, "targets")
-        if not targets or "Linear" in targets:
+        if not targets or "linear" in map(str.lower, targets):  # the name of a class, not of a module
             default = default or format
         by_name.append((IgnoreList(targets), format))
     return _Formats(default, tuple(by_name))
@@ -169,7 +169,7 @@ def _compressed_tensors(settings: Settings) -> _Formats:
 def _compressed_format(weights: object) -> Format:
     if not isinstance(weights, dict):
         raise _Foreign("compressed-tensors with no weight scheme")
-    element = f"{weights.get('type')}{weights.get('num_bits')}".lower()
+    element = f"{weights.get('type')}{weights.get('num_bits')}".lower().removesuffix(".0")
     strategy = str(weights.get("strategy") or "tensor").lower()
     size = weights.get("group_size")
     if element == "float4":

@@ -11,6 +11,7 @@ from fp8sync.adapters.models.config import ModelConfig
 from fp8sync.adapters.models.ignore import is_pattern
 from fp8sync.adapters.models.lookup import planned_specs
 from fp8sync.adapters.models.quantization import require_matches, served_layers
+from fp8sync.bridge.errors import InputError
 from fp8sync.bridge.formats import TensorSpec
 
 
@@ -35,6 +36,8 @@ def quantization_config_of(
         # The model's own list may name layers that its config does not describe, such as those of MTP.
         unseen = [name for name in model.ignored.entries if not is_pattern(name)]
     require_matches(ignore, specs)
+    if own and not _is_quantized(specs):
+        raise InputError(f"the quantization_config of {model.where} quantizes no layer that vLLM can run so")
     if own and choice.format is None:
         return served_layers(specs, ignore, choice, trusts_storage=True).added_to(own)
     layers = served_layers(specs, [*ignore, *model.ignored.entries], choice)

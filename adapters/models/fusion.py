@@ -26,6 +26,7 @@ _LINEAR_ATTENTION = {
     ("self_attn.", "in_proj_qkvbfg_a"): ("q_proj", "k_proj", "v_proj", "b_proj", "f_a_proj", "g_a_proj"),
     ("linear_attn.", "in_proj_qkvz"): ("q_proj", "k_proj", "v_proj", "g_proj"),
 }
+_DOWN = ("down_proj", "w2", "output_linear")
 _EMBEDDING = re.compile(r"(embed(?!\w*proj)\w*|(^|\.)w[tp]e)$")
 _EXPERT = re.compile(r"(.*)\.experts\.(\d+\.\w+|(gate_up|gate|up|down)_proj)")
 _STACK_BESIDE_ROUTER = re.compile(r"(.*)\.((gate|up|down)_proj|(in|out)put_linear)")
@@ -100,6 +101,13 @@ def require_agreement(group: Group) -> None:
 def word_for(format: Format) -> str:
     """What messages call a quantized format."""
     return "FP8" if format.scheme is FP8.scheme else format.scheme.name
+
+
+def hidden_size(experts: Group) -> int:
+    """The side that all of these experts' matrices have, whichever way round they are stacked."""
+    sides = [spec.shape[-2:] for spec in experts.values()]
+    down = next((spec for module, spec in experts.items() if module.endswith(_DOWN)), next(iter(experts.values())))
+    return next((side for side in down.shape[-2:] if all(side in each for each in sides)), down.shape[-2])
 
 
 def holds_experts(group: Group) -> bool:

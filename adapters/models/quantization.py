@@ -6,7 +6,7 @@ from typing import Any
 from fp8sync.adapters.models.choice import Choice
 from fp8sync.adapters.models.fusion import fused_groups, groups_by_name, holds_experts, module_of, require_agreement
 from fp8sync.adapters.models.ignore import IgnoreList
-from fp8sync.adapters.models.obstacles import ROUTER, obstacle, obstacles, oriented
+from fp8sync.adapters.models.obstacles import ROUTER, is_gpt_oss, obstacle, obstacles, oriented
 from fp8sync.adapters.models.spellings import Layers
 from fp8sync.bridge.errors import InputError
 from fp8sync.bridge.formats import FLOATS, FP8, TensorSpec
@@ -41,14 +41,15 @@ def stored_layers(specs: Sequence[TensorSpec]) -> Layers:
     for group in groups.values():
         require_agreement(group)
     formats = {name: next(iter(group.values())).format for name, group in groups.items()}
-    return Layers(groups, {name: format for name, format in formats.items() if format.block})
+    return Layers(groups, {name: format for name, format in formats.items() if format.block}, is_gpt_oss(specs))
 
 
 def served_layers(
     specs: Sequence[TensorSpec], ignore: Iterable[str], choice: Choice, *, trusts_storage: bool = False
 ) -> Layers:
     """The layers as `quantization_config` describes them. `trusts_storage` keeps any format that a layer is in."""
-    groups, stored = stored_layers(specs)
+    layers = stored_layers(specs)
+    groups, stored = layers.groups, layers.formats
     own = stored
     if not any(spec.format.block for spec in specs):
         own = {name: FP8 for name, group in groups.items() if next(iter(group.values())).format.dtype in FLOATS}
@@ -67,7 +68,7 @@ def served_layers(
     if not formats and choice != Choice() and choice != Choice(FP8):
         reason = next(iter(unfit.values()), "all are on the ignore list")
         raise InputError(f"no layer of this model can be quantized as asked: {reason}")
-    return Layers(groups, formats)
+    return layers._replace(formats=formats)
 
 
 def require_matches(entries: Iterable[str], specs: Sequence[TensorSpec]) -> None:

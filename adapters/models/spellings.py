@@ -7,10 +7,13 @@ from typing import Any, NamedTuple
 
 from fp8sync.adapters.models.declared import MIXED, NVFP4_INVERTED, Declared, settings_of
 from fp8sync.adapters.models.exclusions import aliases, below, exclusion_list
-from fp8sync.adapters.models.fusion import Group, holds_experts
+from fp8sync.adapters.models.fusion import Group, hidden_size, holds_experts
+from fp8sync.bridge.errors import InputError, some
 from fp8sync.bridge.formats import FP8, FP8_CHANNEL, FP8_TENSOR, MXFP4, MXFP8, NVFP4, Format, Spelled, TensorSpec
 
 _MODELOPT = {NVFP4: "W4A16_NVFP4", MXFP8: "MXFP8", FP8: "FP8_PB_WO", FP8_CHANNEL: "FP8_PER_CHANNEL_PER_TOKEN"}
+# With Quark's experts vLLM pads the hidden states to a multiple of this, and then fails in many models' routers.
+_QUARK_HIDDEN = 256
 _LIST_KEYS = {
     "fp8": ("ignored_layers", "modules_to_not_convert"),  # vLLM's spelling, and transformers'
     "mxfp8": ("ignored_layers",),
@@ -26,6 +29,7 @@ class Layers(NamedTuple):
 
     groups: Mapping[str, Group]
     formats: Mapping[str, Format]
+    is_gpt_oss: bool = False
 
     @property
     def method(self) -> str:
@@ -33,13 +37,15 @@ class Layers(NamedTuple):
         kinds = {_kind(format) for format in self.formats.values()}
         if kinds <= {FP8} or kinds == {FP8_TENSOR}:
             return "fp8"
-        if kinds == {MXFP4}:
-            return "mxfp4" if MXFP4.transposed() in self.formats.values() else "quark"  # the first is GPT-OSS's
+        experts = {name: _kind(format) for name, format in self.formats.items() if holds_experts(self.groups[name])}
+        if self.is_gpt_oss and kinds == {MXFP4} and MXFP4.transposed() in self.formats.values():
+            return "mxfp4"
+        if kinds == {MXFP4} and all(hidden_size(self.groups[name]) % _QUARK_HIDDEN == 0 for name in experts):
+            return "quark"
         if kinds == {MXFP8}:
             return "modelopt"
-        experts = {_kind(format) for name, format in self.formats.items() if holds_experts(self.groups[name])}
         # ModelOpt's per-tensor FP8 needs calibrated activations, and vLLM has no per-channel experts for it.
-        if NVFP4 in kinds and kinds <= _MODELOPT.keys() and FP8_CHANNEL not in experts:
+        if NVFP4 in kinds and kinds <= _MODELOPT.keys() and FP8_CHANNEL not in experts.values():
             return "modelopt"
         return "compressed-tensors"
 
@@ -73,6 +79,8 @@ class Layers(NamedTuple):
 
     def _excluded(self, method: str, more: Iterable[str] = ()) -> list[str]:
         plain = {name: group for name, group in self.groups.items() if name not in self.formats}
+        if method == "mxfp4" and (experts := [name for name, group in plain.items() if holds_experts(group)]):
+            raise InputError(f"vLLM holds all of this model's experts in mxfp4, so {some(experts)} cannot be left out")
         return exclusion_list(method, plain, {name: self.groups[name] for name in self.formats}, more)
 
     def _targets(self, names: Iterable[str]) -> list[str]:

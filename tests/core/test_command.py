@@ -272,8 +272,10 @@ def test_serve_adds_its_settings_to_the_users_flags_and_gives_way_to_those(tmp_p
     assert overrides["rope_theta"] == 5
     assert "model.layers.0.mlp.down_proj" in overrides["quantization_config"]["ignored_layers"]
     assert serve(tmp_path)[0][-2:] == ["--host", "127.0.0.1"]
+    assert "W4A16_NVFP4" in "".join(serve(tmp_path, "--format", "nvfp4")[0])
     for arguments, reason in [
         (["--format", "int3"], "int3"),
+        (["--only", "experts"], "no routed experts"),
         (["--hf-overrides", "{"], "not JSON"),
         (["--hf-overrides", "[1]"], "must be a dict"),
         (["--hf-overrides.rope_theta", "5"], "one JSON object"),
