@@ -12,10 +12,12 @@ from safetensors import safe_open
 from fp8sync.adapters.models import meta
 from fp8sync.adapters.models.check import check
 from fp8sync.adapters.models.config import ModelConfig
+from fp8sync.adapters.models.engine_config import quantization_config_of
 from fp8sync.adapters.models.parallel import RolloutSizes, TrainerSizes
 from fp8sync.adapters.models.quantization import quantization_config
 from fp8sync.bridge import InputError
-from tests.stack import architectures, engines, gpu_only, processes
+from tests.oracle_formats import NAMES
+from tests.stack import architectures, cpu_formats, engines, gpu_only, processes, quantized
 
 ATTENTION = {"qkv_proj", "o_proj"}
 MLP = {"gate_up_proj", "down_proj"}
@@ -41,8 +43,8 @@ def write_config(folder, model_type, **changes):
     return ModelConfig.read(folder)
 
 
-def _held_in_fp8(folder, quantizations):
-    """For each quantization_config, the modules that have an FP8 parameter in the model that vLLM builds."""
+def _held_quantized(folder, quantizations):
+    """For each quantization_config, the modules that have a quantized parameter in the model that vLLM builds."""
     from vllm import ModelRegistry, distributed
     from vllm.config import set_current_vllm_config
     from vllm.engine.arg_utils import EngineArgs
@@ -50,6 +52,7 @@ def _held_in_fp8(folder, quantizations):
     from vllm.utils.torch_utils import set_default_torch_dtype
 
     gpu_only.install()
+    cpu_formats.install()
     (name,) = ModelConfig.read(folder).raw["architectures"]
     ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())  # spares a subprocess
     found = []
@@ -62,7 +65,7 @@ def _held_in_fp8(folder, quantizations):
                 distributed.ensure_model_parallel_initialized(1, 1)
             with torch.device("meta"):
                 model = initialize_model(vllm_config=config)
-        names = [name for name, tensor in model.named_parameters() if tensor.dtype == torch.float8_e4m3fn]
+        names = [name for name, tensor in model.named_parameters() if tensor.element_size() == 1]
         found.append({re.sub(r"(\.routed_experts)?\.\w+$", "", name) for name in names})
     return found
 
@@ -71,10 +74,54 @@ def _held_in_fp8(folder, quantizations):
 def test_vllm_quantizes_what_is_off_the_list_and_nothing_on_it(tmp_path, model_type):
     specs = meta.checkpoint_specs(write_config(tmp_path, model_type))
     lists = [quantization_config(specs), quantization_config(specs, ["*"])]
-    ((usual, with_all_ignored),) = processes.Ranks(1, _held_in_fp8, tmp_path, lists).results()
+    ((usual, with_all_ignored),) = processes.Ranks(1, _held_quantized, tmp_path, lists).results()
     assert {module.rpartition(".")[2] for module in usual} == QUANTIZED[model_type]
     assert not [module for module in usual if re.search("vision|visual", module)]
     assert not with_all_ignored
+
+
+@pytest.mark.parametrize(
+    "model_type",
+    [
+        name if name in ("glm_moe_dsa", "minimax_m2") else pytest.param(name, marks=pytest.mark.exhaustive)
+        for name in QUANTIZED
+    ],
+)
+def test_the_list_holds_in_every_formats_spelling(tmp_path, model_type):
+    specs = meta.checkpoint_specs(write_config(tmp_path, model_type))
+    usual = QUANTIZED[model_type]
+    first_layer = r"re:.*\b(layers|h)\.0\."
+    cases = []  # each config, the kinds of layer that it quantizes, and the names that it must leave alone
+    for format in NAMES if usual else ():
+        kinds = {"experts"} if (model_type, format) == ("gpt_oss", "mxfp4") else usual
+        cases.append((quantization_config(specs, format=format), kinds, "vision|visual"))
+        if kinds != usual:  # that method of vLLM's reads no list for its experts
+            with pytest.raises(InputError, match=r"layers.0.mlp.experts cannot be left out"):
+                quantization_config(specs, [first_layer], format=format)
+            continue
+        cases.append((quantization_config(specs, [first_layer], format=format), None, r"\.0\."))
+        if "experts" in usual:
+            cases.append((quantization_config(specs, format=format, only="experts"), {"experts"}, "shared"))
+            cases.append((quantization_config(specs, ["experts", "*_linear"], format=format), None, r"\.experts"))
+    found = processes.alone(_held_quantized, tmp_path, [config for config, _, _ in cases])
+    for modules, (config, kinds, left_alone) in zip(found, cases, strict=True):
+        assert modules and not [module for module in modules if re.search(left_alone, module)], config
+        assert kinds in (None, {module.rpartition(".")[2] for module in modules}), config
+
+
+def test_a_models_own_patterns_hold_on_fused_layers(tmp_path):
+    """vLLM alone takes no glob in Quark's and compressed-tensors' lists, nor one for a fused layer's parts."""
+    raw = write_config(tmp_path, "glm_moe_dsa").raw
+    patterns = ["*.q_a_proj", "*.kv_a_proj_with_mqa", "*.shared_experts.*", "*.indexer.*", "*.mlp.gate", "lm_head"]
+    configs = []
+    for name in ("mxfp4 Quark", "nvfp4 W4A4", "nvfp4 compressed", "fp8-tensor static"):
+        spelling = quantized.SPELLINGS[name]
+        own = {"quantization_config": spelling.config | {spelling.exclusions: patterns}}
+        (tmp_path / "config.json").write_text(json.dumps(raw | own))
+        configs.append(quantization_config_of(str(tmp_path)))
+    for modules in processes.alone(_held_quantized, tmp_path, configs):
+        assert {each.rpartition(".")[2] for each in modules} == QUANTIZED["glm_moe_dsa"] - {"fused_qkv_a_proj", "wq_b"}
+        assert not [module for module in modules if "shared" in module]
 
 
 @pytest.mark.parametrize("model_type", ["mixtral", "mamba2"])

@@ -1,5 +1,6 @@
 """Starting an engine: `fp8sync serve`, `engine_settings`, and what the plug-in does on other versions of vLLM."""
 
+import json
 import logging
 import os
 import socket
@@ -8,6 +9,7 @@ from unittest import mock
 
 import pytest
 
+from fp8sync.adapters.checkpoint import CheckpointSource, export_checkpoint
 from fp8sync.adapters.torch import ModuleSource
 from fp8sync.adapters.vllm import VllmLLM, VllmServer, engine_settings
 from fp8sync.bridge import Bridge, RefusedError
@@ -47,6 +49,25 @@ def test_the_command_starts_a_server_on_loopback_that_takes_the_readmes_syncs(tm
         with pytest.raises(ConnectionRefusedError):
             socket.create_connection(("127.0.0.2", int(server.url.rpartition(":")[2])))
         assert VllmServer(server.url).is_running(10)
+
+
+@pytest.mark.exhaustive
+def test_the_command_serves_a_models_own_config_that_is_too_long_for_an_argument(tmp_path):
+    tensors = tiny.write(tmp_path / "bf16", "qwen3_moe", hidden_size=256)
+    export_checkpoint(CheckpointSource(tmp_path / "bf16"), tmp_path / "out", format="mxfp4", only="experts")
+    config = json.loads((tmp_path / "out/config.json").read_text())
+    config["quantization_config"]["exclude"] += [f"mtp.layers.0.mlp.experts.{n}.down_proj" for n in range(4000)]
+    (tmp_path / "out/config.json").write_text(json.dumps(config))
+    (tmp_path / "sitecustomize.py").write_text(
+        "import sys\nif 'serve' in sys.orig_argv:\n    import tests.stack.serve\n"
+        "    from tests.stack import cpu_formats\n    cpu_formats.install()\n"
+    )
+    path = os.pathsep.join([str(tmp_path), str(ROOT), os.environ["PYTHONPATH"]])
+    with ServedByTheCommand(tmp_path / "out", environment={"PYTHONPATH": path, "VLLM_SERVER_DEV_MODE": "0"}) as server:
+        with Bridge(CheckpointSource(tmp_path / "bf16"), [VllmServer(server.ready().url)]) as bridge:
+            converted = bridge.sync().converted
+        assert {name for name, way in converted.items() if way == "quantized"} == {n for n in tensors if "experts" in n}
+        assert server.generate([5, 6, 7], 2)
 
 
 def _sync_fp32_masters(folder):

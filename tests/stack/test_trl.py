@@ -14,10 +14,11 @@ import torch.distributed as dist
 from torch.distributed.fsdp import FullyShardedDataParallel
 
 from fp8sync.adapters import trl as integration
-from fp8sync.adapters.vllm import engine_settings
+from fp8sync.adapters.torch import ModuleSource
+from fp8sync.adapters.vllm import VllmLLM, engine_settings
 from fp8sync.bridge import Bridge, InputError
 from tests import oracle
-from tests.stack import engines, rl
+from tests.stack import cpu_formats, engines, rl
 from tests.stack.processes import Ranks, alone
 
 STEPS = 3
@@ -232,12 +233,36 @@ def test_other_modes(tmp_path, settings):
     run(tmp_path, **settings)
 
 
+def _train_in_nvfp4(folder):
+    os.environ.update(HF_HUB_OFFLINE="1", VLLM_ENABLE_V1_MULTIPROCESSING="0")
+    dist.init_process_group("gloo", os.environ["RENDEZVOUS"], rank=0, world_size=1)
+    cpu_formats.install()
+    integration.install(CPU_ENGINE, format="nvfp4", only="experts", ignore=["model.layers.0.mlp.gate"])
+    trainer = _make_trainer(folder, "GRPO", {}, lora=False)
+    trainer.train()
+    generation = trainer.vllm_generation
+    with Bridge(ModuleSource(trainer.model), [VllmLLM(generation.llm)]) as bridge:
+        converted = bridge.sync().converted
+    return generation.llm.llm_engine.model_config.quantization, converted, trainer.state.log_history
+
+
+@pytest.mark.exhaustive
+def test_a_colocated_engine_takes_the_format_that_is_asked_for(tmp_path):
+    rl.write_model(tmp_path, "qwen3_moe")
+    method, converted, log = alone(_train_in_nvfp4, tmp_path, environment=_rendezvous())
+    assert method == "modelopt_fp4"
+    assert {".experts." in name for name, way in converted.items() if way == "quantized"} == {True}
+    assert sum(entry.get("fp8sync/bytes_sent", 0) > 0 for entry in log) >= STEPS
+
+
 def _install_on_another_version():
     with mock.patch("importlib.metadata.version", return_value="1.21.0"):
         with pytest.raises(InputError, match=r"tested with trl 1\.20, and 1\.21\.0 is installed"):
             integration.install()
     with pytest.raises(InputError, match="timeuot"):
         integration.install(timeuot=5)
+    with pytest.raises(InputError, match="nvpf4"):
+        integration.install(format="nvpf4")
     return integration._stock
 
 

@@ -46,7 +46,8 @@ def run(folder, ranks, modes, *overrides, converted="quantized"):
 
 
 def test_fsdp2_colocated_and_separate(tmp_path):
-    options = "rollout.checkpoint_engine.engine_kwargs.fp8sync={timeout:300,ignore:[lm_head],accept_config:[use_cache]}"
+    settings = "timeout:300,format:fp8-block,ignore:[lm_head],accept_config:[use_cache]"
+    options = f"rollout.checkpoint_engine.engine_kwargs.fp8sync={{{settings}}}"
     run(tmp_path, 1, "colocated,separate", "actor.strategy=fsdp2", "actor.fsdp_config.param_offload=True", options)
 
 

@@ -1,0 +1,173 @@
+"""Stock vLLM loads each export, and computes what transformers computes with the oracle's decoding of it."""
+
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from fp8sync.adapters.checkpoint import CheckpointSource, export_checkpoint
+from fp8sync.adapters.tensors import TensorSource
+from tests import oracle, oracle_formats
+from tests.stack import architectures, cpu_formats, engines, gpu_only, processes, tiny
+
+PROMPT = list(range(3, 11))
+exhaustive = pytest.mark.exhaustive
+
+
+def _format_of(data, scales):
+    if data.dtype == torch.uint8:
+        return "mxfp4" if scales.dtype == torch.uint8 else "nvfp4"
+    if scales.dtype == torch.uint8:
+        return "mxfp8"
+    return {1: "fp8-tensor", len(data): "fp8-channel"}.get(scales.numel(), "fp8-block")
+
+
+def _decoded(tensors, name):
+    """The weight that the original checkpoint has under `name`, and its format."""
+    if f"{name}_blocks" in tensors:
+        pairs = zip(tensors[f"{name}_blocks"].flatten(2), tensors[f"{name}_scales"], strict=True)
+        return torch.stack([oracle_formats.dequantize("mxfp4", pair).T for pair in pairs]), "mxfp4"
+    data = tensors.get(name, tensors.get(f"{name}_packed"))
+    scales = tensors.get(f"{name}_scale", tensors.get(f"{name}_scale_inv"))
+    if scales is None:
+        return data, None
+    format = _format_of(data, scales)
+    if format == "fp8-block":
+        return oracle.dequantize(data, scales.reshape(len(scales), -1)), format
+    planes = [data, scales.reshape(len(data) if scales.numel() > 1 else 1, -1), tensors.get(f"{name}_scale_2")]
+    return oracle_formats.dequantize(format, [plane for plane in planes if plane is not None]), format
+
+
+def _restacked(tensors, name, stack):
+    experts, _, kind = name.rpartition(".")
+    parts = ("gate_proj", "up_proj") if kind == "gate_up_proj" else (kind,)
+    matrices = [[_decoded(tensors, f"{experts}.{n}.{part}.weight") for part in parts] for n in range(len(stack))]
+    result = torch.stack([torch.cat([weight for weight, _ in each]) for each in matrices])
+    return result if result.shape == stack.shape else result.mT, matrices[0][0][1]
+
+
+def _write_decoded(original, exported):
+    """Returns an unquantized checkpoint of the export's values, and the formats that were found."""
+    stored = load_file(exported / "model.safetensors")
+    tensors, formats = {}, set()
+    for name, tensor in load_file(original / "model.safetensors").items():
+        is_unstacked = tensor.dim() == 3 and not any(key.startswith(name) for key in stored)
+        weight, format = _restacked(stored, name, tensor) if is_unstacked else _decoded(stored, name)
+        tensors[name] = weight.to(tensor.dtype).contiguous()
+        formats.add(format)
+    folder = exported.with_name(f"{exported.name}-decoded")
+    folder.mkdir()
+    shutil.copy(original / "config.json", folder)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return folder, formats - {None}
+
+
+def _generate(folder):
+    """vLLM's tokens, and for each the log-probabilities of the likeliest ones."""
+    from vllm import SamplingParams
+
+    sampling = SamplingParams(temperature=0, max_tokens=12, logprobs=20, detokenize=False, ignore_eos=True)
+    (result,) = engines.InProcess(folder).llm.generate({"prompt_token_ids": PROMPT}, sampling, use_tqdm=False)
+    return list(result.outputs[0].token_ids), result.outputs[0].logprobs
+
+
+def _gap(tokens, steps, folder):
+    """From transformers' log-probabilities. It is the median, since rounding can tip a router for a few tokens."""
+    with torch.no_grad():
+        logits = architectures.load(folder)(torch.tensor([PROMPT + tokens])).logits[0, len(PROMPT) - 1 : -1]
+    pairs = zip(steps, logits.float().log_softmax(-1), strict=True)
+    return float(
+        torch.tensor([abs(step[token].logprob - row[token]) for step, row in pairs for token in step]).median()
+    )
+
+
+def _compare(original, exported):
+    cpu_formats.install()
+    gpu_only.install()
+    decoded, formats = _write_decoded(original, exported)
+    served = _generate(exported)
+    return formats, _gap(*served, decoded), _gap(*served, original)
+
+
+def assert_served_as_decoded(original, exported, formats):
+    found, to_decoded, to_original = processes.alone(_compare, original, exported)
+    print(f"{formats}: {to_decoded:.4f} from the decoded weights, {to_original:.4f} from the original ones")
+    assert found == formats
+    if any(format.startswith("fp8") for format in formats):  # vLLM also rounds their activations to FP8
+        assert to_decoded < min(0.1, to_original)
+    else:
+        assert to_decoded < min(0.02, to_original / 2)
+
+
+@pytest.fixture(scope="module")
+def glm(tmp_path_factory):
+    """A dense layer, and one with routed and shared experts and a biased router."""
+    folder = tmp_path_factory.mktemp("glm")
+    tensors = tiny.write(folder, "glm4_moe", hidden_size=256)
+    louder = {name: tensor * 4 for name, tensor in tensors.items() if ".experts." in name}  # or they would hardly count
+    save_file(tensors | louder, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("format", "options"),
+    [
+        ("nvfp4", {}),
+        ("mxfp4", {"ignore": ["model.layers.0.*q_proj", "shared_experts.up_proj"]}),
+        *(pytest.param(format, {}, marks=exhaustive) for format in ("mxfp8", "fp8-tensor", "fp8-channel", "mxfp4")),
+        *(pytest.param(format, {"only": "experts"}, marks=exhaustive) for format in oracle_formats.NAMES),
+    ],
+)
+def test_an_export_is_served_as_its_decoded_weights(tmp_path, glm, format, options):
+    export_checkpoint(CheckpointSource(glm), tmp_path / "out", format=format, **options)
+    assert_served_as_decoded(glm, tmp_path / "out", {format})
+
+
+@exhaustive
+@pytest.mark.parametrize(
+    ("experts", "others"),
+    [
+        ("nvfp4", "mxfp8"),
+        ("nvfp4", "fp8-block"),
+        ("nvfp4", "fp8-channel"),
+        ("mxfp4", "fp8-tensor"),
+        ("fp8-block", "mxfp8"),
+    ],
+)
+def test_a_trainer_with_two_formats_keeps_both(tmp_path, glm, experts, others):
+    tensors = {}
+    for format in (experts, others):
+        export_checkpoint(CheckpointSource(glm), tmp_path / format, format=format)
+        stored = load_file(tmp_path / format / "model.safetensors")
+        tensors |= {name: each for name, each in stored.items() if (".experts." in name) == (format == experts)}
+    export_checkpoint(TensorSource(tensors), tmp_path / "out", base=glm)
+    assert_served_as_decoded(glm, tmp_path / "out", {experts, others})
+
+
+@exhaustive
+def test_mxfp4_experts_whose_hidden_size_vllm_would_pad_in_quarks_spelling(tmp_path):
+    tiny.write(tmp_path / "model", "qwen3_moe", hidden_size=384)
+    export_checkpoint(CheckpointSource(tmp_path / "model"), tmp_path / "out", format="mxfp4")
+    assert_served_as_decoded(tmp_path / "model", tmp_path / "out", {"mxfp4"})
+
+
+@exhaustive
+@pytest.mark.parametrize(
+    ("model_type", "format"),
+    [
+        ("gpt_oss", "mxfp4"),
+        ("mixtral", "fp8-channel"),
+        ("qwen3_vl_moe", "nvfp4"),
+        ("qwen3_vl_moe", "fp8-channel"),
+        ("qwen3_vl_moe", "mxfp4"),
+        ("phi3", "nvfp4"),
+        ("phi3", "fp8-tensor"),
+    ],
+)
+def test_other_families(tmp_path, model_type, format):
+    # For text, plain rotary positions are the same as those in sections, which need a compiled operator.
+    plain = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}} if "_vl_" in model_type else {}
+    architectures.write(tmp_path / "model", model_type, **plain)
+    export_checkpoint(CheckpointSource(tmp_path / "model"), tmp_path / "out", format=format)
+    assert_served_as_decoded(tmp_path / "model", tmp_path / "out", {format})
