@@ -163,6 +163,14 @@ def _differing(one, other):
     return [key for key in one if not is_same(one[key], other[key])]
 
 
+def _misread(layout, loaded):
+    """The keys in which a sync's read-back differs from `loaded`. It must cover every byte."""
+    parts = list(layout.read_back(loaded))
+    for key, tensor in loaded.items():
+        assert torch.equal(torch.cat([_raw(part.given) for part in parts if part.key == key]), _raw(tensor))
+    return [part.key for part in parts if not torch.equal(_raw(part.found), _raw(part.given))]
+
+
 def _start(build, spelling):
     """A layer that holds other weights, and its layout."""
     layer, format = build(), Format.named(spelling.split()[0])
@@ -199,18 +207,21 @@ def _check(build, spelling):
 
     with _NoWaiting():
         layout.pack(loaded)
-        layout.unpack()
+        list(layout.read_back(loaded))
+    layout.pack(loaded)
+    assert not _misread(layout, loaded)
 
     # The last byte is padding, if there is any.
     for key, tensor in live.items():
         for place in (0, len(_raw(tensor)) - 1, int(torch.randint(tensor.nbytes, ()))):
             layout.pack(loaded)
             _raw(tensor)[place] ^= 1 << int(torch.randint(8, ()))
-            assert _differing(layout.unpack(), loaded), f"a flipped bit in byte {place} of {key} went unnoticed"
+            assert _misread(layout, loaded), f"a flipped bit in byte {place} of {key} went unnoticed"
 
 
 def _check_all(cases):
-    with _vllm():
+    # A portion is then one or two of the three experts.
+    with _vllm(), mock.patch("fp8sync.adapters.vllm.worker.kernel_layouts.planewise.PORTION_BYTES", 1 << 15):
         for build, spelling, *arguments, settings in cases:
             try:
                 _check(lambda: build(spelling, *arguments, **settings), spelling)  # noqa: B023

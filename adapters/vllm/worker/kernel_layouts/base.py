@@ -1,12 +1,20 @@
 """A known way in which a kernel keeps a quantized layer, other than as it was loaded."""
 
 import abc
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 
 from fp8sync.bridge.formats import Format
+
+
+class ReadBack(NamedTuple):
+    """All or part of one tensor of the loaded form, as the live tensors have it and as it was given."""
+
+    key: str
+    found: torch.Tensor
+    given: torch.Tensor
 
 
 class KernelLayout(abc.ABC):
@@ -16,7 +24,7 @@ class KernelLayout(abc.ABC):
     shapes and types that `create_weights` gave them. It includes the activation scales.
 
     A sync lands and verifies the loaded form, in the layer's own storage where it fits. It then copies that to
-    scratch memory, calls `pack`, and compares what `unpack` returns. Once for each kind of layer, it holds the live
+    scratch memory, calls `pack`, and compares what `read_back` gives. Once for each kind of layer, it holds the live
     bytes against vLLM's own post-processing, and uses that from then on if they differ.
     """
 
@@ -41,3 +49,8 @@ class KernelLayout(abc.ABC):
     @abc.abstractmethod
     def unpack(self) -> dict[str, torch.Tensor]:
         """The loaded form, read back from the live tensors. A key that is left out counts as not verified."""
+
+    def read_back(self, loaded: Mapping[str, torch.Tensor]) -> Iterator[ReadBack]:
+        """After `pack(loaded)`: what `unpack` gives. A layout may give it in parts, to need less memory."""
+        for key, found in self.unpack().items():
+            yield ReadBack(key, found, loaded[key])

@@ -48,25 +48,33 @@ class Marlin(PlanewiseLayout):
         return [key for key in (matrix.values, matrix.scales, matrix.bias) if key in self.loaded]
 
     def pack_matrix(self, matrix: Matrix, loaded: Mapping[str, torch.Tensor]) -> torch.Tensor | None:
-        self._shuffle(matrix, as_stack(loaded[matrix.values]), matrix.live_values, self._tiling)
-        scales = as_stack(loaded[matrix.scales])
+        values = as_stack(loaded[matrix.values])
+        live_values = self._tiled(matrix, matrix.live_values)
+        for experts in self.portions(matrix):  # padding makes a copy
+            self._shuffle(matrix, values[experts], live_values[experts], self._tiling)
         if matrix.bias in loaded:
             self._pack_bias(matrix, loaded[matrix.bias])
+        scales = as_stack(loaded[matrix.scales])
+        live_scales = self._tiled(matrix, matrix.scales)
         if not self.format.tensor_scale:
-            self._shuffle(matrix, scales, matrix.scales, marlin_tiles.SCALES)
+            self._shuffle(matrix, scales, live_scales, marlin_tiles.SCALES)
             return None
         encoding = self._encodings[matrix] = Encoding.of(scales)
-        self._shuffle(matrix, scales, matrix.scales, marlin_tiles.SCALES, encoding.encode)
+        self._shuffle(matrix, scales, live_scales, marlin_tiles.SCALES, encoding.encode)
         return encoding.gain
 
-    def unpack_matrix(self, matrix: Matrix, given: Mapping[str, torch.Tensor] | None) -> dict[str, torch.Tensor]:
-        found = {matrix.values: self._unshuffle(matrix, matrix.values, matrix.live_values, self._tiling)}
+    def unpack_values(self, matrix: Matrix, experts: slice) -> torch.Tensor:
+        return self._unshuffle(matrix, matrix.values, self._tiled(matrix, matrix.live_values)[experts], self._tiling)
+
+    def unpack_others(self, matrix: Matrix, given: Mapping[str, torch.Tensor] | None) -> dict[str, torch.Tensor]:
+        found = {}
         if matrix.bias in self.loaded:
             found[matrix.bias] = self._unpack_bias(matrix, given)
+        live_scales = self._tiled(matrix, matrix.scales)
         if not self.format.tensor_scale:
-            found[matrix.scales] = self._unshuffle(matrix, matrix.scales, matrix.scales, marlin_tiles.SCALES)
+            found[matrix.scales] = self._unshuffle(matrix, matrix.scales, live_scales, marlin_tiles.SCALES)
         elif encoding := self._encodings.get(matrix):
-            decoded = self._unshuffle(matrix, matrix.scales, matrix.scales, marlin_tiles.SCALES, encoding.decode)
+            decoded = self._unshuffle(matrix, matrix.scales, live_scales, marlin_tiles.SCALES, encoding.decode)
             found[matrix.scales] = encoding.with_dropped(decoded, as_stack(given[matrix.scales])) if given else decoded
         return found
 
@@ -74,29 +82,32 @@ class Marlin(PlanewiseLayout):
         """The experts' gate and up are padded apart, but a linear layer as a whole."""
         return 2 if matrix.prefix == "w13_" and self.module.moe_config.is_act_and_mul else 1
 
-    def _padded_shape(self, matrix: Matrix, live: torch.Tensor) -> tuple[int, int, int]:
-        """That of a live tensor's bytes before the shuffle. The live scales are [..., blocks, padded rows]."""
-        matrices, _, rows = as_stack(self.live(matrix.scales)).shape
-        return matrices, rows, live.nbytes // (matrices * rows)
+    def _tiled(self, matrix: Matrix, key: str) -> torch.Tensor:
+        """A live tensor's bytes, in the shape that they have before the shuffle: [matrices, padded rows, bytes]."""
+        matrices, _, rows = as_stack(self.live(matrix.scales)).shape  # the live scales are [..., blocks, padded rows]
+        return self.live(key).view(torch.uint8).view(matrices, rows, -1)
 
     def _shuffle(
         self,
         matrix: Matrix,
         stack: torch.Tensor,
-        live_key: str,
+        tiled: torch.Tensor,
         tiling: marlin_tiles.Tiling,
         table: torch.Tensor | None = None,
     ) -> None:
-        live = self.live(live_key)
-        _, rows, cols = self._padded_shape(matrix, live)
-        marlin_tiles.shuffle(pad(stack, rows, cols, self._parts(matrix)), live.view(torch.uint8), tiling, table)
+        _, rows, cols = tiled.shape
+        marlin_tiles.shuffle(pad(stack, rows, cols, self._parts(matrix)), tiled, tiling, table)
 
     def _unshuffle(
-        self, matrix: Matrix, key: str, live_key: str, tiling: marlin_tiles.Tiling, table: torch.Tensor | None = None
+        self,
+        matrix: Matrix,
+        key: str,
+        tiled: torch.Tensor,
+        tiling: marlin_tiles.Tiling,
+        table: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        live = self.live(live_key)
-        stack = live.new_empty(self._padded_shape(matrix, live), dtype=torch.uint8)
-        marlin_tiles.unshuffle(stack, live.view(torch.uint8), tiling, table)
+        stack = torch.empty_like(tiled)
+        marlin_tiles.unshuffle(stack, tiled, tiling, table)
         rows, cols = self.loaded[key].shape[-2:]
         return trim(stack, rows, cols, self._parts(matrix))
 

@@ -1,16 +1,17 @@
 """What layouts have in common that rearrange each matrix's values and scales, and copy or derive the small rest."""
 
 import abc
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
-from fp8sync.adapters.vllm.worker.kernel_layouts.base import KernelLayout
+from fp8sync.adapters.vllm.worker.kernel_layouts.base import KernelLayout, ReadBack
 from fp8sync.adapters.vllm.worker.kernel_layouts.global_scales import GlobalScales, global_scales
-from fp8sync.adapters.vllm.worker.kernel_layouts.padded import spoiled
+from fp8sync.adapters.vllm.worker.kernel_layouts.padded import as_stack, spoiled
 from fp8sync.bridge.formats import Format
 
+PORTION_BYTES = 64 << 20  # of the experts' values that are worked on at a time
 # The methods and schemes whose post-processing is their kernel's, and `global_scales`.
 _LINEAR_METHODS = {
     "ModelOptLinearMethod",
@@ -60,8 +61,8 @@ class PlanewiseLayout(KernelLayout):
     """Some of vLLM's steps cannot be undone: a reciprocal, a rounding, dropping tiny scales.
 
     Where the live bytes are exactly what such a step makes of the given ones, `unpack` returns the given ones. So the
-    argument of `pack` must not change until the next `unpack`. Later calls give dropped scales as zeros and a rounded
-    bias as it is. Before any `pack`, NVFP4's scales are left out.
+    argument of `pack` must not change until the next `unpack` or `read_back`. Later calls give dropped scales as
+    zeros and a rounded bias as it is. Before any `pack`, NVFP4's scales are left out.
     """
 
     def __init__(self, module: Any, format: Format, loaded: Mapping[str, torch.Tensor]) -> None:
@@ -87,8 +88,18 @@ class PlanewiseLayout(KernelLayout):
         """Returns the factor, if there is one, by which the kernel wants the tensor's scale multiplied."""
 
     @abc.abstractmethod
-    def unpack_matrix(self, matrix: Matrix, given: Mapping[str, torch.Tensor] | None) -> dict[str, torch.Tensor]:
-        """The bytes of each rearranged key, in any shape."""
+    def unpack_values(self, matrix: Matrix, experts: slice) -> torch.Tensor:
+        """The bytes of these matrices of the stack, as [matrices, rows, bytes]. A linear layer is a stack of one."""
+
+    @abc.abstractmethod
+    def unpack_others(self, matrix: Matrix, given: Mapping[str, torch.Tensor] | None) -> dict[str, torch.Tensor]:
+        """The bytes of each rearranged key but the values, in any shape."""
+
+    def portions(self, matrix: Matrix) -> list[slice]:
+        """The stack in runs of matrices that are small beside the layer."""
+        stack = as_stack(self.loaded[matrix.values])
+        step = max(1, PORTION_BYTES // stack[0].nbytes)
+        return [slice(first, first + step) for first in range(0, len(stack), step)]
 
     def live(self, key: str) -> torch.Tensor:
         tensor: torch.Tensor = getattr(self.module, key).data
@@ -112,12 +123,27 @@ class PlanewiseLayout(KernelLayout):
             live.copy_(tensor.view(live.shape))
 
     def unpack(self) -> dict[str, torch.Tensor]:
+        values = {each.values: self.unpack_values(each, slice(None)) for each in self.matrices}
+        return self._as_loaded(values) | self._unpack_all_but_values()
+
+    def read_back(self, loaded: Mapping[str, torch.Tensor]) -> Iterator[ReadBack]:
+        for key, found in self._unpack_all_but_values().items():
+            yield ReadBack(key, found, loaded[key])
+        for matrix in self.matrices:
+            given = as_stack(loaded[matrix.values])
+            for experts in self.portions(matrix):
+                yield ReadBack(matrix.values, self.unpack_values(matrix, experts), given[experts])
+
+    def _as_loaded(self, raw: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """These bytes in the types and shapes of the loaded form."""
+        return {key: each.view(self.loaded[key].dtype).view(self.loaded[key].shape) for key, each in raw.items()}
+
+    def _unpack_all_but_values(self) -> dict[str, torch.Tensor]:
         given = self._given
         self._given = None  # it is a whole layer's memory
         found = {}
         for matrix in self.matrices:
-            for key, raw in self.unpack_matrix(matrix, given).items():
-                found[key] = raw.view(self.loaded[key].dtype).view(self.loaded[key].shape)
+            found |= self._as_loaded(self.unpack_others(matrix, given))
         if self.format.tensor_scale and not self._scalars:
             return found
         found |= {key: self.live(key) for key in self._small} | self._replaced

@@ -50,12 +50,12 @@ class Swizzled(PlanewiseLayout):
         padded = pad(as_stack(loaded[matrix.scales]), self._rows, self._cols)
         scales.copy_(padded.view(torch.int32).view(scales.shape))
 
-    def unpack_matrix(self, matrix: Matrix, given: Mapping[str, torch.Tensor] | None) -> dict[str, torch.Tensor]:
+    def unpack_values(self, matrix: Matrix, experts: slice) -> torch.Tensor:
+        return trim(self._live_values(matrix), *self.loaded[matrix.values].shape)
+
+    def unpack_others(self, matrix: Matrix, given: Mapping[str, torch.Tensor] | None) -> dict[str, torch.Tensor]:
         scales = self._live_scales(matrix).flatten().view(torch.uint8).view(1, self._rows, self._cols)
-        return {
-            matrix.values: trim(self._live_values(matrix), *self.loaded[matrix.values].shape),
-            matrix.scales: trim(scales, *self.loaded[matrix.scales].shape),
-        }
+        return {matrix.scales: trim(scales, *self.loaded[matrix.scales].shape)}
 
     def _live_values(self, matrix: Matrix) -> torch.Tensor:
         live = self.live(matrix.live_values)

@@ -116,9 +116,9 @@ class Packed(Filler):
         loaded = self._in_scratch(activation_scales)
         self._layout.pack(loaded)
         self._has_packed = True
-        found = self._layout.unpack()
-        self.verified = list(found)
-        return [rerun.differ(tensor, loaded[key]) for key, tensor in found.items()]
+        flags = [(part.key, rerun.differ(part.found, part.given)) for part in self._layout.read_back(loaded)]
+        self.verified = {key for key, _ in flags}
+        return [flag for _, flag in flags]
 
     def recall(self) -> None:
         found = self._layout.unpack() if self._has_packed else {}
