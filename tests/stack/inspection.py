@@ -14,11 +14,12 @@ _READ_ONLY_WHILE_LOADING = re.compile(r"\.(q|k|v|prob)_(scale|zero_point)$|w(13|
 
 
 def _parameters(model):
-    """Those that kernels read, with MLA's derived tensors."""
+    """Those that kernels read, with MLA's derived tensors and the constants of experts' kernels."""
     found = {name: tensor for name, tensor in model.named_parameters() if not getattr(tensor, "retired", False)}
     found = {name: tensor for name, tensor in found.items() if not _READ_ONLY_WHILE_LOADING.search(name)}
     for name, module in model.named_modules():
         found |= {f"{name}.{key}": getattr(module, key) for key in ("W_UV", "W_UK_T") if hasattr(module, key)}
+        found |= {f"{name}.{key}": value for key, value in vars(module).items() if key.startswith("_experts_")}
     return {name: tensor.data for name, tensor in found.items() if tensor.numel()}
 
 

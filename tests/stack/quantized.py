@@ -96,8 +96,9 @@ def quantize(tensors, choice):
     result = {name: tensor for name, tensor in tensors.items() if name not in chosen}
     for name, spelling in chosen.items():
         planes = _planes(spelling, name, tensors[name], amaxes[_group(name)])
-        if spelling.input_scale:  # one for each layer and kind of module, which no training changes
-            planes[spelling.input_scale] = torch.tensor(0.01 * (3 + ("down" in name) + 2 * ("layers.1" in name)))
+        if spelling.input_scale:  # it differs by layer, expert and kind of module, and no training changes it
+            numbers = sum(map(int, re.findall(r"\d+", name)))
+            planes[spelling.input_scale] = torch.tensor(0.003 * (10 + 5 * ("down" in name) + numbers))
         result |= {name.removesuffix("weight") + key: plane for key, plane in planes.items()}
     plain = [name for name, tensor in tensors.items() if tensor.dim() == 2 and name not in chosen]
     return result, _config(chosen, [name.removesuffix(".weight") for name in plain])

@@ -323,6 +323,50 @@ def test_experts_with_no_layout_beside_layers_with_one(tmp_path, choice, linear_
     assert set(report.engines[0].unverified) == {name for name in report.converted if ".experts." in name}
 
 
+@exhaustive
+def test_a_kernels_constants_come_back_after_they_are_lost(tmp_path):
+    """CUTLASS reads experts as they are loaded, and keeps their strides in tensors."""
+    versions = Versions.of(tmp_path, "fp8-channel")
+    kernels = "MarlinNvFp4LinearKernel", "fp8 VLLM_CUTLASS"
+    (bits, report), (cold, _) = (alone(_on_other_kernels, versions, name, *kernels) for name in (None, "b"))
+    assert_same_ranks(bits, cold)
+    assert report.verified and any("strides" in name for name in bits[0])
+
+
+def _gpt_oss_on_triton(versions, name):
+    """Returns the engine's bits, and those of the tensors that its kernel reads through wrappers."""
+    from vllm.utils.import_utils import has_triton_kernels
+
+    assert has_triton_kernels()
+    from triton_kernels.tensor_details import layout
+    from vllm.model_executor.layers.fused_moe.experts.gpt_oss_triton_kernels_moe import OAITritonExperts
+    from vllm.model_executor.layers.fused_moe.oracle.mxfp4 import Mxfp4MoeBackend
+
+    zoo.allow_on_cpu()
+    cpu_formats.install()
+    cpu_formats.select_experts("mxfp4", Mxfp4MoeBackend.TRITON, OAITritonExperts)
+    OAITritonExperts._supports_current_device = staticmethod(lambda: True)
+    layout.make_default_matmul_mxfp4_w_layout = lambda **axis: (layout.HopperMXValueLayout, axis)
+    layout.make_default_matmul_mxfp4_w_scale_layout = lambda **options: (layout.HopperMXScaleLayout, options)
+    engine = zoo.start_engine(versions.folder / (name or "bf16"), None if name else versions.config)
+    experts = zoo.model_of(engine).model.layers[1].mlp.experts.routed_experts
+    config = experts.quant_method.moe_kernel.fused_experts.quant_config
+    wrapped = [experts.w13_weight_triton, experts.w2_weight_triton, config.w1_precision.weight_scale]
+    read = [wrapper.storage.data for wrapper in wrapped] + [config.w1_bias]
+    for version in () if name else "ab":
+        Bridge(TensorSource(versions.plain(version)), [VllmLLM(engine.llm)]).sync()
+    return engine.inspect("bits"), [tensor.tolist() for tensor in read]
+
+
+@exhaustive
+def test_gpt_oss_on_the_kernel_that_hopper_gets(tmp_path):
+    architectures.write(tmp_path / "bf16", "gpt_oss", intermediate_size=256)
+    versions = Versions.from_bf16(tmp_path, quantized.quantize_gpt_oss)
+    (bits, read), (cold_bits, cold_read) = (alone(_gpt_oss_on_triton, versions, name) for name in (None, "b"))
+    assert_same_ranks(bits, cold_bits)
+    assert (read == cold_read) is True
+
+
 def _deltas_and_faults(versions, colds):
     from fp8sync.adapters.vllm.worker.kernel_layouts import Marlin
 

@@ -15,7 +15,6 @@ from fp8sync.adapters.vllm.worker.layers.rehearsal import Way, layout_for, rehea
 from fp8sync.adapters.vllm.worker.twins import twins_installed
 from fp8sync.bridge.errors import RefusedError
 
-_CONSTANTS = "_experts_"  # starts the names under which a kernel keeps its constants on the layer
 _ADVICE = "--linear-backend marlin --moe-backend marlin"
 
 
@@ -46,6 +45,8 @@ class Layers:
                     self._entries[layer.module] = self._entry(model, layer, on_dummy_weights)
         except RefusedError as error:
             self._refusal = self._refusal or str(error)
+        except Exception as error:
+            self._refusal = self._refusal or f"cannot read the engine's quantized layers: {error!r}"
 
     def _entry(self, model: Any, layer: Layer, on_dummy_weights: bool) -> Entry:
         try:
@@ -60,9 +61,7 @@ class Layers:
                 f"{layer.name} cannot be written in place for {layer.kernel}: {error}. "
                 f"Start the engine with another kernel, such as {_ADVICE}"
             ) from error
-        constants = {
-            key: value.to("cpu", copy=True) for key, value in vars(layer.module).items() if _is_constant(key, value)
-        }
+        constants = {key: getattr(layer.module, key).data.to("cpu", copy=True) for key in way.constants}
         return Entry(model, layer, way, scales, constants)
 
     @property
@@ -78,16 +77,12 @@ class Layers:
         return f"the engine holds {layer.name} in {layer.weights[0].spec.format}" if layer else None
 
 
-def _is_constant(key: str, value: object) -> bool:
-    return key.startswith(_CONSTANTS) and torch.is_tensor(value)
-
-
 def _layers_of(model: Any) -> Iterator[Layer]:
     modules = {module: name for name, module in model.named_modules() if has_another_format(module)}
     if not modules:
         return
     if not hasattr(reload, "start_reload"):
-        raise RefusedError(f"the engine's {next(iter(modules.values()))} is not blockwise FP8, which needs vLLM 0.35")
+        raise RefusedError(f"only blockwise FP8 works on this vLLM: the engine's {min(modules.values())} needs 0.35")
     for name in modules.values():
         require_no_router(name)
     # Such a model cannot go through vLLM's reload, so the layers that would have to are post-processed one by one too.

@@ -19,10 +19,11 @@ from fp8sync.bridge.formats import E2M1, E4M3, E8M0
 from fp8sync.bridge.formats.elements import E8M0_BIAS, VALID_DATA
 
 log = logging.getLogger("fp8sync")
-_ACTIVATION_SCALES = 0.25, 0.5
 _SIGN = 0x80
-_EXPONENTS = 20  # on either side of 1
-_SCALE_BYTES = {E8M0: (E8M0_BIAS - _EXPONENTS, E8M0_BIAS + _EXPONENTS), E4M3: (0, 0x70)}
+# For each of the two seeds. They have other ranges, so that not even a largest scale is the same in both.
+_ACTIVATION_SCALES = 0.25, 0.5
+_FLOATS = (0.5, 2), (4, 8)
+_SCALE_BYTES = {E8M0: ((E8M0_BIAS - 20, E8M0_BIAS + 20), (E8M0_BIAS - 9, E8M0_BIAS)), E4M3: ((0, 0x70), (0x20, 0x7F))}
 
 MakeFiller = Callable[[Layer, torch.device], Filler]
 
@@ -33,6 +34,7 @@ class Way(NamedTuple):
     filler: MakeFiller
     verified: Collection[str]
     keepers: dict[str, activations.Keeper]
+    constants: Collection[str] = ()  # the keys of the layer's tensors that no weight changes, such as strides
 
 
 def rehearse(layer: Layer, device: torch.device) -> Way:
@@ -43,11 +45,13 @@ def rehearse(layer: Layer, device: torch.device) -> Way:
         keepers = activations.find_keepers(layer, expected, _ACTIVATION_SCALES[0])
         # The trial starts from other weights, so whatever a way leaves out shows.
         with rerun.post_processed(layer, _random(layer, device, 1), device) as trial:
+            ours, theirs = rerun.tensors_of(trial), rerun.tensors_of(expected)
+            constants = [key for key in ours.keys() - layer.loaded.keys() if not rerun.differ(ours[key], theirs[key])]
             for make in _candidates(layer):
                 try:
                     filler = make(dataclasses.replace(layer, module=trial), device)
                     if _equals(filler, loaded, expected):
-                        return Way(make, filler.verified, keepers)
+                        return Way(make, filler.verified, keepers, constants)
                     fault = "its bytes differ"
                 except Exception as error:
                     fault = repr(error)
@@ -83,7 +87,7 @@ def _random(layer: Layer, device: torch.device, seed: int) -> dict[str, torch.Te
     for key, record in layer.loaded.items():
         loaded.setdefault(key, torch.empty(record.shape, dtype=record.dtype, device=device))
         if key not in layer.activation_scales and record.element_size() > 1:
-            loaded[key].uniform_(0.5, 2, generator=generator)
+            loaded[key].uniform_(*_FLOATS[seed], generator=generator)
     for key, matrices in layer.tensor_scales.items():
         parts = loaded[key].view(matrices, -1)
         parts.copy_(parts[:, :1].clone())
@@ -92,5 +96,5 @@ def _random(layer: Layer, device: torch.device, seed: int) -> dict[str, torch.Te
         if spec.format.dtype != E2M1:
             values.masked_fill_(((values & (_SIGN - 1)) > VALID_DATA[E4M3].largest) | (values == _SIGN), 0)  # NaN, -0
         if spec.format.scale in _SCALE_BYTES:
-            loaded[scales].view(torch.uint8).random_(*_SCALE_BYTES[spec.format.scale], generator=generator)
+            loaded[scales].view(torch.uint8).random_(*_SCALE_BYTES[spec.format.scale][seed], generator=generator)
     return loaded

@@ -25,9 +25,8 @@ def post_processed(layer: Layer, loaded: Mapping[str, torch.Tensor], device: tor
     """A module like the layer's, as vLLM makes it from `loaded`, which this uses up. The live one is not touched."""
     module = _copy_of(layer.module)
     try:
-        for store in (vars(module), module._parameters, module._buffers):
-            for key in [key for key, value in store.items() if torch.is_tensor(value) and key not in _FOR_ROUTING]:
-                del store[key]
+        for key in tensors_of(module):
+            delattr(module, key)
         vars(module).pop("_already_called_process_weights_after_loading", None)
         for key, record in layer.loaded.items():
             parameter = loaded[key].detach()
@@ -39,6 +38,11 @@ def post_processed(layer: Layer, loaded: Mapping[str, torch.Tensor], device: tor
         yield module
     finally:
         vars(module).clear()  # its kernels may refer back to it, and only the garbage collector would free it
+
+
+def tensors_of(module: Any) -> dict[str, torch.Tensor]:
+    """A layer's own: those that it loads, and those that post-processing adds."""
+    return {key: value for key, value in _parts(module).items() if torch.is_tensor(value) and key not in _FOR_ROUTING}
 
 
 def _copy_of(owner: Any) -> Any:

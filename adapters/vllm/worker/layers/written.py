@@ -125,7 +125,7 @@ class WrittenLayers:
         for each in self.layers:
             layer = each.entry.layer
             for key, constant in each.entry.constants.items():
-                getattr(layer.module, key).copy_(constant)
+                getattr(layer.module, key).data.copy_(constant)
             try:
                 found = each.filler.fill(each.activation_scales.current())
             except NotInPlace as error:
