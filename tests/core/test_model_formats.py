@@ -5,6 +5,7 @@ import json
 
 import pytest
 import torch
+from typer.testing import CliRunner
 
 from fp8sync.adapters.checkpoint import CheckpointSink, CheckpointSource, export_checkpoint
 from fp8sync.adapters.models.check import check
@@ -18,8 +19,9 @@ from fp8sync.adapters.models.shapes import SHAPES
 from fp8sync.adapters.vllm import engine_settings
 from fp8sync.bridge import Bridge, InputError, Receiver, Remote
 from fp8sync.bridge.formats import BF16, FP8, MXFP4, NVFP4, SCHEMES, TensorSpec
+from fp8sync.cli.main import app
 from tests import oracle, oracle_formats
-from tests.commands import fp8sync, read_checkpoint, write_checkpoint
+from tests.commands import read_checkpoint, write_checkpoint
 from tests.stack import quantized
 
 MOE = SHAPES["glm-4.7"] | {"num_hidden_layers": 2, "first_k_dense_replace": 1, "n_routed_experts": 2}
@@ -194,6 +196,10 @@ def test_a_config_that_names_no_layer_is_an_error(tmp_path):
 
 def test_the_flags(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(MOE))
-    flags = tmp_path, "--format", "nvfp4", "--only", "experts"
-    assert "model.layers.1.mlp.shared_experts.gate_up_proj" in fp8sync("config", *flags).json()["ignore"]
-    assert fp8sync("check", *flags, "--json").json()["bytes_per_receiver"] == verdict(MOE, *flags[2::2]).bytes_received
+
+    def printed(*arguments):
+        flags = [str(tmp_path), "--format", "nvfp4", "--only", "experts"]
+        return json.loads(CliRunner().invoke(app, [*arguments, *flags], catch_exceptions=False).stdout)
+
+    assert "model.layers.1.mlp.shared_experts.gate_up_proj" in printed("config")["ignore"]
+    assert printed("check", "--json")["bytes_per_receiver"] == verdict(MOE, "nvfp4", "experts").bytes_received
