@@ -12,7 +12,7 @@ from fp8sync.adapters.vllm import VllmServer
 from fp8sync.bridge import Bridge
 from tests import oracle
 from tests.commands import fp8sync
-from tests.stack import tiny
+from tests.stack import quantized, tiny
 from tests.stack.engines import CUTLASS, Server, assert_same_ranks, cold_loads, served_tensors
 from tests.stack.processes import GPU, Ranks, alone
 from tests.stack.trainer import Trainer
@@ -55,9 +55,9 @@ def train_and_sync(folder, servers, settings, options, steps=3, reference="expor
     return seen, report, ignored
 
 
-def assert_equal_to_cold_loads(folder, seen):
+def assert_equal_to_cold_loads(folder, seen, **changes):
     """After each step, the first server held and said what a cold load of that step does, and no two steps agree."""
-    colds = cold_loads([folder / str(step) for step in range(len(seen))], **CUTLASS)
+    colds = cold_loads([folder / str(step) for step in range(len(seen))], **CUTLASS, **changes)
     for (bits, output), (cold_bits, cold_output) in zip((step[0] for step in seen), colds, strict=True):
         assert_same_ranks(bits, cold_bits)
         assert output == cold_output
@@ -147,6 +147,39 @@ def test_heads_of_64_are_regridded_on_request(tmp_path):
     print("MEASURED largest changes", json.dumps(report.engines[0].max_errors))
     assert report.converted == {name: "re-gridded" for name in tensors if "k_proj" in name or "v_proj" in name}
     assert seen[0][0][1] == cold_loads([tmp_path / "0"], **CUTLASS)[0][1]
+
+
+def _train_per_tensor(folder, server, config):
+    """After each step, save the trainer's bytes as a checkpoint. Returns what the server then held and said."""
+    if GPU:
+        trainer = Trainer(folder / "bf16", fp8_recipe="tensorwise")
+    else:
+        trainer = Trainer(folder / "bf16", fp8=False)
+        trainer.store_as("fp8-tensor")
+    source = MegatronSource(trainer.model, trainer.bridge)
+    seen = []
+    with Bridge(source, [VllmServer(server.ready().url)], timeout=120) as bridge:
+        for step in range(3):
+            trainer.step()
+            report = bridge.sync()
+            assert report.exact and report.verified
+            tensors = {name: tensor.to("cpu", copy=True) for name, tensor in source}
+            quantized.save(folder / str(step), folder / "bf16", tensors, config)
+            for name in [name for name in tensors if name.endswith("_proj.weight")]:
+                tensors[name] = (tensors[name].float() * tensors.pop(f"{name}_scale")).bfloat16()
+            if GPU:  # for this export Transformer Engine dequantizes, in a kernel
+                oracle.assert_same(tensors, trainer.export("bf16"))
+            seen.append([(server.inspect("bits"), server.generate())])
+    return seen
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_moe"])
+def test_three_steps_with_per_tensor_parameters_equal_the_export_and_a_cold_load(tmp_path, family):
+    tiny.write(tmp_path / "bf16", family)
+    config = fp8sync("config", tmp_path / "bf16", "--format=fp8-tensor").json()
+    with Server(tmp_path / "bf16", config, all_formats=True, **CUTLASS) as server:
+        seen = alone(_train_per_tensor, tmp_path, server, config)
+    assert_equal_to_cold_loads(tmp_path, seen, all_formats=True)
 
 
 def _masters(folder, tensors):

@@ -93,7 +93,7 @@ def cold_loads(folders, generate=True, **changes):
 class Server:
     """Starts at once; `ready()` waits for it."""
 
-    def __init__(self, folder, quantization=None, environment=None, **changes):
+    def __init__(self, folder, quantization=None, environment=None, all_formats=False, **changes):
         with socket.create_server(("127.0.0.1", 0)) as reserved:
             port = reserved.getsockname()[1]
         self.url, self._owner = f"http://127.0.0.1:{port}", os.getpid()
@@ -102,6 +102,7 @@ class Server:
             flag = "--" + key.replace("_", "-")
             command += [flag] if value is True else [flag, json.dumps(value) if isinstance(value, dict) else str(value)]
         own = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "1", "NCCL_HOSTID": f"engine-{port}"}
+        own["ALL_FORMATS"] = "1" if all_formats else ""
         self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
         self._process = subprocess.Popen(
             command, cwd=ROOT, env=os.environ | own | {"OMP_NUM_THREADS": "1"} | (environment or {}),

@@ -236,6 +236,10 @@ class Trainer:
         for tensor in self._quantized.values():
             tensor._rowwise_data.bitwise_xor_(0x80)
             tensor._rowwise_scale_inv.mul_(0.5)
+        for module, key in self._fp8_slots():
+            if hasattr(tensor := module._parameters[key], "_scale_inv"):  # per-tensor FP8
+                tensor._data.bitwise_xor_(0x80)
+                tensor._scale_inv.mul_(1.25)
 
     def export(self, dtype="fp8"):
         """Megatron-Bridge's own export. Collective."""

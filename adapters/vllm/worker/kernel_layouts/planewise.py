@@ -141,7 +141,7 @@ class PlanewiseLayout(KernelLayout):
     def _unpack_all_but_values(self) -> dict[str, torch.Tensor]:
         given = self._given
         self._given = None  # it is a whole layer's memory
-        found = {}
+        found: dict[str, torch.Tensor] = {}
         for matrix in self.matrices:
             found |= self._as_loaded(self.unpack_others(matrix, given))
         if self.format.tensor_scale and not self._scalars:
