@@ -16,6 +16,7 @@ from tests.stack.format_syncs import Versions, a_b_a
 from tests.stack.processes import alone
 
 exhaustive = pytest.mark.exhaustive
+SMALL = re.compile(r"gate\.weight|indexer\.k_norm")
 TP2 = {"tensor_parallel_size": 2}
 EP2 = TP2 | {"enable_expert_parallel": True}
 
@@ -31,10 +32,10 @@ def _from_both(versions, colds, changes=None):
 
 
 def _assert_verified(reports):
-    """Some models keep their routers, or their biases, in FP32."""
+    """Some models keep a few small tensors in FP32, so those are cast."""
     from_bf16, from_checkpoints = reports
     cast = from_checkpoints.converted
-    assert all(how == "cast" and name.endswith(("gate.weight", "bias")) for name, how in cast.items()), cast
+    assert all(how == "cast" and SMALL.search(name) for name, how in cast.items()), cast
     assert {how for name, how in from_bf16.converted.items() if name not in cast} == {"quantized"}
     for report in reports:
         assert (report.left_out, report.engines[0].notes, set(report.engines[0].unverified)) == ([], (), set(cast))
@@ -110,7 +111,7 @@ def test_glm_5_with_nvfp4_experts(tmp_path):
     versions = Versions.from_bf16(tmp_path, lambda tensors: quantized.quantize(tensors, {r"\.experts\.": "nvfp4"}))
     reports = _sync_without_running(versions)
     _assert_verified(reports)
-    assert all(".experts." in name or name.endswith("gate.weight") for name in reports[0].converted)
+    assert all(".experts." in name or SMALL.search(name) for name in reports[0].converted)
 
 
 def test_glm_4_in_quarks_mxfp4_with_padded_experts_and_exclusions(tmp_path):
