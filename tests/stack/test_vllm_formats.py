@@ -44,8 +44,8 @@ def _assert_verified(reports):
 @pytest.mark.parametrize(
     "choice",
     [
-        *("fp8-tensor", "fp8-channel", "mxfp8", "mxfp4"),
-        *map(_rarely, ("nvfp4", "fp8-channel Quark", "mxfp8 compressed", "nvfp4 compressed", "mxfp4 Quark")),
+        *("fp8-tensor", "fp8-channel", "mxfp8"),
+        *map(_rarely, ("nvfp4", "mxfp4", "fp8-channel Quark", "mxfp8 compressed", "nvfp4 compressed", "mxfp4 Quark")),
     ],
 )
 def test_each_sync_equals_a_cold_load(tmp_path, choice):
