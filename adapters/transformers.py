@@ -53,8 +53,9 @@ def describe(model: Module, tensors: Mapping[str, Weight]) -> Saved:
     stored = {name: Stored(tuple(tensor.shape), dtype_name(tensor.dtype)) for name, tensor in tensors.items()}
     own_specs = {spec.name: spec for spec in pair(stored)}
     for spec in own_specs.values():
-        if spec.format.block and spec.format.scheme is not FP8.scheme:
-            raise InputError(f"{spec.name} is stored as {spec.format}: sync its checkpoint, or use a TensorSource")
+        if spec.format.block and (spec.format.scheme is not FP8.scheme or spec.spelling):
+            stored_as = f"{spec.format}, with scales of the shape {list(spec.scale_shape)}"
+            raise InputError(f"{spec.name} is stored as {stored_as}: sync its checkpoint, or use a TensorSource")
     convert = _conversion(model)
     # Scales stay out of it: their places follow from those of the data.
     learned = learn(convert, {name: tensors[name] for name in own_specs})

@@ -5,8 +5,9 @@ import torch
 
 from fp8sync.adapters.checkpoint import CheckpointSink, CheckpointSource
 from fp8sync.adapters.stream import StreamSource
-from fp8sync.adapters.tensors import ShardSink, TensorSource, named_tensors
-from fp8sync.bridge import FP32, Bridge, Receiver, Remote
+from fp8sync.adapters.tensors import ShardSink, TensorSource, named_tensors, shards_of
+from fp8sync.adapters.torch import ModuleSource
+from fp8sync.bridge import FP32, Bridge, InputError, Receiver, Remote
 from tests import oracle, oracle_formats
 from tests.commands import read_checkpoint, write_checkpoint
 from tests.core.test_formats import region, weight
@@ -31,14 +32,20 @@ SPELLINGS = {
     "Quark MXFP4": ("mxfp4", lambda d, s: {"": d, "_scale": s}),
     "compressed-tensors MXFP4": ("mxfp4", lambda d, s: {"_packed": d, "_scale": s}),
     "GPT-OSS": ("mxfp4", _gpt_oss),
+    "ModelOpt blocks": ("fp8-block", lambda d, s: {"": d, "_scale": s[:, None, :, None]}),
+    "ModelOpt blocks under the usual name": ("fp8-block", lambda d, s: {"": d, "_scale_inv": s[:, None, :, None]}),
 }
 
 
 def checkpoint(spelling, seed=0):
     """Its tensors, and the values that they stand for."""
     format, spell = SPELLINGS[spelling]
-    planes = oracle_formats.quantize(format, weight(seed))
-    values = oracle_formats.dequantize(format, planes)
+    if format == "fp8-block":
+        planes = oracle.quantize(oracle.blocky(256, 384, torch.Generator().manual_seed(seed)))
+        values = oracle.dequantize(*planes).float()
+    else:
+        planes = oracle_formats.quantize(format, weight(seed))
+        values = oracle_formats.dequantize(format, planes)
     if spelling == "GPT-OSS":
         values = values.view(2, 32, 96).mT
     return {"a.weight" + suffix: tensor.clone() for suffix, tensor in spell(*planes).items()}, values
@@ -58,12 +65,32 @@ def test_a_checkpoint_arrives_under_its_own_names_shapes_and_types(tmp_path, spe
 
 
 @pytest.mark.parametrize("spelling", SPELLINGS)
-def test_a_checkpoint_is_read_as_the_values_that_it_stands_for(spelling):
+def test_a_checkpoint_is_read_as_the_values_that_it_stands_for(tmp_path, spelling):
     tensors, values = checkpoint(spelling)
-    target = poisoned(region("a.weight", values.shape, FP32))
-    with Receiver(ShardSink([target])) as receiver:
-        assert Bridge(TensorSource(tensors), [Remote(receiver.address)]).sync().converted == {"a.weight": "dequantized"}
-    torch.testing.assert_close(target.data, values.flatten(0, -2), rtol=3e-7, atol=0)
+    folder = write_checkpoint(tmp_path / "model", tensors)
+    for source in (TensorSource(tensors), CheckpointSource(folder), StreamSource(tensors.items)):
+        target = poisoned(region("a.weight", values.shape, FP32))
+        with Receiver(ShardSink([target])) as receiver:
+            assert Bridge(source, [Remote(receiver.address)]).sync().converted == {"a.weight": "dequantized"}
+        torch.testing.assert_close(target.data, values.flatten(0, -2), rtol=3e-7, atol=0)
+
+
+@pytest.mark.parametrize("spelling", [name for name in SPELLINGS if name != "GPT-OSS" and "blocks" not in name])
+def test_a_sink_made_of_a_checkpoints_tensors_is_filled_in_their_spelling(spelling):
+    tensors, _ = checkpoint(spelling)
+    served, _ = checkpoint(spelling, seed=1)
+    with Receiver(ShardSink(shards_of(served))) as receiver:
+        assert Bridge(TensorSource(tensors), [Remote(receiver.address)]).sync().exact
+    oracle.assert_same(served, tensors)
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_a_module_that_holds_such_tensors_is_refused(spelling):
+    model = torch.nn.ModuleDict({"a": torch.nn.Module()})
+    for name, tensor in checkpoint(spelling)[0].items():
+        model.a.register_buffer(name.removeprefix("a."), tensor)
+    with pytest.raises(InputError, match=r"a.weight is stored as .* use a TensorSource"):
+        ModuleSource(model).layout()
 
 
 def test_a_stream_of_floats_is_read_twice_for_a_scale_that_spans_fused_tensors():
