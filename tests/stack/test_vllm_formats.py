@@ -58,7 +58,7 @@ def test_each_sync_equals_a_cold_load(tmp_path, choice):
     ("choice", "width", "sizes"),
     [
         ("nvfp4", 160, TP2),  # Marlin's post-processing pads 80 to 128
-        _rarely("nvfp4 compressed", 128, EP2),
+        ("nvfp4 compressed", 128, EP2),
         _rarely("mxfp4 Quark", 320, TP2),  # the layer is made 256 wide for 160
         _rarely("mxfp4", 128, EP2),
         _rarely("mxfp8", 192, TP2),
@@ -204,11 +204,11 @@ def _without_a_layout(versions, colds, fault):
         pack = kernel_layouts.Marlin.pack
 
         def wrongly(layout, loaded):
-            """It and `unpack` agree with each other, but not with vLLM."""
+            """It and `read_back` agree with each other, but not with vLLM."""
             pack(layout, loaded)
             layout.live(layout.matrices[0].scales).view(torch.uint8).view(-1)[3] ^= 1
 
-        kernel_layouts.Marlin.pack, kernel_layouts.Marlin.unpack = wrongly, lambda _: {}
+        kernel_layouts.Marlin.pack, kernel_layouts.Marlin.read_back = wrongly, lambda *_: []
     else:
         kernel_layouts.LAYOUTS.clear()
     return _from_both(versions, colds)
