@@ -20,9 +20,8 @@ from fp8sync.bridge.interfaces import Pulse
 TOWERS = re.compile(r"visual|vision|audio|projector")
 _LAYER = re.compile(r"(.*?\.)\d+\.")  # a name up to its first index
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
-_HARMLESS = re.compile(
-    r"(_scale|input_scale_2|_zero_point|inv_freq)$"
-)  # calibration and caches, which an engine may do without
+# Calibration and caches, which an engine may do without.
+_HARMLESS = re.compile(r"(_scale|input_scale_2|_zero_point|inv_freq)$")
 _LEAVE_OUT = "If the engine is right without it, name it in the bridge's leave_out"
 
 

@@ -138,9 +138,8 @@ def note_padding(module: Any, weights: list[WeightRegions], biases: list[Target]
     experts = first.weight.matrices
     rows = {"w13_bias": parts * size // config.hidden_dim_unpadded, "w2_bias": config.hidden_dim_unpadded}
     whole = [bias for bias in biases if sum(write.written.size for write in bias.writes) == experts * rows[bias.key]]
-    zeroed = [
-        bias for bias in biases if bias.fills and not bias.writes
-    ]  # as on all tensor-parallel ranks but the first
+    # As on all tensor-parallel ranks but the first.
+    zeroed = [bias for bias in biases if bias.fills and not bias.writes]
     for target in (first.target, second.target, *whole, *zeroed):
         target.fills.append(Fill(View((math.prod(target.twin.shape),), (1,), 0), 0))
 
