@@ -3,6 +3,7 @@
 Those that only move rows are undone in `rearranged.py`. The others are refused here.
 """
 
+import functools
 import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -73,6 +74,11 @@ FIXED_BY_THE_MODEL = {
     "apply_residual_connection_post_layernorm": "the norms also scale the residual",
     "qk_l2_norm": "queries and keys are scaled in another way",
     "use_mup": "embeddings and logits are scaled in another way",
+    "rotary_base": "queries and keys are rotated by other angles",
+    "rotary_percent": "another part of each head is rotated",
+    "activation_func": "an MLP has another activation",
+    "moe_router_topk": "a token goes to another number of experts",
+    "moe_router_score_function": "the experts are weighted in another way",
 }
 """Settings that must keep the value which Megatron-Bridge derives from the Hugging Face config, and what else holds."""
 
@@ -84,13 +90,22 @@ def check_settings(config: Any, derived: Any) -> None:
         if value and applies(config):
             raise InputError(f"{setting}={value} is not supported: {reason}; {way_out}")
     for setting, consequence in FIXED_BY_THE_MODEL.items():
-        value = getattr(config, setting, None)
-        expected = getattr(derived, setting, None)
+        value = _comparable(getattr(config, setting, None))
+        expected = _comparable(getattr(derived, setting, None))
         if None not in (value, expected) and value != expected:
             raise InputError(
                 f"the trainer has {setting}={value}, but its Hugging Face config means {expected}, so in an engine "
                 f"{consequence}: set it to {expected}, or make the AutoBridge from a config that describes the trainer"
             )
+
+
+def _comparable(value: Any) -> Any:
+    """A function as its name and a list as a tuple: a config that was copied or saved has other objects for them."""
+    if isinstance(value, functools.partial):
+        value = value.func
+    if callable(value):
+        return getattr(value, "__name__", type(value).__name__)
+    return tuple(value) if isinstance(value, list) else value
 
 
 def require_own_class(hf_config: Any) -> None:

@@ -125,6 +125,11 @@ REFUSED = [  # the setting that is named, its value, and others that go with it
     ("apply_residual_connection_post_layernorm", True, {}),
     ("qk_l2_norm", True, {}),
     ("use_mup", True, {}),
+    ("rotary_base", 123, {}),
+    ("rotary_percent", 0.25, {}),
+    ("activation_func", "relu", {}),
+    ("moe_router_topk", 7, {}),
+    ("moe_router_score_function", "softmax", {}),
 ]
 
 
@@ -140,6 +145,7 @@ def _refused_settings(folder):
 
     for setting, value, others in REFUSED:
         assert_refused(f"{setting}={value}", **{setting: value}, **others)
+    assert_refused("activation_func=gelu, .* means silu", activation_func=torch.nn.functional.gelu)
     with mock.patch.dict(os.environ, USE_ACT_FUSION_FOR_DENSE="1"):
         assert_refused("USE_ACT_FUSION_FOR_DENSE", moe_mlp_glu_interleave_size=32)
     MegatronSource(trainer.model, trainer.bridge)
@@ -159,6 +165,7 @@ def _state_without_a_name(folder):
     trainer = Trainer(
         folder, fp8=False, moe_router_enable_expert_bias=True, moe_router_score_function="sigmoid", load=False
     )
+    trainer.model[0].config.moe_router_score_function = "softmax"  # or the setting would be refused first
     with pytest.raises(InputError, match=r"no Hugging Face name for decoder.layers.0.mlp.router.expert_bias"):
         MegatronSource(trainer.model, trainer.bridge)
     trainer = Trainer(folder, fp8=False)
