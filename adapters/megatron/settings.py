@@ -100,12 +100,18 @@ def check_settings(config: Any, derived: Any) -> None:
 
 
 def _comparable(value: Any) -> Any:
-    """A function as its name and a list as a tuple: a config that was copied or saved has other objects for them."""
+    """Return a setting's value in a form that stays equal when the config is copied or saved.
+
+    A function becomes its name, and a list becomes a tuple.
+    """
     if isinstance(value, functools.partial):
         value = value.func
     if callable(value):
+        # A callable object, such as a torch module, has only its class's name.
         return getattr(value, "__name__", type(value).__name__)
-    return tuple(value) if isinstance(value, list) else value
+    if isinstance(value, list):
+        return tuple(value)
+    return value
 
 
 def require_own_class(hf_config: Any) -> None:
