@@ -58,7 +58,10 @@ def quantize(name, weight, amax=None):
             scales = _e4m3(tops / F32(6) * overall)
             factors = np.minimum(F32(1) / (scales.float().numpy() * (F32(1) / overall)), F32_MAX)
             return [_e2m1(values * factors.repeat(group, 1)), scales, torch.tensor([[amax / F32(2688)]])]
-        exponents = _exponent_at_or_above(tops * F32(1 / 448) if name == "mxfp8" else tops / F32(6))
+        least = tops * F32(1 / 448) if name == "mxfp8" else tops / F32(6)
+        if name == "mxfp8":
+            least[least < 2.0**-126] = 0  # Transformer Engine's kernel has no subnormal numbers
+        exponents = _exponent_at_or_above(least)
         scales = torch.from_numpy((exponents + 127).astype(np.uint8))
         if name == "mxfp4":
             return [_e2m1(np.ldexp(values, -exponents.repeat(group, 1))), scales]

@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from fp8sync.bridge.formats import DTYPES, E2M1, WHOLE, fp8_channel, nvfp4
+from fp8sync.bridge.formats import DTYPES, E2M1, WHOLE, fp8_channel, mxfp8, nvfp4
 from fp8sync.bridge.kernels import jobs
 from fp8sync.bridge.kernels.gpu_elements import (
     E2M1_MAX,
@@ -29,6 +29,7 @@ _SOURCE, _, _DATA, _, _SCALES, _SCALES_STRIDE = map(tl.constexpr, jobs.PLACE_COL
 _ROWS, _COLS, _NUMBER, _FIRST_BLOCK, _TENSOR_SCALE, _FIRST_CELL, _COLUMNS = map(tl.constexpr, jobs.OTHER_COLUMNS)
 _HEIGHT, _WIDTH = map(tl.constexpr, jobs.PROGRAM_BLOCK)
 _SMALLEST_CHANNEL_SCALE = tl.constexpr(fp8_channel.SMALLEST_SCALE)
+_SMALLEST_NORMAL = tl.constexpr(mxfp8.SMALLEST_NORMAL)
 _NVFP4_RANGE = tl.constexpr(nvfp4.RANGE)
 _FP32_MAX = tl.constexpr(nvfp4.FP32_MAX)
 
@@ -142,7 +143,8 @@ def _quantize(
         tl.store(_scales_of_rows(job, rows), by_row, has_row & (left == 0))
     else:
         if SCHEME == "mxfp8":
-            scales = to_e8m0(largest * (1 / E4M3_MAX))
+            unrounded = largest * (1 / E4M3_MAX)
+            scales = to_e8m0(tl.where(unrounded < _SMALLEST_NORMAL, 0.0, unrounded))
             factors = tl.where(scales == 0, 1.0, reciprocal_of_e8m0(scales))
         elif SCHEME == "mxfp4":
             scales = to_e8m0(tl.div_rn(largest, E2M1_MAX))
