@@ -11,7 +11,6 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -161,8 +160,7 @@ def run_trainer(names: list[str], folder: Path, server: Server, repeats: int, re
     if "expandable" in SCENES[names[0]].trainer:
         environment["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
     earlier = results.rows
-    with mock.patch.dict(os.environ, environment):  # torch reads these as it is imported
-        trainer = Ranks(1, _in_trainer, names, folder, server, repeats, results)
+    trainer = Ranks(1, _in_trainer, names, folder, server, repeats, results, environment=environment)
     try:
         server.ready(600)  # only this process sees it die
         trainer.results(timeout=None)

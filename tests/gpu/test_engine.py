@@ -79,7 +79,7 @@ def long_run(folder, server, syncs):
 
 def die_after_the_copy(folder, server):
     weights = Weights(folder)
-    with mock.patch.object(EngineUpdate, "_verify", lambda _: os.kill(os.getpid(), signal.SIGKILL)):
+    with mock.patch.object(EngineUpdate, "_read_back", lambda *_: os.kill(os.getpid(), signal.SIGKILL)):
         Bridge(TensorSource(weights), [VllmServer(server.url)]).sync()
 
 

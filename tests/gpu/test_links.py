@@ -74,8 +74,13 @@ def test_each_link(rollout):
     alone(_three_syncs, rollout, ["cuda_ipc", "nccl", "shm", "tcp"] if GPU else ["shm", "tcp"])
 
 
+def _from_expandable_segments(rollout):
+    _three_syncs(rollout, ["cuda_ipc"])
+    assert all(segment["is_expandable"] for segment in torch.cuda.memory_snapshot())
+
+
 def test_expandable_segments_go_through_staging(rollout):
-    alone(_three_syncs, rollout, ["cuda_ipc"], environment={"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"})
+    alone(_from_expandable_segments, rollout, environment={"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"})
 
 
 def _blocking_nccl(rollout):

@@ -7,13 +7,19 @@ import sys
 import tempfile
 import traceback
 from multiprocessing.connection import wait
+from unittest import mock
 
 import torch
 
 GPU = torch.cuda.is_available()
-_context = multiprocessing.get_context("spawn" if GPU else "forkserver")
-if not GPU:
-    _context.set_forkserver_preload(["tests.stack.preload"])  # imported once, instead of half a minute a test
+# Imported once, instead of for half a minute a test. On a GPU, that may only be what leaves CUDA alone.
+multiprocessing.set_forkserver_preload(["vllm.entrypoints.llm" if GPU else "tests.stack.preload"])
+
+
+def _context(environment):
+    """On a GPU, benchmarks start afresh as a user's program does. So does a test with settings that imports read."""
+    is_fresh = GPU and (environment or "PYTEST_VERSION" not in os.environ)
+    return multiprocessing.get_context("spawn" if is_fresh else "forkserver")
 
 
 def _main(pipe, environment, function, arguments):
@@ -36,13 +42,15 @@ class Ranks:
     def __init__(self, count, function, *arguments, environment=None):
         self._folder = tempfile.TemporaryDirectory()
         self.processes, self._pipes = [], []
+        context = _context(environment)
         for rank in range(count):
             # NCCL takes ranks with different host ids for different machines, so they can share one GPU.
             own = {"RANK": str(rank), "WORLD_SIZE": str(count), "LOCAL_RANK": "0", "NCCL_HOSTID": f"trainer-{rank}"}
             own |= {"RENDEZVOUS": f"file://{self._folder.name}/rendezvous", **(environment or {})}
-            here, there = _context.Pipe()
-            self.processes.append(_context.Process(target=_main, args=(there, own, function, arguments)))
-            self.processes[-1].start()
+            here, there = context.Pipe()
+            self.processes.append(context.Process(target=_main, args=(there, own, function, arguments)))
+            with mock.patch.dict(os.environ, environment if GPU and environment else {}):
+                self.processes[-1].start()
             self._pipes.append(here)
             there.close()
 
