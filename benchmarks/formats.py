@@ -1,15 +1,16 @@
 """A BF16 Megatron trainer into `vllm serve` in other formats, on one GPU: a verified sync, and vLLM's own reload.
 
-The reload is given the same tensors, already quantized and already on the GPU. They pass through an exported
-checkpoint, so the temporary folder needs room for one.
+The reload is given the same tensors, already quantized and already on the GPU.
 
 python -m benchmarks.formats --shape qwen3-30b-a3b --out formats.json
 """
 
 import argparse
-import re
+import contextlib
+import json
+import os
 import tempfile
-from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,10 +19,11 @@ import torch
 from benchmarks import full_size, scene_rows, scenes
 from benchmarks.common import summary
 from benchmarks.rows import ResultFile, Row, Rows, at_least, prepare_process
-from fp8sync.adapters.checkpoint import CheckpointSource, export_checkpoint
+from benchmarks.scene_rows import Stage
 from fp8sync.adapters.models.quantization import quantization_config
-from tests.stack.engines import CUTLASS, Server
-from tests.stack.processes import GPU, Ranks
+from fp8sync.bridge import Bridge, Remote
+from tests.stack.engines import Server
+from tests.stack.processes import GPU
 
 MARLIN = {"linear_backend": "marlin", "moe_backend": "marlin"} if GPU else {}
 
@@ -29,14 +31,9 @@ MARLIN = {"linear_backend": "marlin", "moe_backend": "marlin"} if GPU else {}
 class Case(NamedTuple):
     format: str
     only: str | None
-    kernels: dict[str, str]
 
 
-CASES = {
-    "nvfp4-experts": Case("nvfp4", "experts", MARLIN),
-    "mxfp8": Case("mxfp8", None, MARLIN),
-    "fp8-block": Case("fp8-block", None, CUTLASS),
-}
+CASES = {"nvfp4-experts": Case("nvfp4", "experts"), "mxfp8": Case("mxfp8", None)}
 
 
 def reload_row(name: str) -> str:
@@ -59,47 +56,53 @@ def compare(rows: Rows) -> Rows:
     return ratios
 
 
-def _largest_layer(checkpoint: Path) -> int:
-    sizes: Counter[str] = Counter()
-    for spec in CheckpointSource(checkpoint).specs:
-        if layer := re.search(r"layers\.\d+", spec.name):
-            sizes[layer[0]] += spec.nbytes
-    return max(sizes.values())
+def _sync(stage: Stage, staging_bytes: int) -> Row:
+    row = scene_rows.with_memory(stage, staging_bytes)
+    (size,) = stage.server.inspect("largest_layer")
+    return row | size | ({} if row["verified"] else {"failed": "the sync was not verified"})
 
 
-@torch.no_grad()
-def _sync_and_export(case: Case, folder: Path, server: Server, export: Path, arguments: argparse.Namespace) -> Row:
-    """In the trainer's process, whose end makes room for the reload's tensors."""
-    stage = scenes.build_stage("bf16", folder, server, arguments.repeats)
-    row = scene_rows.with_memory(stage, arguments.staging_mib << 20)
-    if not row["verified"]:
-        row["failed"] = "the sync was not verified"
-    export_checkpoint(stage.source, export, format=case.format, only=case.only)
-    return row | {"layer_bytes": _largest_layer(export)}
-
-
-def _reload(server: Server, export: Path, repeats: int) -> Row:
+def _reload(stage: Stage, case: Case, shape: str, repeats: int) -> Row:
     """The engine must then generate what it did after the sync."""
+    server = stage.server
     expected = server.generate(scene_rows.PROMPT)
-    call = {"method": "inspect_reload", "args": [str(export), str(repeats + 1)]}
+    (address,) = server.inspect("receive_checkpoint", json.dumps([shape, *case]))
+    with Bridge(stage.source, [Remote(address)], timeout=300, staging_bytes=512 << 20) as bridge:
+        bridge.sync()
+    torch.cuda.empty_cache()
+    call = {"method": "inspect_reload", "args": [str(repeats + 1)]}
     (row,) = server.post("/collective_rpc", call, timeout=1800)["results"]
     output = server.generate(scene_rows.PROMPT)
     return summary(row.pop("times")) | row | scene_rows.check_output(output, expected)
 
 
-def measure(name: str, folder: Path, arguments: argparse.Namespace, results: ResultFile) -> None:
-    case = CASES[name]
-    config = quantization_config(full_size.specs_of(arguments.shape), format=case.format, only=case.only)
+def _start_server(case: Case, shape: str, folder: Path) -> Server:
+    config = quantization_config(full_size.specs_of(shape), format=case.format, only=case.only)
     settings = {"kv_cache_memory_bytes": 1 << 28, "worker_extension_cls": "benchmarks.reloading.Reloader"}
-    environment = {"TORCHDYNAMO_DISABLE": "1", "NVTE_TORCH_COMPILE": "0", "CUDA_DEVICE_MAX_CONNECTIONS": "1"}
-    with Server(folder, config, **settings, **case.kernels) as server, tempfile.TemporaryDirectory() as scratch:
-        export = Path(scratch, "export")
-        server.ready(600)
-        trainer = Ranks(1, _sync_and_export, case, folder, server, export, arguments, environment=environment)
-        results.record(name, trainer.results(timeout=None)[0])
-        trainer.processes[0].join()
-        with results.attempt(reload_row(name)):
-            results.record(reload_row(name), _reload(server, export, arguments.reload_repeats))
+    return Server(folder, config, **settings, **MARLIN)
+
+
+def measure(folder: Path, arguments: argparse.Namespace, results: ResultFile) -> None:
+    """This process is the trainer of all cases, and starts while their servers do."""
+    with contextlib.ExitStack() as stack:
+        lives = {name: stack.enter_context(contextlib.ExitStack()) for name in arguments.cases}
+        servers = {
+            name: life.enter_context(_start_server(CASES[name], arguments.shape, folder))
+            for name, life in lives.items()
+        }
+        os.environ.update(TORCHDYNAMO_DISABLE="1", NVTE_TORCH_COMPILE="0")
+        os.environ.update(RANK="0", WORLD_SIZE="1", RENDEZVOUS=f"file://{folder}/rendezvous")
+        trainer = scenes.build_stage("bf16", folder, servers[arguments.cases[0]], arguments.repeats)
+        torch.cuda.empty_cache()
+        for server in servers.values():
+            server.ready(600)
+        for name, server in servers.items():
+            stage = replace(trainer, server=server)
+            with results.attempt(name):
+                results.record(name, _sync(stage, arguments.staging_mib << 20))
+            with results.attempt(reload_row(name)):
+                results.record(reload_row(name), _reload(stage, CASES[name], arguments.shape, arguments.reload_repeats))
+            lives[name].close()  # which makes room for the next reload's tensors
 
 
 def main() -> None:
@@ -113,12 +116,10 @@ def main() -> None:
     arguments = parser.parse_args()
     prepare_process()
     results = ResultFile(arguments.out.resolve(), {"shape": arguments.shape}, compare)
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
         scenes.write_checkpoint(arguments.shape, Path(scratch))
-        for name in arguments.cases:
-            with results.attempt(name):
-                measure(name, Path(scratch), arguments, results)
-    results.finish([row for name in arguments.cases for row in (name, reload_row(name)) if row in results.rows])
+        measure(Path(scratch), arguments, results)
+    results.finish([row for name in arguments.cases for row in (name, reload_row(name))])
 
 
 if __name__ == "__main__":
