@@ -80,6 +80,8 @@ class Coordinator:
             manifests = [self._manifests[rank] for rank in range(len(arrivals))]
             self._trainer = patiently(lambda: Trainer(manifests, self._recipe, self._options), self._pulse)
         connected = [name for name, engine in self._engines.items() if self._goes_on(engine.session, arrivals)]
+        for name in connected:
+            self.session_of(name).start_call()
         in_process = any(listing.in_process for arrival in arrivals for listing in arrival.engines)
         return Roster(list(self._engines), connected, in_process, self._ambiguous_names(arrivals))
 

@@ -14,6 +14,7 @@ from fp8sync.bridge.sender.handles import EngineCalls
 from fp8sync.bridge.sender.receivers import Receivers
 
 _UNCOUNTED_TIMEOUTS = 10  # how long requests may take to end in an engine that answers, but cannot count its steps
+_FRESH_SECONDS = 0.1  # how long an answer of `is_running` is taken to hold
 
 
 class Debt(enum.Enum):
@@ -33,6 +34,9 @@ class PausePolicy(abc.ABC):
         self._engine = engine
         self._receivers = receivers
         self._options = options
+
+    def start_call(self) -> None:  # noqa: B027
+        """The caller may have paused or resumed the engine since the last one."""
 
     def anticipate(self) -> None:  # noqa: B027
         """An update is about to be prepared. Waits for nothing, and need not be followed by `begin`."""
@@ -69,10 +73,25 @@ class Managed(PausePolicy):
 
     _pause_call: Future | None = None
     _early_look: Future | None = None  # a call of `is_running`, until `enter` takes its answer
+    _looked_at = 0.0
+
+    def start_call(self) -> None:
+        self._early_look = None
+
+    def anticipate(self) -> None:
+        """The engine answers while the trainer prepares."""
+        if not self._options.staged:
+            self._look()
 
     def look_ahead(self) -> None:
-        """The engine answers while its receivers do, which saves a round trip."""
-        self._early_look = self._engine.start("is_running", self._options.timeout)
+        """The engine answers while its receivers do, if it has not been asked yet."""
+        self._look()
+
+    def _look(self) -> Future:
+        if self._early_look is None or time.monotonic() - self._looked_at > _FRESH_SECONDS:
+            self._looked_at = time.monotonic()
+            self._early_look = self._engine.start("is_running", self._options.timeout)
+        return self._early_look
 
     async def begin(self) -> list[m.Ready]:
         await self.update_record()
@@ -95,7 +114,7 @@ class Managed(PausePolicy):
         await self._receivers.open()
 
     async def _is_running(self) -> bool:
-        look = self._early_look or self._engine.start("is_running", self._options.timeout)
+        look = self._look()
         self._early_look = None
         return any(await self._engine.result(look))
 
@@ -153,13 +172,15 @@ class Managed(PausePolicy):
 class IdleOrManaged(Managed):
     """An engine with no work needs no pause: its own guard holds back the requests that come."""
 
-    _was_idle = False  # in the last update
+    _was_idle: bool | None = None  # in the last update, if there was one
 
     def anticipate(self) -> None:
         """The call that borrows an engine's thread takes milliseconds, which pass while the trainer prepares."""
         if self._was_idle and self._receivers.have(m.LENDS_EARLY):
             self.entered_at = time.perf_counter()
             self._receivers.lend_early()
+        elif self._was_idle is False:
+            super().anticipate()
 
     def look_ahead(self) -> None:
         """An idle engine is not asked whether it runs."""

@@ -88,6 +88,9 @@ class Session:
             raise InputError(f"its handle must name each of its receivers once, not {addresses}")
         return parts[0]._replace(addresses=addresses, skips_idle_pause=all(part.skips_idle_pause for part in parts))
 
+    def start_call(self) -> None:
+        self._pausing.start_call()
+
     def anticipate(self) -> None:
         """An update is about to be prepared. If that fails, a call that this has started outlasts the sync."""
         if self._calls_may_overlap:

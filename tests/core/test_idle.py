@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -11,6 +12,7 @@ from fp8sync.adapters.tensors import TensorSource, shards_of
 from fp8sync.bridge import Bridge, DivergedError, PeerError, Receiver, Remote, SyncError, status_of
 from fp8sync.bridge.protocol.messages import EARLY_LOAN
 from fp8sync.bridge.receiver import engine_thread
+from fp8sync.bridge.sender import pausing
 from fp8sync.bridge.sender.route import Route
 from tests import oracle
 from tests.rigs import IdleSink
@@ -26,11 +28,14 @@ class Recorded(Remote):
         self.ranks = [Receiver(IdleSink(shards_of(memory)), borrows=True).start() for memory in self.memory]
         self.calls, self.arrive = [], ()
         self.asked, self.returned = threading.Event(), threading.Event()  # of an early loan
+        self.running, self.looked = True, threading.Event()
         super().__init__(*(rank.address for rank in self.ranks))
 
     def is_running(self, timeout):
         self.calls.append("is_running")
-        return True
+        answer = self.running
+        self.looked.set()
+        return answer
 
     def pause(self, running, in_flight, timeout):
         self.calls.append("pause")
@@ -136,9 +141,11 @@ def while_preparing(event):
     return mock.patch.object(Route, "prepare", delayed)
 
 
+@contextlib.contextmanager
 def patient():
-    """So that a busy machine cannot end an early loan."""
-    return mock.patch.object(engine_thread, "_EARLY_SECONDS", 60)
+    """So that a busy machine can neither end an early loan nor outdate an early look."""
+    with mock.patch.object(engine_thread, "_EARLY_SECONDS", 60), mock.patch.object(pausing, "_FRESH_SECONDS", 60):
+        yield
 
 
 def test_an_engine_that_was_idle_lends_its_threads_while_the_trainer_prepares(engine):
@@ -177,3 +184,38 @@ def test_a_trainer_that_diverges_leaves_an_early_loan_to_end_and_the_engine_whol
         assert bridge.start_sync().result().version == 2  # it asks for no early loan, and must not count on that one
         for memory in engine.memory:
             oracle.assert_same(memory, oracle.small_model(1))
+
+
+@contextlib.contextmanager
+def after_a_paused_sync(engine):
+    """A bridge whose next sync asks early whether the engine runs."""
+    engine.ranks[0].sink.busy = True
+    with after_an_idle_sync(engine) as bridge:
+        engine.looked.clear()
+        yield bridge
+
+
+def test_an_engine_that_had_work_says_whether_it_runs_while_the_trainer_prepares(engine):
+    with patient(), after_a_paused_sync(engine) as bridge:
+        with while_preparing(lambda: engine.require(engine.looked)):
+            assert engine.calls_of_a_sync(bridge, 1) == PAUSED
+
+
+def test_a_pause_that_is_set_while_a_slow_trainer_prepares_is_not_lifted(engine):
+    def pause_and_stall():
+        engine.require(engine.looked)
+        engine.running = False
+        time.sleep(2 * pausing._FRESH_SECONDS)
+
+    with after_a_paused_sync(engine) as bridge, while_preparing(pause_and_stall):
+        assert "resume" not in engine.calls_of_a_sync(bridge, 1)
+
+
+def test_a_pause_that_is_set_between_two_syncs_is_not_lifted_though_the_first_left_its_answer_unused(engine):
+    with patient(), after_a_paused_sync(engine) as bridge:
+        bridge.source.tensors["embed.weight"][0, 0] = float("nan")
+        with pytest.raises(DivergedError):
+            bridge.sync()
+        engine.require(engine.looked)
+        engine.running = False
+        assert "resume" not in engine.calls_of_a_sync(bridge, 1)
