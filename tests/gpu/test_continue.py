@@ -12,7 +12,7 @@ from fp8sync.adapters.tensors import TensorSource
 from fp8sync.adapters.vllm import VllmActor, VllmServer
 from fp8sync.bridge import Bridge
 from tests.gpu.test_engine import Weights
-from tests.stack.engines import PROMPT, Server, cold_loads, settings
+from tests.stack.engines import CUTLASS, PROMPT, Server, cold_loads, settings
 from tests.stack.processes import alone
 from tests.stack.test_vllm import config_for, two_versions
 
@@ -26,14 +26,14 @@ def versions(tmp_path_factory):
     """The folder, and what a cold load of the second version answers."""
     folder = tmp_path_factory.mktemp("versions")
     _, second = two_versions(folder, "qwen3")
-    return folder, cold_loads([second])[0][1]
+    return folder, cold_loads([second], **CUTLASS)[0][1]
 
 
 @pytest.fixture(scope="module", params=["async_scheduling", "no_async_scheduling"])
 def server(versions, request):
     """vLLM never schedules asynchronously on the CPU, so there the two are alike."""
     folder, _ = versions
-    with Server(folder / "bf16", config_for(folder / "a"), **{request.param: True}) as server:
+    with Server(folder / "bf16", config_for(folder / "a"), **CUTLASS, **{request.param: True}) as server:
         yield server.ready()
 
 
@@ -93,7 +93,7 @@ async def _through_an_actor(folder, cold):
     from vllm import AsyncEngineArgs, SamplingParams
     from vllm.v1.engine.async_llm import AsyncLLM
 
-    arguments = settings(config_for(folder / "a"))
+    arguments = settings(config_for(folder / "a"), **CUTLASS)
     engine = AsyncLLM.from_engine_args(AsyncEngineArgs(str(folder / "bf16"), **arguments))
     loop = asyncio.get_running_loop()
 
