@@ -103,10 +103,12 @@ class Fp8SyncCheckpointEngine(CheckpointEngine):
         config = self._worker.config.rollout
         workers = config.tensor_model_parallel_size * config.pipeline_model_parallel_size * config.data_parallel_size
         bridge = rollout.bridge(self._source, [Replica(server, workers) for server in servers], self._options)
+        # The replicas serve nothing until this returns, so they can learn the step meanwhile.
+        told = [] if global_steps is None else [server.set_global_steps.remote(global_steps) for server in servers]
         self.report = bridge.sync(step=global_steps)
         if trainer.is_param_offload_enabled:
             bridge.release()
-        await asyncio.gather(*(_announce(server, global_steps) for server in servers))
+        await asyncio.gather(*told)
         return self.report
 
 
@@ -132,13 +134,6 @@ class _Rollout:
 def _servers_of(adapter: Any) -> list[Any]:
     """Of a replica's workers, verl gives only the first a handle on the server."""
     return [adapter.server_handle] if adapter._ensure_server_handle() else []
-
-
-async def _announce(server: Any, global_steps: int | None) -> None:
-    """What verl does after each of its own updates."""
-    await server.clear_kv_cache.remote()
-    if global_steps is not None:
-        await server.set_global_steps.remote(global_steps)
 
 
 def _is_megatron(trainer: Any) -> bool:

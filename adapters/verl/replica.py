@@ -9,6 +9,7 @@ from fp8sync.adapters.vllm.discovery import Announcement
 class Replica(VllmActor):
     """`server` is the replica's first server actor. verl itself stops its requests, sleeps it and resumes it."""
 
+    calls_may_overlap = True  # the server is an async actor
     _required_methods = ("collective_rpc", "clear_kv_cache")
 
     def __init__(self, server: Any, workers: int) -> None:

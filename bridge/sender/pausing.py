@@ -1,6 +1,5 @@
 """Who takes an engine out of service for an update, and how. Its pause state is left as it was found."""
 
-import abc
 import enum
 import time
 from collections.abc import Sequence
@@ -25,7 +24,7 @@ class Debt(enum.Enum):
     PAID_UNTOLD = enum.auto()  # the engine was resumed, but its receivers may still have the debt on record
 
 
-class PausePolicy(abc.ABC):
+class PausePolicy:
     """One session's way into and out of each write."""
 
     def __init__(self, engine: EngineCalls, receivers: Receivers, options: Options, debt: Debt) -> None:
@@ -35,27 +34,27 @@ class PausePolicy(abc.ABC):
         self._receivers = receivers
         self._options = options
 
-    def start_call(self) -> None:  # noqa: B027
+    def start_call(self) -> None:
         """The caller may have paused or resumed the engine since the last one."""
 
-    def anticipate(self) -> None:  # noqa: B027
+    def anticipate(self) -> None:
         """An update is about to be prepared. Waits for nothing, and need not be followed by `begin`."""
 
-    def look_ahead(self) -> None:  # noqa: B027
+    def look_ahead(self) -> None:
         """`begin` and `enter` follow with nothing between them."""
 
     async def begin(self) -> list[m.Ready]:
         """Start an update, while the engine still serves."""
         return await self._receivers.begin()
 
-    @abc.abstractmethod
     async def enter(self, ready: Sequence[m.Ready]) -> None:
         """Take the engine out of service and open its receivers. `ready` is what `begin` returned."""
+        raise NotImplementedError
 
-    async def leave(self, timeout: float) -> None:  # noqa: B027
+    async def leave(self, timeout: float) -> None:
         """The engine is whole: put it back in service, if it was taken out."""
 
-    async def update_record(self) -> None:  # noqa: B027
+    async def update_record(self) -> None:
         """After `leave`, tell the receivers."""
 
 
@@ -169,8 +168,11 @@ class Managed(PausePolicy):
         self.debt = Debt.NONE
 
 
-class IdleOrManaged(Managed):
-    """An engine with no work needs no pause: its own guard holds back the requests that come."""
+class _UnlessIdle(PausePolicy):
+    """An engine with no work needs no pause: its own guard holds back the requests that come.
+
+    It goes before another policy, which serves an engine that has work.
+    """
 
     _was_idle: bool | None = None  # in the last update, if there was one
 
@@ -202,7 +204,16 @@ class IdleOrManaged(Managed):
         return False
 
 
+class IdleOrManaged(_UnlessIdle, Managed):
+    """The bridge pauses an engine only if it has work."""
+
+
+class IdleOrExternal(_UnlessIdle, External):
+    """The caller has paused the engine. If it has no work either, it can lend its threads early."""
+
+
 def policy_for(options: Options, skips_idle_pause: bool) -> type[PausePolicy]:
+    looks_for_idleness = skips_idle_pause and not options.staged
     if options.pause == "caller":
-        return External
-    return IdleOrManaged if skips_idle_pause and not options.staged else Managed
+        return IdleOrExternal if looks_for_idleness else External
+    return IdleOrManaged if looks_for_idleness else Managed

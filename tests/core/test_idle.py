@@ -219,3 +219,15 @@ def test_a_pause_that_is_set_between_two_syncs_is_not_lifted_though_the_first_le
         engine.require(engine.looked)
         engine.running = False
         assert "resume" not in engine.calls_of_a_sync(bridge, 1)
+
+
+def test_an_idle_engine_that_the_caller_pauses_lends_early_and_a_busy_one_has_its_caches_cleared(engine):
+    engine.calls_may_overlap = True
+    engine.clear_caches = lambda timeout: engine.calls.append("clear_caches")
+    with patient(), Bridge(TensorSource(oracle.small_model(0)), [engine], pause="caller") as bridge:
+        bridge.sync()
+        with while_preparing(lambda: engine.require(engine.asked)):
+            assert engine.calls_of_a_sync(bridge, 1) == ["lend"]
+            engine.ranks[0].sink.busy = True
+            engine.asked.clear()
+            assert engine.calls_of_a_sync(bridge, 2) == ["lend", "clear_caches", "lend"]

@@ -28,7 +28,7 @@ class VllmEngine(Engine):
         workers = roll_call(lambda call: self._rpc(call.as_dict(), timeout), network, timeout, self._reload)
         self._require_all(workers, timeout)
         self._workers = workers
-        is_built_in = type(self).__module__.startswith("fp8sync.adapters.vllm.client.")
+        is_built_in = type(self).__module__.startswith("fp8sync.adapters.")
         is_one_replica = len(workers) == workers[0].ranks
         self.skips_idle_pause = is_built_in and is_one_replica and all(worker.holds_idle for worker in workers)
         return [worker.address for worker in workers]
