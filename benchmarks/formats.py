@@ -111,7 +111,7 @@ def main() -> None:
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--repeats", type=at_least(1), default=20)
     parser.add_argument("--reload-repeats", type=at_least(1), default=2)
-    parser.add_argument("--staging-mib", type=at_least(1), default=512)
+    parser.add_argument("--staging-mib", type=at_least(1), default=2048)
     parser.add_argument("--out", type=Path, required=True, help="gains rows if it exists")
     arguments = parser.parse_args()
     prepare_process()

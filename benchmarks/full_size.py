@@ -57,7 +57,7 @@ def build_trainer(folder: Path, *, fp8_param: bool) -> tuple[Any, list[torch.nn.
 
     if not torch.distributed.is_initialized():
         torch.cuda.set_device(0)
-        torch.distributed.init_process_group("nccl", f"file://{folder}/rendezvous", rank=0, world_size=1)
+        torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
         parallel_state.initialize_model_parallel(create_gloo_process_groups=False)
         model_parallel_cuda_manual_seed(0)
     bridge = AutoBridge.from_hf_pretrained(str(folder))

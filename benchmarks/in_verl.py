@@ -93,6 +93,7 @@ def _environment(route: str, step_log: Path, sync_log: Path) -> dict[str, str]:
     modules = ["benchmarks.sync_log"]
     if route == "megatron-fp8":
         environment["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"  # verl sets it only if it starts Ray itself
+        modules.append("benchmarks.unmasked")
     if not GPU:
         environment |= ON_A_CPU | {"OMP_NUM_THREADS": "1"}
         environment.pop("CUDA_VISIBLE_DEVICES", None)  # Ray is told of a GPU that is only a number

@@ -133,7 +133,6 @@ def build_stage(trainer: str, folder: Path, server: Server, repeats: int) -> Sta
         return Stage(server, ModuleSource(model), model, None, repeats)
     has_fp8_parameters = trainer != "bf16"
     if GPU:
-        (folder / "rendezvous").unlink(missing_ok=True)  # an earlier trainer's
         auto_bridge, model = full_size.build_trainer(folder, fp8_param=has_fp8_parameters)
     else:
         on_the_cpu = Trainer(folder, fp8=has_fp8_parameters)
