@@ -34,6 +34,10 @@ class Peer:
         """For a moment, poll for answers instead of sleeping, which saves some 0.2 ms on each but takes a core."""
         self._hurry_until = time.monotonic() + _HURRY_SECONDS
 
+    def stop_hurrying(self) -> None:
+        """Polling keeps other threads from the GIL, which slows a call on an engine's handle by milliseconds."""
+        self._hurry_until = 0.0
+
     def post(self, request: m.Message, payload: object = None) -> None:
         """Send a request that the receiver will confirm, and go on."""
         self.channel.send(request, payload)

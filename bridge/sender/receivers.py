@@ -62,6 +62,8 @@ class Receivers:
         self._loan = self._early_loan or secrets.token_hex(8)
         self._early_loan = None
         self.marked = False
+        for peer in self.peers:
+            peer.stop_hurrying()
         pairs = zip(self.peers, self.welcomes, strict=True)
         return await gather(peer.ask(self._begin_for(welcome, pausing), m.Ready) for peer, welcome in pairs)
 
