@@ -4,7 +4,6 @@ Two slots take its place for memory that cannot be shared, such as `expandable_s
 at a time, and for memory that has moved since the last sync: mapping a model anew takes longer than copying it twice.
 """
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -26,7 +25,6 @@ from fp8sync.transport.errors import TransportError
 _GRANT_ROW_BYTES = 3 * 8  # a tile's allocation, its offset there, and its stride
 _LARGEST_OFFSET = 1 << 44  # so that no sum of a peer's numbers can overflow
 _SHARE_OF_FREE = 2  # the engine, and other ranks on this GPU, may need memory during the sync too
-_FRAME_COST_BYTES = 128 << 20  # a frame takes about as long as mapping and freeing this much more of each slot
 
 
 class _Export:
@@ -124,9 +122,6 @@ class _Sender(Packer):
         budget = self.budget.nbytes
         if self._sharers is not None:
             budget = min(self.most.nbytes, cuda_ipc.free_bytes() // _SHARE_OF_FREE) // self._sharers
-            # At this size, the slots cost as much time as the frames do, and their sum is least.
-            best_size = math.isqrt(self.tiles.stream_bytes * _FRAME_COST_BYTES)
-            budget = min(budget, self.most.number * best_size)
         slots = self.most.within(budget, self.tiles.stream_bytes)
         self._slot_memory = cuda_ipc.allocate(slots.nbytes)
         return slots, cuda_ipc.export(self._slot_memory.base)
