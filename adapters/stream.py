@@ -77,7 +77,7 @@ class StreamSource(Source):
             held += Held.as_in_files(spec, [(buffers[each.name], 0) for each in spec.file_tensors])
         return Layout(held, list, self._device, feed=Feed(range(len(buffers)), self._make, is_collective=True))
 
-    def _make(self, wanted: Collection[int]) -> Iterator[tuple[int, torch.Tensor]]:
+    def _make(self, wanted: Collection[int], _: object) -> Iterator[tuple[int, torch.Tensor]]:
         """A stream that has changed is still read to its end, since other ranks may be gathering with this one."""
         due = {name: index for index, name in enumerate(self._stored)}
         changed = []

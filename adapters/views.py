@@ -144,7 +144,8 @@ def named_tensors(layout: Layout) -> Iterator[tuple[str, torch.Tensor]]:
     if layout.feed.is_collective:
         raise InputError("a stream cannot be read by name: iterate the stream itself")
     layout.exchange()
-    buffers: Any = dict(enumerate(layout.locate().buffers))
+    memory = layout.locate()
+    buffers: Any = dict(enumerate(memory.buffers))
     at_hand: set[int] = set()  # the fed buffers among those
     by_name = defaultdict(list)
     for held in layout.held:
@@ -159,7 +160,7 @@ def named_tensors(layout: Layout) -> Iterator[tuple[str, torch.Tensor]]:
         if not fed <= at_hand:
             for index in at_hand:
                 del buffers[index]
-            buffers.update(layout.fed(fed))
+            buffers.update(layout.fed(fed, memory))
             at_hand = fed
         yield from _file_tensors(spec, parts, buffers)
 

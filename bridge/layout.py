@@ -137,13 +137,18 @@ class Memory(NamedTuple):
 class Feed(NamedTuple):
     """A source's buffers that are made anew in each sync, one at a time, so that they need not all fit in memory.
 
-    `make` is given the indices that are wanted, and yields each with its contiguous tensor, in any order. The bridge
-    quantizes or copies what it needs from one before it asks for the next.
+    `make` is given the indices that are wanted, and the layout's other buffers as this sync found them.
+    It yields each index with its contiguous tensor, in any order.
+    The bridge quantizes or copies what it needs from one tensor into a shadow, before it asks for the next.
+
+    With `can_repeat` there is no shadow of more than a window. The bridge makes each buffer again while it sends it,
+    for each receiver. `make` must then give the same values each time, in a tensor that it does not write again.
     """
 
     buffers: Collection[int] = frozenset()  # their indices follow those of the layout's other buffers
-    make: Callable[[Collection[int]], Iterable[tuple[int, torch.Tensor]]] = lambda wanted: ()
-    is_collective: bool = False  # every rank then calls `make` exactly once in a sync, even if it wants nothing
+    make: Callable[[Collection[int], Sequence[torch.Tensor]], Iterable[tuple[int, torch.Tensor]]] = lambda *_: ()
+    is_collective: bool = False  # every rank then calls `make` equally often, even if it wants nothing
+    can_repeat: bool = False  # it has no effect on a collective feed
 
 
 class _Need(NamedTuple):
@@ -242,10 +247,10 @@ class Layout:
             self._strides = strides
         return Memory(buffers, self._addresses)
 
-    def fed(self, wanted: Collection[int]) -> Iterator[tuple[int, torch.Tensor]]:
-        """Each of the `wanted` buffers of the feed, checked as `locate` checks the others."""
+    def fed(self, wanted: Collection[int], memory: Memory) -> Iterator[tuple[int, torch.Tensor]]:
+        """Each of the `wanted` buffers of the feed, checked as `locate` has checked those in `memory`."""
         missing = set(wanted)
-        for index, tensor in self.feed.make(wanted):
+        for index, tensor in self.feed.make(wanted, memory.buffers):
             if index in missing:
                 missing.remove(index)
                 self._check(index, tensor, *self._needs[index])

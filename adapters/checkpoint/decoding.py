@@ -35,7 +35,7 @@ def decoded_layout(layout: Layout, bands: Sequence[Region]) -> Layout:
         sources.append(held.part(band.box))
     buffers = layout.locate().buffers
 
-    def make(wanted: Collection[int]) -> Iterator[tuple[int, torch.Tensor]]:
+    def make(wanted: Collection[int], _: object) -> Iterator[tuple[int, torch.Tensor]]:
         for index in wanted:
             yield index, decode(sources[index], buffers).bfloat16().contiguous()
 

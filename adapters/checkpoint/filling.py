@@ -141,8 +141,9 @@ class Filler:
         places = [work.places[move.target].part(move.piece.box) for move in moves]
         pieces = [_piece(place.spec, move, place.transposed, work) for move, place in zip(moves, places, strict=True)]
         route = Route(pieces, layout, *self._recipe, window_bytes=bands.WINDOW_BYTES, amaxes=amaxes)
-        feed([route], layout, pulse)
-        route.prepare(layout, layout.locate(), verify=True, snapshot=False, pulse=pulse)
+        memory = layout.locate()
+        feed([route], layout, memory, pulse)
+        route.prepare(layout, memory, verify=True, snapshot=False, pulse=pulse)
         tiles = Tiles(places, torch.device("cpu"))
         addresses = tiles.bind(np.arange(len(paths)) << _FILE_BITS).array
         buffer = torch.empty(_BUFFER_BYTES, dtype=torch.uint8, device=layout.device)

@@ -117,7 +117,7 @@ class MegatronSource(Source):
             stored(self._slots[0].tensor).device,
             self._notes(),
             strided=self._plain_buffers,
-            feed=Feed(self._adapted.keys(), self._merge),
+            feed=Feed(self._adapted.keys(), lambda wanted, _: self._merge(wanted), can_repeat=True),
             converted={task.name: MERGED for task in self.tasks[own_tasks:]},
         )
 

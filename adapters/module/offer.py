@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import torch
 import torch.distributed as dist
@@ -59,11 +59,13 @@ class Offer:
         first_computed = len(weights) + len(self._bands)
         self._fed: dict[int, tuple[str, Patch]] = {}  # by buffer: a tensor, and where a rectangle of it really lies
         self._feed_some(weights, patches, itertools.count(first_computed + len(self._computed)))
+        # Merging again is cheap. Fetching a shard from the host again, for each receiver, is not.
+        is_all_here = all(_is_on(self._device, local_part(name, weight)) for name, weight in weights.items())
         self.layout = Layout(
             list(self._held(patches, itertools.count(first_computed))),
             self._buffers,
             self._device,
-            feed=Feed(self._fed.keys(), self._make),
+            feed=Feed(self._fed.keys(), self._make, can_repeat=is_all_here),
             exchange=self._exchange,
             converted={name: lora.MERGED for name in self._saved.moves if self._is_merged(name)},
         )
@@ -144,13 +146,10 @@ class Offer:
                 raise InputError(f"{key} has changed its shape, strides, type, device or ties since the plan was made")
         return {name: state[key] for name, key in self._keys.items()}
 
-    def _stored_buffers(self) -> list[torch.Tensor]:
-        local = {name: local_part(name, weight).detach() for name, weight in self._weights().items()}
-        buffers = [each if is_rowwise(each) else _present(name, each).contiguous() for name, each in local.items()]
-        return buffers + [bands.buffer for bands in self._bands]
-
     def _buffers(self) -> list[torch.Tensor]:
-        buffers = self._stored_buffers()
+        stored = {name: local_part(name, weight).detach() for name, weight in self._weights().items()}
+        buffers = [each if is_rowwise(each) else _present(name, each).contiguous() for name, each in stored.items()]
+        buffers += [bands.buffer for bands in self._bands]
         if self._computed:
             local = dict(zip(self._keys, buffers, strict=False))
             operands = {name: _present(name, local[name]).contiguous() for name in self._saved.operands}
@@ -184,8 +183,7 @@ class Offer:
                 on_device = factor.detach().to(self._device)
                 yield on_device.full_tensor() if isinstance(on_device, DTensor) else on_device
 
-    def _make(self, wanted: Collection[int]) -> Iterator[tuple[int, torch.Tensor]]:
-        buffers = self._stored_buffers()
+    def _make(self, wanted: Collection[int], buffers: Sequence[torch.Tensor]) -> Iterator[tuple[int, torch.Tensor]]:
         for index in sorted(wanted):
             name, (box, place) = self._fed[index]
             stored = _present(name, buffers[place.buffer])

@@ -56,8 +56,8 @@ class Amaxes:
         self.vector.zero_()
         self._finder.run(memory, self.vector, pulse)
         if self._fed or layout.feed.is_collective:
-            for index, tensor in layout.fed([index for index in self._fed if index is not None]):
-                self._fed[index].run(Memory([tensor], np.array([tensor.data_ptr()])), self.vector, pulse)
+            for index, tensor in layout.fed([index for index in self._fed if index is not None], memory):
+                self._fed[index].run(fed.memory_of(tensor), self.vector, pulse)
                 del tensor  # before the next is made
         if not self.vector.isfinite().all():
             raise DivergedError(f"NaN or infinite values, which cannot be quantized, in {some(self._diverged())}")

@@ -1,7 +1,7 @@
 """Making a route's pieces a band at a time, so that a trainer needs no room for a quantized copy of its model."""
 
 import bisect
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -14,8 +14,10 @@ from fp8sync.bridge.heartbeat import Pulse
 from fp8sync.bridge.kernels.quantizer import Job, Quantizer, fused_variant
 from fp8sync.bridge.kernels.tiles import Table, Tiles
 from fp8sync.bridge.layout import Arena, Held, Memory
+from fp8sync.bridge.sender.fed import FedPieces
 
 WINDOW_BYTES = 128 << 20  # for all of a rank's routes together
+MakeFed = Callable[[Collection[int]], Iterator[tuple[int, torch.Tensor]]]
 
 
 @dataclass
@@ -29,12 +31,18 @@ class Band:
     pool: torch.Tensor | None
     quantizes: list[Job] = field(default_factory=list)
     transposes: list[tuple[Held, Held]] = field(default_factory=list)
+    from_feed: list[Job] = field(default_factory=list)
 
     @cached_property
     def quantizer(self) -> Quantizer:
         return Quantizer(self.quantizes, self.device, *self.recipe, self.pool)
 
+    @cached_property
+    def fed(self) -> FedPieces:
+        return FedPieces(self.from_feed, self.device, self.recipe, self.pool)
+
     def fill(self, memory: Memory, pulse: Pulse) -> None:
+        """Make the pieces that are not fed."""
         self.quantizer.run(memory, pulse)
         for source, target in self.transposes:
             for read, written in zip(source.views(memory.buffers), target.views(memory.buffers), strict=True):
@@ -54,24 +62,67 @@ class Bands:
         self._limit = limit
         self.all = [Band(0, Arena(buffer), device, recipe, pool)]
 
-    def add(self, piece: int, source: Held, region: Region, transposed: bool, cells: range | None) -> Held:
+    def add(
+        self, piece: int, source: Held, region: Region, transposed: bool, cells: range | None, *, is_fed: bool
+    ) -> Held:
         """Room for the piece number `piece`, which is `region`, made from `source`. `cells` is as in a `Job`."""
         band = self.all[-1]
         if band.arena.size and band.arena.size + region.nbytes > self._limit:
             band = Band(piece, Arena(band.arena.buffer), band.device, band.recipe, band.pool)
             self.all.append(band)
         target = band.arena.hold(region, transposed)
-        if region.spec.format == source.spec.format:
-            band.transposes.append((source, target))
-        else:
-            band.quantizes.append(Job(source, target, cells))
+        job = Job(source, target, cells)
+        is_quantized = region.spec.format != source.spec.format
+        if is_quantized:
             # A kernel checks itself now: the band may first be filled while an engine is out of service.
-            fused_variant(band.quantizes[-1], band.device, band.recipe.compute_dtype)
+            fused_variant(job, band.device, band.recipe.compute_dtype)
+        if is_fed:
+            band.from_feed.append(job)
+        elif is_quantized:
+            band.quantizes.append(job)
+        else:
+            band.transposes.append((source, target))
         return target
 
     def allocate_window(self) -> torch.Tensor:
         largest = max(self.all, key=lambda band: band.arena.size)
         return largest.arena.allocate(largest.device)
+
+
+class BandFiller:
+    """Makes a route's bands in one sync. `memory` ends with the route's `own` buffers."""
+
+    def __init__(self, bands: Sequence[Band], memory: Memory, own: Sequence[torch.Tensor], make_fed: MakeFed) -> None:
+        self.bands = bands
+        self._memory = memory
+        self._own = own
+        self._make_fed = make_fed
+        self._kept: dict[int, torch.Tensor] = {}  # the fed buffers that reach into the next band
+
+    def fill(self, number: int) -> None:
+        band = self.bands[number]
+        band.fill(self._memory, lambda: None)
+        if band.from_feed:
+            self._fill_from_feed(band.fed, self.bands[number + 1 : number + 2])
+
+    @torch.no_grad()  # a link may read on a thread of its own
+    def _fill_from_feed(self, pieces: FedPieces, following: Sequence[Band]) -> None:
+        needed_next = {index for band in following for index in band.fed.buffers}
+        for index, tensor in self._fed(pieces.buffers):
+            pieces.take(index, tensor, self._own, lambda: None)
+            if index in needed_next:
+                self._kept[index] = tensor
+            del tensor  # before the next is made
+
+    def _fed(self, wanted: Collection[int]) -> Iterator[tuple[int, torch.Tensor]]:
+        """Those that were kept, and then the others."""
+        at_hand = {index: self._kept[index] for index in wanted if index in self._kept}
+        missing = [index for index in wanted if index not in at_hand]
+        self._kept = {}
+        while at_hand:
+            yield at_hand.popitem()
+        if missing:
+            yield from self._make_fed(missing)
 
 
 class BandReader:
@@ -80,11 +131,11 @@ class BandReader:
     `table` has the tiles of all bands, of which only those of the band in the window can be read.
     """
 
-    def __init__(self, bands: Sequence[Band], tiles: Tiles, table: Table, memory: Memory, verify: bool) -> None:
-        self._bands = bands
+    def __init__(self, filler: BandFiller, tiles: Tiles, table: Table, verify: bool) -> None:
+        self._filler = filler
+        self._bands = filler.bands
         self._table = table
-        self._memory = memory
-        self._edges = [*tiles.first_of(np.array([band.first_piece for band in bands])).tolist(), len(tiles)]
+        self._edges = [*tiles.first_of(np.array([band.first_piece for band in self._bands])).tolist(), len(tiles)]
         self._digester = kernels.Digester(tiles, table, check=True, pulse=lambda: None) if verify else None
         self._digested = 0  # bands
         self._in_window: int | None = None
@@ -117,5 +168,5 @@ class BandReader:
 
     def _fill(self, number: int) -> None:
         self._in_window = None
-        self._bands[number].fill(self._memory, lambda: None)
+        self._filler.fill(number)
         self._in_window = number

@@ -1,4 +1,4 @@
-"""Filling a route's shadow from buffers that exist only one at a time; see `Feed`."""
+"""Filling a route's own buffers from buffers that exist only one at a time; see `Feed`."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -12,13 +12,19 @@ from fp8sync.bridge.heartbeat import Pulse
 from fp8sync.bridge.kernels.quantizer import Job, Quantizer
 from fp8sync.bridge.layout import Held, Memory, Plane
 
-# The work on one fed buffer sees just two: that one, and the shadow as the last.
+# The work on one fed buffer sees that one first, and then the route's own, whose indices count from the end.
 _FED = 0
 
 
 def alone(source: Held) -> Held:
     """An unquantized region of a fed buffer, for work that sees that buffer as the first."""
     return source._replace(data=source.data._replace(buffer=_FED))
+
+
+def memory_of(fed: torch.Tensor, *own: torch.Tensor) -> Memory:
+    """The memory for such work."""
+    buffers = [fed, *own]
+    return Memory(buffers, np.array([buffer.data_ptr() for buffer in buffers]))
 
 
 class _Copy(NamedTuple):
@@ -28,7 +34,7 @@ class _Copy(NamedTuple):
 
 
 class FedPieces:
-    """Each job is a region in fed buffers, and the region of the shadow that is quantized or copied from it."""
+    """Each job is a region in fed buffers, and the region in the route's own that is quantized or copied from it."""
 
     def __init__(self, jobs: Sequence[Job], device: torch.device, recipe: Recipe, pool: torch.Tensor | None) -> None:
         quantizes: dict[int, list[Job]] = defaultdict(list)
@@ -44,14 +50,14 @@ class FedPieces:
         self._quantizers = {index: Quantizer(each, device, *recipe, pool) for index, each in quantizes.items()}
         self.buffers = self._quantizers.keys() | self._copies.keys()
 
-    def take(self, index: int, tensor: torch.Tensor, shadow: torch.Tensor, pulse: Pulse) -> None:
+    def take(self, index: int, tensor: torch.Tensor, own: Sequence[torch.Tensor], pulse: Pulse) -> None:
         """Do the jobs of the buffer `index`. Keeps nothing of `tensor`."""
-        buffers = [tensor, shadow]
+        memory = memory_of(tensor, *own)
         if index in self._quantizers:
-            self._quantizers[index].run(Memory(buffers, np.array([tensor.data_ptr(), shadow.data_ptr()])), pulse)
+            self._quantizers[index].run(memory, pulse)
         for source, target, transposes in self._copies.get(index, ()):
-            values = source.view(buffers)
-            target.view(buffers).copy_(values.T if transposes else values)
+            values = source.view(memory.buffers)
+            target.view(memory.buffers).copy_(values.T if transposes else values)
 
     def infinite(self) -> list[str]:
         """The tensors that were quantized, and held an infinity."""

@@ -21,14 +21,14 @@ from fp8sync.bridge.links.base import Cargo
 from fp8sync.bridge.plan.planner import can_be_made
 from fp8sync.bridge.protocol.messages import Piece
 from fp8sync.bridge.sender.amaxes import Amaxes
-from fp8sync.bridge.sender.bands import WINDOW_BYTES, BandReader, Bands
+from fp8sync.bridge.sender.bands import WINDOW_BYTES, BandFiller, BandReader, Bands
 from fp8sync.bridge.sender.fed import FedPieces
 from fp8sync.bridge.sender.scale_reader import ScaleReader
 from fp8sync.bridge.sender.screen import Screen
 
 # A route appends two buffers of its own to the layout's.
-_WINDOW = -2  # for the pieces that are quantized or transposed, a band at a time
-_SHADOW = -1  # for the pieces that are fed, which can be read only once
+_WINDOW = -2  # for the pieces that are made a band at a time
+_SHADOW = -1  # for the pieces that are made in the one pass over the feed
 
 
 class _Snapshot(NamedTuple):
@@ -74,36 +74,38 @@ class Route:
         by_name = defaultdict(list)
         for held in layout.held:
             by_name[held.spec.name].append(held)
+        parts = [_find(piece, by_name.get(piece.name, ())) for piece in self.pieces]
+        regions = [_as_sent(piece, part) for piece, part in zip(self.pieces, parts, strict=True)]
+        fed_again = _fed_again(layout, parts, regions, self._window_bytes)
         shadow = Arena(_SHADOW)
         pool = self.amaxes.vector if self.amaxes else None
         bands = Bands(_WINDOW, self._window_bytes, layout.device, self._recipe, pool)
         sent: list[Held] = []
         fed: list[Job] = []
         sources: list[Held] = []  # by piece: what it is, or is made from, once the feed is through
-        for number, piece in enumerate(self.pieces):
-            part = _find(piece, by_name.get(piece.name, ()))
-            region = part.region
-            cells = None
-            if piece.quantize:
-                region = Region(TensorSpec(piece.name, part.spec.shape, piece.format), piece.box)
-                cells = self._pooled_cells(region)
+        for number, (piece, part, region) in enumerate(zip(self.pieces, parts, regions, strict=True)):
+            cells = self._pooled_cells(region) if piece.quantize else None
             outgoing = part
-            if layout.fed_buffers(part):
+            if number in fed_again:
+                outgoing = bands.add(number, part, region, piece.transposed, cells, is_fed=True)
+            elif layout.fed_buffers(part):
                 outgoing = shadow.hold(region, piece.transposed)
                 fed.append(Job(part, outgoing, cells))
                 part = outgoing
             elif piece.quantize or piece.transposed != part.transposed:
-                outgoing = bands.add(number, part, region, piece.transposed, cells)
+                outgoing = bands.add(number, part, region, piece.transposed, cells, is_fed=False)
             sources.append(part)
             sent.append(outgoing)
         self._layout = layout
         self.tiles = Tiles(sent, layout.device)
         self._bands = bands.all
-        self._own_buffers = [bands.allocate_window(), shadow.allocate(layout.device)]
+        self._window = bands.allocate_window()
+        self._shadow_arena = shadow
+        self._shadow: torch.Tensor | None = None
         self._fed = FedPieces(fed, layout.device, self._recipe, pool)
         compared = [source for piece, source in zip(self.pieces, sources, strict=True) if piece.compared]
         self._compared = ScaleReader(compared, layout.device)
-        self._screen = Screen(self.pieces, sources, layout.device, self._recipe, is_banded=self.is_banded)
+        self._screen = Screen(self.pieces, sources, layout, self._recipe, is_banded=self.is_banded)
 
     def _pooled_cells(self, region: Region) -> range | None:
         """Where the pool has the amax of a piece that is quantized, if its format needs one."""
@@ -116,24 +118,30 @@ class Route:
     @property
     def is_banded(self) -> bool:
         """Whether its pieces do not fit the window at once, and so are made while they are sent."""
-        return len(self._bands) > 1
+        return len(self._bands) > 1 or bool(self._bands[0].from_feed)
 
     def fed_buffers(self, layout: Layout) -> set[int]:
         """The buffers of the layout's feed that must be given to `take`."""
         if layout is not self._layout:
             self._attach(layout)
-        return self._fed.buffers
+        return self._fed.buffers | self._screen.fed_buffers
 
     def take(self, index: int, tensor: torch.Tensor, pulse: Pulse) -> None:
-        self._fed.take(index, tensor, self._own_buffers[_SHADOW], pulse)
+        self._fed.take(index, tensor, self._own_buffers(), pulse)
+        self._screen.take(index, tensor, pulse)
+
+    def _own_buffers(self) -> list[torch.Tensor]:
+        if self._shadow is None:
+            self._shadow = self._shadow_arena.allocate(self._layout.device)
+        return [self._window, self._shadow]
 
     def _with_own_addresses(self, addresses: np.ndarray) -> np.ndarray:
-        return np.append(addresses, [buffer.data_ptr() for buffer in self._own_buffers])
+        return np.append(addresses, [buffer.data_ptr() for buffer in self._own_buffers()])
 
     def digest_early(self, layout: Layout, addresses: np.ndarray, count: int, pulse: Pulse) -> None:
         """Before `prepare`: start the digest on the first `count` buffers, which are known to lie at `addresses`."""
         # The tiles of another layout are not cut yet, and the route's own buffers are not filled yet.
-        if layout is not self._layout or any(buffer.numel() for buffer in self._own_buffers):
+        if layout is not self._layout or self._window.numel() or self._shadow_arena.size:
             return
         if self._early is None:
             table = self.tiles.bind(self._with_own_addresses(addresses))
@@ -163,14 +171,16 @@ class Route:
                 pass
         kernels.warm_up(layout.device)
 
-    def _make_ready(self, layout: Layout, memory: Memory, verify: bool, pulse: Pulse) -> Memory:
-        """Set the cargo and the digest. Returns `memory` with the route's own buffers."""
+    def _make_ready(self, layout: Layout, located: Memory, verify: bool, pulse: Pulse) -> Memory:
+        """Set the cargo and the digest. Returns the `located` memory with the route's own buffers."""
         if layout is not self._layout:
             self._attach(layout)
-        memory = Memory([*memory.buffers, *self._own_buffers], self._with_own_addresses(memory.addresses))
+        own = self._own_buffers()
+        memory = Memory([*located.buffers, *own], self._with_own_addresses(located.addresses))
         table = self.tiles.bind(memory.addresses)
         if self.is_banded:
-            reader = BandReader(self._bands, self.tiles, table, memory, verify)
+            filler = BandFiller(self._bands, memory, own, functools.partial(layout.fed, memory=located))
+            reader = BandReader(filler, self.tiles, table, verify)
             self._cargo = Cargo(self.tiles, None, reader.read, memory)
             self._digest = functools.cache(reader.digest) if verify else None
             return memory
@@ -232,18 +242,35 @@ class Route:
         self._cargo = None
         self._digest = None
         self._early = None
+        if self._shadow_arena.size > self._window_bytes:
+            self._shadow = None
 
 
-def feed(routes: Collection[Route], layout: Layout, pulse: Pulse) -> None:
+def feed(routes: Collection[Route], layout: Layout, memory: Memory, pulse: Pulse) -> None:
     """Give `routes` what they need of the layout's feed, in one pass over it."""
     wanted = {index for route in routes for index in route.fed_buffers(layout)}
     if not wanted and not layout.feed.is_collective:
         return
-    for index, tensor in layout.fed(wanted):
+    for index, tensor in layout.fed(wanted, memory):
         for route in routes:
             route.take(index, tensor, pulse)
         del tensor  # before the next is made
         pulse()
+
+
+def _as_sent(piece: Piece, part: Held) -> Region:
+    if not piece.quantize:
+        return part.region
+    return Region(TensorSpec(piece.name, part.spec.shape, piece.format), piece.box)
+
+
+def _fed_again(layout: Layout, parts: Sequence[Held], regions: Sequence[Region], window_bytes: int) -> set[int]:
+    """The numbers of the fed pieces that are made in bands, because their shadow would be larger than the window."""
+    if not layout.feed.can_repeat or layout.feed.is_collective:
+        return set()
+    # The planes of a quantized piece may come in different buffers, and could not be screened one buffer at a time.
+    numbers = {number for number, part in enumerate(parts) if layout.fed_buffers(part) and not part.spec.format.block}
+    return numbers if sum(regions[number].nbytes for number in numbers) > window_bytes else set()
 
 
 def _find(piece: Piece, candidates: Sequence[Held]) -> Held:

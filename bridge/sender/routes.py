@@ -99,7 +99,7 @@ class Routes:
         self._is_closed |= is_last
         if routes or is_last:
             memory = self.locate()
-            feed(routes, self.layout, self._pulse)
+            feed(routes, self.layout, memory, self._pulse)
             for route in routes:
                 # A delta compares whole versions.
                 is_copied = snapshot or (self._options.delta and route.is_banded)

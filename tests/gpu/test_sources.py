@@ -3,6 +3,7 @@
 import copy
 import os
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
@@ -12,6 +13,7 @@ from fp8sync.adapters.stream import StreamSource
 from fp8sync.adapters.tensors import ShardSink, shards_of
 from fp8sync.adapters.torch import ModuleSource
 from fp8sync.bridge import Bridge, Receiver, Remote
+from fp8sync.bridge.sender import bands
 from tests import oracle
 from tests.stack import architectures, rl, tiny
 from tests.stack.processes import GPU, Ranks
@@ -20,6 +22,7 @@ from tests.stack.test_transformers import saved
 
 DEVICE = torch.device("cuda:0" if GPU else "cpu")
 KINDS = ["FSDP2", "FSDP2 on the host", "FSDP1", "stream", "FSDP2 with LoRA"]
+WINDOWS = [bands.WINDOW_BYTES, 1 << 16]  # the model fits the first
 
 
 def _source(kind, folder):
@@ -35,7 +38,8 @@ def _source(kind, folder):
     return ModuleSource(model.cpu() if "host" in kind else model)
 
 
-def _sync_each(folder, addresses):
+def _sync_each(folder, addresses, window):
+    bands.WINDOW_BYTES = window
     if GPU:
         torch.cuda.set_device(DEVICE)
     dist.init_process_group(
@@ -49,13 +53,14 @@ def _sync_each(folder, addresses):
             assert "quantized on arrival" not in bridge.sync().converted.values(), kind
 
 
-def test_each_kind_is_quantized_on_the_gpu_as_the_whole_model_would_be(tmp_path):
+@pytest.mark.parametrize("window", WINDOWS)
+def test_each_kind_is_quantized_on_the_gpu_as_the_whole_model_would_be(tmp_path, window):
     tiny.write(tmp_path, "qwen3")
     merged = merged_by_peft(adapt(architectures.load(tmp_path), target_modules="all-linear"), tmp_path / "merged")
     blank = rl.due_from({name: torch.zeros_like(tensor) for name, tensor in merged.items()})
     served = {kind: copy.deepcopy(blank) for kind in KINDS}
     receivers = [Receiver(ShardSink(shards_of(tensors))).start() for tensors in served.values()]
-    Ranks(2, _sync_each, tmp_path, [receiver.address for receiver in receivers]).results()
+    Ranks(2, _sync_each, tmp_path, [receiver.address for receiver in receivers], window).results()
     for (kind, tensors), receiver in zip(served.items(), receivers, strict=True):
         receiver.close()
         oracle.assert_same(tensors, rl.due_from(merged if "LoRA" in kind else saved(tmp_path)))

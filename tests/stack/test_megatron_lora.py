@@ -9,6 +9,7 @@ import torch
 from fp8sync.adapters.checkpoint import export_checkpoint
 from fp8sync.adapters.megatron import MegatronSource
 from fp8sync.bridge import Bridge, InputError, Remote
+from fp8sync.bridge.sender import bands
 from tests import oracle
 from tests.commands import read_checkpoint
 from tests.rigs import Collector
@@ -35,6 +36,7 @@ def adapted(folder, settings, method="lora.LoRA", **options):
 
 
 def _sync_twice(folder, settings, options, address):
+    bands.WINDOW_BYTES = 1 << 16  # so that the shards are merged in bands, as a real model's are
     trainer = adapted(folder, settings, **options)
     source = MegatronSource(trainer.model, trainer.bridge)
     with Bridge(source, [Remote(address)]) as bridge:

@@ -1,0 +1,194 @@
+"""Sources whose buffers are made anew in each sync, as merged weights are, and that are larger than the window."""
+
+from collections import Counter
+
+import pytest
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from fp8sync.adapters.checkpoint import export_checkpoint
+from fp8sync.adapters.tensors import TensorSource
+from fp8sync.bridge import Bridge, DivergedError, InputError, Remote, Source, kernels, status_of
+from fp8sync.bridge.formats import BF16, Box, TensorSpec
+from fp8sync.bridge.layout import Arena, Feed, Held, Layout, Place
+from tests import oracle
+from tests.commands import read_checkpoint
+from tests.core.test_bands import WINDOW, Rollout, small_bands, weights  # noqa: F401
+from tests.core.test_nccl_rounds import a_gpu_and_a_machine_each  # noqa: F401
+from tests.rigs import Collector
+
+
+class Making(Source):
+    """Makes a copy of each of `tensors` on request. It counts those, and how many were alive at once."""
+
+    def __init__(self, tensors, can_repeat=True):
+        self.tensors, self.made, self.most_alive, self._storages = tensors, Counter(), 0, []
+        plain = TensorSource(tensors).layout()
+        self._names = [held.spec.name for held in plain.held]
+        held = [each._replace(data=each.data._replace(buffer=index)) for index, each in enumerate(plain.held)]
+        self._layout = Layout(held, list, plain.device, feed=Feed(range(len(held)), self._make, can_repeat=can_repeat))
+
+    def layout(self):
+        return self._layout
+
+    def _make(self, wanted, _):
+        for index in wanted:
+            name = self._names[index]
+            if name not in self.tensors:
+                continue
+            tensor = self.tensors[name].clone()
+            self.made[name] += 1
+            self._storages.append(StorageWeakRef(tensor.untyped_storage()))
+            self.most_alive = max(self.most_alive, sum(not storage.expired() for storage in self._storages))
+            yield index, tensor
+            del tensor
+
+
+@pytest.fixture
+def arenas(monkeypatch):
+    """The size and the storage of each buffer that a route allocates."""
+    made, allocate = [], Arena.allocate
+
+    def recorded(arena, device):
+        buffer = allocate(arena, device)
+        made.append((arena.size, StorageWeakRef(buffer.untyped_storage())))
+        return buffer
+
+    monkeypatch.setattr(Arena, "allocate", recorded)
+    return made
+
+
+@pytest.mark.parametrize("can_repeat", [True, False])
+@pytest.mark.parametrize("method", ["sync", "start_sync"])
+@pytest.mark.parametrize("options", [{"link": "tcp"}, {"link": "nccl"}, {"link": "tcp", "delta": True}], ids=str)
+def test_two_engines_get_the_oracles_bytes(options, method, can_repeat):
+    tensors = weights(0)
+    with Rollout() as one, Rollout() as other:
+        engines = [Remote(one.address), Remote(other.address)]
+        with Bridge(Making(tensors, can_repeat), engines, staging_bytes=1 << 20, **options) as bridge:
+            for seed in (1, 2):
+                tensors.update(weights(seed))
+                report = bridge.sync() if method == "sync" else bridge.start_sync().result()
+                assert report.verified and not report.failed
+                oracle.assert_same(one.tensors, oracle.quantize_all(tensors))
+                oracle.assert_same(other.tensors, oracle.quantize_all(tensors))
+
+
+def test_a_feed_that_can_repeat_needs_one_window_and_makes_each_buffer_twice(arenas):
+    source = Making(weights(0))
+    with Rollout() as rollout:
+        Bridge(source, [Remote(rollout.address)], link="tcp").sync()
+    oracle.assert_same(rollout.tensors, oracle.quantize_all(weights(0)))
+    assert 0 < sum(size for size, _ in arenas) <= WINDOW
+    assert source.made == dict.fromkeys(source.tensors, 2)
+    assert source.most_alive == 1
+
+
+def test_any_other_feed_is_read_once_and_its_shadow_is_freed_after_the_sync(arenas):
+    source = Making(weights(0), can_repeat=False)
+    with Rollout() as rollout, Bridge(source, [Remote(rollout.address)], link="tcp") as bridge:
+        bridge.sync()
+        (shadow,) = [storage for size, storage in arenas if size > WINDOW]
+        assert shadow.expired()
+    assert source.made == dict.fromkeys(source.tensors, 1)
+
+
+def test_a_feed_that_fits_the_window_is_read_once():
+    source = Making({"embed.weight": weights(0)["embed.weight"]})
+    with Collector() as collector:
+        Bridge(source, [collector.engine], link="tcp").sync()
+    oracle.assert_same(collector.latest, source.tensors)
+    assert source.made == {"embed.weight": 1}
+
+
+class Experts(Source):
+    """Two stacks, whose matrices are offered in turns, as an MoE layer's are."""
+
+    def __init__(self):
+        generator = torch.Generator().manual_seed(0)
+        self.stacks = [torch.randn(8 * 128, 256, generator=generator).bfloat16() for _ in range(2)]
+        self.made = []
+        self.tensors, held = {}, []
+        for expert in range(8):
+            for index, stack in enumerate(self.stacks):
+                spec = TensorSpec(f"{expert}.{index}.weight", (128, 256), BF16)
+                self.tensors[spec.name] = stack[expert * 128 :][:128]
+                held.append(Held(spec, Box(0, 0, 128, 256), Place(index, expert * 128 * 512, 512)))
+        self._layout = Layout(held, list, torch.device("cpu"), feed=Feed(range(2), self._make, can_repeat=True))
+
+    def layout(self):
+        return self._layout
+
+    def _make(self, wanted, _):
+        for index in wanted:
+            self.made.append(index)
+            yield index, self.stacks[index].clone()
+
+
+def test_buffers_that_take_turns_over_many_bands_are_made_once_for_all_of_them():
+    source = Experts()
+    with Collector() as collector:
+        Bridge(source, [collector.engine], link="tcp").sync()
+    oracle.assert_same(collector.latest, source.tensors)
+    assert sorted(source.made) == [0, 0, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "bad"),
+    [
+        ("b.down_proj.weight", torch.bfloat16, torch.nan),
+        ("b.down_proj.weight", torch.bfloat16, torch.inf),
+        ("b.down_proj.weight", torch.float32, 2.0**128 - 2.0**119),  # BF16 rounds it to infinity
+        ("embed.weight", torch.bfloat16, torch.nan),
+    ],
+    ids=str,
+)
+def test_a_value_that_cannot_be_served_leaves_the_engine_untouched(name, dtype, bad):
+    tensors = weights(0, dtype)
+    with Rollout(dtype) as rollout, Bridge(Making(tensors), [Remote(rollout.address)], link="tcp") as bridge:
+        tensors[name][-1, -1] = bad
+        with pytest.raises(DivergedError, match=name):
+            bridge.sync()
+        assert status_of(Remote(rollout.address)).whole
+        oracle.assert_same(rollout.tensors, oracle.quantize_all(weights(99, dtype)))
+        tensors[name][-1, -1] = 0
+        assert bridge.sync().version == 1
+
+
+def test_a_feed_that_fails_while_it_is_sent_commits_nothing_and_the_next_sync_mends_the_engine():
+    tensors = weights(0)
+    losses = ["embed.weight"]
+
+    def lose_a_tensor(*_):
+        if losses:
+            del tensors[losses.pop()]
+
+    with Rollout() as rollout:
+        options = {"link": "tcp", "staging_bytes": 1 << 20, "progress": lose_a_tensor}
+        with Bridge(Making(tensors), [Remote(rollout.address)], **options) as bridge:
+            with pytest.raises(InputError, match=r"did not give embed\.weight"):
+                bridge.sync()
+            assert rollout.status.version == 0
+            tensors.update(weights(1))
+            bridge.sync()
+    oracle.assert_same(rollout.tensors, oracle.quantize_all(weights(1)))
+
+
+def test_where_kernels_compile_connecting_makes_the_bands_and_writes_nothing(monkeypatch):
+    monkeypatch.setattr(kernels, "compiles", lambda device: True)
+    source = Making(weights(0))
+    with Rollout() as rollout, Bridge(source, [Remote(rollout.address)], link="tcp") as bridge:
+        assert source.made == dict.fromkeys(source.tensors, 1)
+        oracle.assert_same(rollout.tensors, oracle.quantize_all(weights(99)))
+        source.tensors.update(weights(1))
+        bridge.sync()
+    oracle.assert_same(rollout.tensors, oracle.quantize_all(weights(1)))
+
+
+@pytest.mark.parametrize("format", ["fp8-block", "nvfp4"])
+def test_an_export_takes_one_window_and_equals_that_of_the_plain_tensors(tmp_path, arenas, format):
+    tensors = {name: tensor[:, :384].contiguous() for name, tensor in weights(0).items()}
+    export_checkpoint(Making(tensors), tmp_path / "fed", format=format)
+    assert 0 < max(size for size, _ in arenas) <= WINDOW
+    export_checkpoint(TensorSource(tensors), tmp_path / "plain", format=format)
+    oracle.assert_same(read_checkpoint(tmp_path / "fed"), read_checkpoint(tmp_path / "plain"))
