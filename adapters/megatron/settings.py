@@ -83,6 +83,52 @@ FIXED_BY_THE_MODEL = {
 """Settings that must keep the value which Megatron-Bridge derives from the Hugging Face config, and what else holds."""
 
 
+class Effect(NamedTuple):
+    """Settings that are compared by what they make the model do, since several values can mean the same."""
+
+    settings: tuple[str, ...]
+    of: Callable[[Any], object]
+    consequence: str
+
+
+def _windows(config: Any) -> object:
+    """The attention window, and the numbers of the layers that have it."""
+    from megatron.core.transformer.utils import is_layer_window_attention
+
+    window, skipped = config.window_size, config.window_attn_skip_freq
+    count = len(skipped) if isinstance(skipped, list) else config.num_layers
+    layers = [number for number in range(1, count + 1) if is_layer_window_attention(window, skipped, number)]
+    return (_comparable(window), layers) if layers else None
+
+
+def _expert_groups(config: Any) -> object:
+    """None if a token may go to experts of every group."""
+    groups, chosen = config.moe_router_num_groups, config.moe_router_group_topk
+    return (groups, chosen) if config.num_moe_experts and chosen and chosen != groups else None
+
+
+def _softmax_comes_first(config: Any) -> bool:
+    uses_softmax = bool(config.num_moe_experts) and config.moe_router_score_function == "softmax"
+    return uses_softmax and bool(config.moe_router_pre_softmax)
+
+
+EFFECTS = (
+    Effect(("window_size", "window_attn_skip_freq"), _windows, "a token attends to other tokens"),
+    Effect(("moe_router_num_groups", "moe_router_group_topk"), _expert_groups, "a token goes to other experts"),
+    Effect(("moe_router_pre_softmax",), _softmax_comes_first, "the experts are weighted in another way"),
+    Effect(
+        ("moe_router_topk_scaling_factor",),
+        lambda config: (config.num_moe_experts and config.moe_router_topk_scaling_factor) or 1,
+        "the experts' outputs have another scale",
+    ),
+    Effect(
+        ("activation_func_clamp_value", "glu_linear_offset"),
+        lambda config: (config.activation_func_clamp_value, config.glu_linear_offset),
+        "an MLP has another activation",
+    ),
+)
+
+
 def check_settings(config: Any, derived: Any) -> None:
     """Refuse a trainer's `config` that cannot be synced. `derived` is the provider as Megatron-Bridge makes it."""
     for setting, applies, reason, way_out in REFUSALS:
@@ -93,10 +139,21 @@ def check_settings(config: Any, derived: Any) -> None:
         value = _comparable(getattr(config, setting, None))
         expected = _comparable(getattr(derived, setting, None))
         if None not in (value, expected) and value != expected:
-            raise InputError(
-                f"the trainer has {setting}={value}, but its Hugging Face config means {expected}, so in an engine "
-                f"{consequence}: set it to {expected}, or make the AutoBridge from a config that describes the trainer"
-            )
+            raise _another_model(f"{setting}={value}", str(expected), consequence)
+    for settings, effect_of, consequence in EFFECTS:
+        if effect_of(config) != effect_of(derived):
+            raise _another_model(_listed(config, settings), _listed(derived, settings), consequence)
+
+
+def _listed(config: Any, settings: tuple[str, ...]) -> str:
+    return " and ".join(f"{setting}={getattr(config, setting)}" for setting in settings)
+
+
+def _another_model(actual: str, expected: str, consequence: str) -> InputError:
+    return InputError(
+        f"the trainer has {actual}, but its Hugging Face config means {expected}, so in an engine {consequence}: "
+        "change the trainer to that, or make the AutoBridge from a config that describes the trainer"
+    )
 
 
 def _comparable(value: Any) -> Any:

@@ -2,13 +2,15 @@
 
 import json
 import os
+import re
+from contextlib import nullcontext
 from unittest import mock
 
 import pytest
 import torch
 
 from fp8sync.adapters.megatron import MegatronSource, load_hf_weights
-from fp8sync.adapters.megatron.settings import FIXED_BY_THE_MODEL, REFUSALS
+from fp8sync.adapters.megatron.settings import EFFECTS, FIXED_BY_THE_MODEL, REFUSALS
 from fp8sync.adapters.tensors import ShardSink, shards_of
 from fp8sync.bridge import Bridge, InputError, Receiver, RefusedError, Remote
 from tests import oracle
@@ -159,6 +161,55 @@ def test_each_setting_that_cannot_be_undone_is_refused_by_name(tmp_path):
     assert {setting for setting, _, _ in REFUSED} == {*FIXED_BY_THE_MODEL, *(each.setting for each in REFUSALS)}
     tiny.write(tmp_path, "glm4_moe")
     alone(_refused_settings, tmp_path)
+
+
+# Changes to Qwen3-MoE's provider, and whether the model then computes something else.
+CHANGES = [
+    ({"window_size": (3, 0)}, True),
+    ({"window_size": [3, 0], "window_attn_skip_freq": 2}, True),
+    ({"window_size": (3, 0), "window_attn_skip_freq": [0, 0]}, False),
+    ({"moe_router_num_groups": 2, "moe_router_group_topk": 1}, True),
+    ({"moe_router_num_groups": 2, "moe_router_group_topk": 2}, False),
+    ({"moe_router_pre_softmax": True}, True),
+    ({"moe_router_topk_scaling_factor": 2.5}, True),
+    ({"moe_router_topk_scaling_factor": 1.0}, False),
+    ({"activation_func_clamp_value": 7.0}, True),
+    ({"glu_linear_offset": 1.0}, True),
+]
+
+
+def _routing(config):
+    """What Megatron's own router makes of some logits."""
+    from megatron.core.transformer.moe.moe_utils import topk_routing_with_score_function
+
+    return topk_routing_with_score_function(
+        torch.randn(64, config.num_moe_experts, generator=torch.Generator().manual_seed(0)),
+        config.moe_router_topk,
+        use_pre_softmax=config.moe_router_pre_softmax,
+        num_groups=config.moe_router_num_groups,
+        group_topk=config.moe_router_group_topk,
+        scaling_factor=config.moe_router_topk_scaling_factor,
+        score_function=config.moe_router_score_function,
+    )[0]
+
+
+def _changed_providers(folder):
+    trainer = Trainer(folder, fp8=False)
+    config = trainer.model[0].config
+    unchanged = _routing(config)
+    for changes, matters in CHANGES:
+        setting, value = next(iter(changes.items()))
+        with mock.patch.multiple(config, **changes):
+            if setting.startswith("moe_router"):
+                assert torch.allclose(_routing(config), unchanged) != matters, changes
+            with pytest.raises(InputError, match=re.escape(f"{setting}={value}")) if matters else nullcontext():
+                MegatronSource(trainer.model, trainer.bridge)
+
+
+def test_a_window_a_router_or_an_activation_is_refused_only_if_the_model_computes_something_else(tmp_path):
+    assert {name for changes, _ in CHANGES for name in changes} == {name for each in EFFECTS for name in each.settings}
+    tiny.write(tmp_path, "qwen3_moe")
+    alone(_changed_providers, tmp_path)
 
 
 def _state_without_a_name(folder):
