@@ -44,15 +44,15 @@ HANDLE = ["is_running", "pause", "lend", "resume"]
 STEPS = {
     "trainer 0": [
         "Hello", "Offer", "Join", "Attach", "Begin", "Pausing", "Open", "OpenIdle", "Basis", *DATA, "Finish", "Commit",
-        "_Verdict", *HANDLE,
+        "Verdict", *HANDLE,
     ],
-    "trainer 1": ["Join", "Attach", "Basis", *DATA, "_Vote"],
+    "trainer 1": ["Join", "Attach", "Basis", *DATA, "Vote"],
     "receiver": [
         "Welcome", "Planned", "Wanted", "Attach", "Ready", "Pausing", "Open", "Opened", "Matches", *DATA, "Finished",
         "Commit",
     ],
 }  # fmt: skip
-SKIPS = {"_Vote": 3, "_Verdict": 3, "Frame": 2, "Pausing": 2}  # how many such messages a sync has, at the least
+SKIPS = {"Vote": 3, "Verdict": 3, "Frame": 2, "Pausing": 2}  # how many such messages a sync has, at the least
 # The versions: what the engines start with, a sync before the fault, the faulty sync, and the one that heals.
 FIRST, WARM, FAULTY, HEALED = 1, 2, 3, 4
 

@@ -193,7 +193,7 @@ def test_ranks_are_in_step_again_after_one_missed_a_verdict(collector, verdict):
     send, verdicts, lost = channel.Listener.send, itertools.count(), []
 
     def lossy(listener, peer, message):
-        if type(message).__name__ == "_Verdict" and message.call == 3 and next(verdicts) == verdict:
+        if type(message).__name__ == "Verdict" and message.call == 3 and next(verdicts) == verdict:
             lost.append(message)
         else:
             send(listener, peer, message)

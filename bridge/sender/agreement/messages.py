@@ -1,0 +1,57 @@
+"""What the first rank and the others tell each other."""
+
+from typing import Any
+
+import msgspec
+
+from fp8sync.bridge.errors import Failure
+
+ARRIVAL = "arrival"  # the topic of a call's first agreement
+NO_CALL = -1
+
+
+class Message(msgspec.Struct, tag=True):
+    call: int  # as the other rank counts its calls; the first rank's count is never sent
+
+
+class Vote(Message):
+    token: str
+    rank: int
+    topic: str
+    body: msgspec.Raw
+
+
+class Verdict(Message):
+    topic: str
+    body: msgspec.Raw
+
+
+class Beat(Message):
+    """The rank is at work. It is not at work on what it has `sent`, so a lost message still ends in a timeout."""
+
+    sent: set[str]
+
+
+class Halt(Message):
+    failure: Failure
+
+
+class Over(Message):
+    """The first rank has left the call, and the engines are as they will stay."""
+
+    failure: Failure | None
+
+
+class Request(Message):
+    number: int
+    body: Any
+
+
+class Reply(Message):
+    number: int
+    body: Any
+    failure: Failure | None
+
+
+def raw(value: Any) -> msgspec.Raw:
+    return msgspec.Raw(msgspec.msgpack.encode(value))

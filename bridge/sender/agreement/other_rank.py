@@ -1,0 +1,132 @@
+"""The side of every rank but the first: it votes, and waits for the verdict."""
+
+import contextlib
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+import msgspec
+
+from fp8sync.bridge.errors import Failure, PeerError, SyncTimeout
+from fp8sync.bridge.protocol.loop import Async, Wait, next_turn
+from fp8sync.bridge.sender.agreement import messages
+from fp8sync.bridge.sender.agreement.team import Halted, Serve, T, Team, V
+from fp8sync.transport.address import facing
+from fp8sync.transport.channel import Dialer
+from fp8sync.transport.errors import TransportError
+
+_FOLLOWER_TIMEOUTS = 1.25  # longer than the first rank's wait, whose error names the culprit
+
+
+class OtherRank(Team):
+    def __init__(self, dialer: Dialer, token: str, rank: int, size: int, timeout: float, serve: Serve) -> None:
+        super().__init__(timeout)
+        self.rank = rank
+        self.size = size
+        self.host = facing(dialer.address)
+        self._dialer = dialer
+        self._token = token
+        self._serve = serve
+        self._call = 0
+        self._admitted = False  # the first rank has answered its arrival
+        self._verdicts: dict[str, msgspec.Raw] = {}
+        self._beat: tuple[float, set[str]] = 0.0, set()
+        self._over: messages.Over | None = None
+        self._missed: Failure | None = None  # how a call ended to which this rank did not come
+        self._serving: dict[int, Future] = {}
+        self._served = 0
+
+    def begin(self) -> None:
+        self.listen()
+        super().begin()
+        self._call += 1
+        self._admitted = False
+        self._verdicts.clear()
+        self._over = None
+        self._beat = 0.0, set()
+
+    async def _agree(self, topic: str, vote: V, kind: Any, decide: Callable[[list[V]], Async[T]], result: Any) -> T:
+        self._send(messages.Vote(self._call, self._token, self.rank, topic, messages.raw(vote)))
+        self._sent.add(topic)
+        await self._wait_for(lambda: topic in self._verdicts, topic)
+        if topic not in self._verdicts:
+            raise Halted(Failure.of(PeerError(f"trainer rank {self.rank} has missed a message of the first rank's")))
+        self._missed = None
+        self._admitted = True
+        return msgspec.msgpack.decode(self._verdicts.pop(topic), type=result)  # type: ignore[no-any-return]
+
+    async def _wait_for(self, has_come: Callable[[], bool], topic: str | None) -> None:
+        """Until `has_come`, or the call is over. Raises if the first rank falls silent."""
+        heard = time.monotonic()
+        while not (has_come() or self._over):
+            when, sent = self._beat
+            if topic not in sent:
+                heard = max(heard, when)
+            if time.monotonic() - heard > self._timeout * _FOLLOWER_TIMEOUTS:
+                silence = SyncTimeout(f"trainer rank 0 timed out: silent for {self._timeout:g} s")
+                self._give_up(self._missed or Failure.of(silence))
+            else:
+                await next_turn(Wait())
+                self.listen()
+        if not has_come():
+            self.check()
+
+    def _give_up(self, failure: Failure) -> None:
+        """Leave the call without the first rank's word."""
+        self._send(messages.Halt(self._call, failure))
+        self._over = messages.Over(self._call, failure)
+        self._halt = self._halt or failure
+
+    def waits_for(self) -> Wait:
+        return Wait([self._dialer], list(self._serving.values()))
+
+    def listen(self) -> None:
+        try:
+            while (message := self._dialer.take()) is not None:
+                self._take(message)
+        except TransportError as error:
+            if self._over is None:  # else the first rank has closed its bridge after a whole call
+                self._give_up(Failure.of(error).at("trainer rank 0"))
+        for number in [number for number, future in self._serving.items() if future.done()]:
+            future = self._serving.pop(number)
+            if raised := future.exception():
+                self._send(messages.Reply(self._call, number, None, Failure.of(raised)))
+            else:
+                self._send(messages.Reply(self._call, number, future.result(), None))
+
+    def _take(self, message: messages.Message) -> None:
+        if isinstance(message, messages.Over) and message.call == messages.NO_CALL:
+            self._missed = message.failure
+        if message.call != self._call:
+            return
+        match message:
+            case messages.Verdict():
+                self._verdicts[message.topic] = message.body
+            case messages.Beat():
+                self._beat = time.monotonic(), message.sent
+            case messages.Request() if message.number > self._served:
+                self._served = message.number
+                self._serving[message.number] = self._serve(message.body)
+            case messages.Over():
+                self._over = message
+                self._halt = message.failure
+
+    def beat(self) -> None:
+        self._send(messages.Beat(self._call, self._sent))
+
+    async def end(self, failure: Failure | None) -> Failure | None:
+        if failure is None or self._over:
+            return failure and (self._halt or failure)
+        self._send(messages.Halt(self._call, failure))
+        if self._admitted:  # the first rank may need this one's handles to clean up
+            with contextlib.suppress(Halted):
+                await self._wait_for(lambda: False, None)
+        return self._halt or failure
+
+    def _send(self, message: messages.Message) -> None:
+        with contextlib.suppress(TransportError):  # `listen` finds a lost connection
+            self._dialer.send(message)
+
+    def close(self) -> None:
+        self._dialer.close()
