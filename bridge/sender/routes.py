@@ -72,6 +72,10 @@ class Routes:
         amaxes.measure(self.layout, self.locate(), self._pulse)
         self._measured.add(amaxes)
 
+    def fit(self, layout: Layout) -> bool:
+        """Whether another layout of the same regions needs the same bands. A shared route must not get more."""
+        return _needs_of_bands(layout) == _needs_of_bands(self.layout)
+
     def forget(self) -> None:
         """The source holds other tensors than before, so equal pieces are no longer equal routes."""
         self._by_pieces.clear()
@@ -138,3 +142,10 @@ class Routes:
         for done in (self._measured, self._started, self._prepared, self._compared):
             done.clear()
         self._is_closed = False
+
+
+def _needs_of_bands(layout: Layout) -> object:
+    """All that a route's bands depend on in a layout, besides its regions."""
+    transposed = [held.transposed for held in layout.held]
+    fed = [bool(layout.fed_buffers(held)) for held in layout.held] if layout.feed.buffers else []
+    return transposed, fed, layout.feed.can_repeat, layout.feed.is_collective

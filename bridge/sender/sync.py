@@ -96,13 +96,14 @@ class Sync:
         return roster.connected
 
     def _follow_source(self, layout: Layout) -> Manifest:
-        """What this rank holds. If that has changed, all its connections end."""
+        """What this rank holds. If that has changed, or its routes no longer fit, all its connections end."""
         rank = self._rank
         if rank.manifest is not None and layout is rank.routes.layout:
             return rank.manifest
+        routes_fit = rank.routes.fit(layout)
         rank.routes.layout = layout
         manifest = Manifest([held.region for held in layout.held], site.here(layout.device), layout.converted)
-        if manifest != rank.manifest:
+        if manifest != rank.manifest or not routes_fit:
             rank.manifest = None
             rank.drop(list(rank.connections))
             rank.routes.forget()

@@ -11,11 +11,12 @@ from fp8sync.adapters.tensors import TensorSource
 from fp8sync.bridge import Bridge, DivergedError, InputError, Remote, Source, kernels, status_of
 from fp8sync.bridge.formats import BF16, Box, TensorSpec
 from fp8sync.bridge.layout import Arena, Feed, Held, Layout, Place
+from fp8sync.transport import site
 from tests import oracle
 from tests.commands import read_checkpoint
-from tests.core.test_bands import WINDOW, Rollout, small_bands, weights  # noqa: F401
+from tests.core.test_bands import REAL_SITE, WINDOW, Rollout, small_bands, weights  # noqa: F401
 from tests.core.test_nccl_rounds import a_gpu_and_a_machine_each  # noqa: F401
-from tests.rigs import Collector
+from tests.rigs import Collector, on_ranks
 
 
 class Making(Source):
@@ -99,6 +100,71 @@ def test_a_feed_that_fits_the_window_is_read_once():
         Bridge(source, [collector.engine], link="tcp").sync()
     oracle.assert_same(collector.latest, source.tensors)
     assert source.made == {"embed.weight": 1}
+
+
+class Switching(Source):
+    def __init__(self, source):
+        self.source = source
+
+    def layout(self):
+        return self.source.layout()
+
+
+@pytest.mark.parametrize("verify", [True, False])
+@pytest.mark.parametrize("later", [TensorSource, Making], ids=["loaded back", "merged"])
+def test_engines_that_shared_a_shadow_do_not_share_a_window(monkeypatch, later, verify):
+    """In this process each engine reads on a thread of its own, and would push the other's band out."""
+    monkeypatch.setattr(site, "here", REAL_SITE)
+    tensors = weights(0)
+    source = Switching(Making(tensors, can_repeat=False))
+    with Rollout() as one, Rollout() as other:
+        with Bridge(source, [Remote(one.address), Remote(other.address)], link="local", verify=verify) as bridge:
+            bridge.sync()
+            source.source = later(tensors)
+            for seed in range(1, 6):
+                tensors.update(weights(seed))
+                assert not bridge.sync().failed
+                oracle.assert_same(one.tensors, oracle.quantize_all(tensors))
+                oracle.assert_same(other.tensors, oracle.quantize_all(tensors))
+
+
+@pytest.mark.parametrize("verify", [True, False])
+def test_nor_do_engines_that_shared_tensors_which_are_now_stored_transposed(monkeypatch, verify):
+    monkeypatch.setattr(site, "here", REAL_SITE)
+    stored = {f"{number}.weight": torch.empty(256, 256) for number in range(16)}
+    source = Switching(TensorSource(stored))
+    upright = source.layout()
+    transposed = Layout([held._replace(transposed=True) for held in upright.held], stored.values, upright.device)
+    with Collector() as one, Collector() as other:
+        with Bridge(source, [one.engine, other.engine], link="local", verify=verify) as bridge:
+            stored.update({name: tensor.normal_() for name, tensor in stored.items()})
+            bridge.sync()
+            source.layout = lambda: transposed
+            for _ in range(5):
+                expected = {name: tensor.normal_().T for name, tensor in stored.items()}
+                assert not bridge.sync().failed
+                oracle.assert_same(one.latest, expected)
+                oracle.assert_same(other.latest, expected)
+
+
+def test_one_rank_alone_may_change_how_it_holds_its_weights():
+    names = list(weights(0))
+
+    def rank(group):
+        own = names[group.rank() :: 2]
+        tensors = {name: weights(0)[name] for name in own}
+        source = Switching(Making(tensors, can_repeat=False))
+        source.group = group
+        with Bridge(source, [Remote(rollout.address)], link="tcp") as bridge:
+            bridge.sync()
+            if group.rank() == 1:
+                source.source = TensorSource(tensors)
+            tensors.update({name: weights(1)[name] for name in own})
+            return bridge.sync().version
+
+    with Rollout() as rollout:
+        assert on_ranks(2, rank) == [2, 2]
+    oracle.assert_same(rollout.tensors, oracle.quantize_all(weights(1)))
 
 
 class Experts(Source):
