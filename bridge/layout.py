@@ -134,6 +134,9 @@ class Memory(NamedTuple):
     addresses: np.ndarray  # the same object for as long as nothing moves
 
 
+Make = Callable[[Collection[int], Sequence[torch.Tensor]], Iterable[tuple[int, torch.Tensor]]]
+
+
 class Feed(NamedTuple):
     """A source's buffers that are made anew in each sync, one at a time, so that they need not all fit in memory.
 
@@ -146,9 +149,14 @@ class Feed(NamedTuple):
     """
 
     buffers: Collection[int] = frozenset()  # their indices follow those of the layout's other buffers
-    make: Callable[[Collection[int], Sequence[torch.Tensor]], Iterable[tuple[int, torch.Tensor]]] = lambda *_: ()
+    make: Make = lambda wanted, other_buffers: ()
     is_collective: bool = False  # every rank then calls `make` equally often, even if it wants nothing
-    can_repeat: bool = False  # it has no effect on a collective feed
+    can_repeat: bool = False
+
+    @property
+    def can_be_banded(self) -> bool:
+        """Whether it has buffers that may be made again for each band. Ranks do not send their bands in step."""
+        return bool(self.buffers) and self.can_repeat and not self.is_collective
 
 
 class _Need(NamedTuple):

@@ -266,7 +266,7 @@ def _as_sent(piece: Piece, part: Held) -> Region:
 
 def _fed_again(layout: Layout, parts: Sequence[Held], regions: Sequence[Region], window_bytes: int) -> set[int]:
     """The numbers of the fed pieces that are made in bands, because their shadow would be larger than the window."""
-    if not layout.feed.can_repeat or layout.feed.is_collective:
+    if not layout.feed.can_be_banded:
         return set()
     # The planes of a quantized piece may come in different buffers, and could not be screened one buffer at a time.
     numbers = {number for number, part in enumerate(parts) if layout.fed_buffers(part) and not part.spec.format.block}

@@ -72,8 +72,11 @@ class Routes:
         amaxes.measure(self.layout, self.locate(), self._pulse)
         self._measured.add(amaxes)
 
-    def fit(self, layout: Layout) -> bool:
-        """Whether another layout of the same regions needs the same bands. A shared route must not get more."""
+    def can_follow(self, layout: Layout) -> bool:
+        """Whether another layout of the same regions needs the same bands.
+
+        Otherwise a route that receivers share could get several, and they would use its one window at once.
+        """
         return _needs_of_bands(layout) == _needs_of_bands(self.layout)
 
     def forget(self) -> None:
@@ -148,4 +151,4 @@ def _needs_of_bands(layout: Layout) -> object:
     """All that a route's bands depend on in a layout, besides its regions."""
     transposed = [held.transposed for held in layout.held]
     fed = [bool(layout.fed_buffers(held)) for held in layout.held] if layout.feed.buffers else []
-    return transposed, fed, layout.feed.can_repeat, layout.feed.is_collective
+    return transposed, fed, layout.feed.can_be_banded

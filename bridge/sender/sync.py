@@ -100,13 +100,12 @@ class Sync:
         rank = self._rank
         if rank.manifest is not None and layout is rank.routes.layout:
             return rank.manifest
-        routes_fit = rank.routes.fit(layout)
-        rank.routes.layout = layout
         manifest = Manifest([held.region for held in layout.held], site.here(layout.device), layout.converted)
-        if manifest != rank.manifest or not routes_fit:
+        if manifest != rank.manifest or not rank.routes.can_follow(layout):
             rank.manifest = None
             rank.drop(list(rank.connections))
             rank.routes.forget()
+        rank.routes.layout = layout
         return manifest
 
     def _anticipate(self, names: list[str]) -> None:
