@@ -87,7 +87,7 @@ class Effect(NamedTuple):
     """Settings that are compared by what they make the model do, since several values can mean the same."""
 
     settings: tuple[str, ...]
-    of: Callable[[Any], object]
+    of: Callable[[Any], object]  # equal for configs in which these settings do the same
     consequence: str
 
 
@@ -102,12 +102,19 @@ def _windows(config: Any) -> object:
 
 
 def _expert_groups(config: Any) -> object:
-    """None if a token may go to experts of every group."""
+    """The number of groups, and of those that a token's experts come from. None if they may come from all."""
     groups, chosen = config.moe_router_num_groups, config.moe_router_group_topk
     return (groups, chosen) if config.num_moe_experts and chosen and chosen != groups else None
 
 
+def _routing_scale(config: Any) -> float:
+    """What the experts' outputs are multiplied by."""
+    factor = config.moe_router_topk_scaling_factor
+    return factor if config.num_moe_experts and factor else 1.0
+
+
 def _softmax_comes_first(config: Any) -> bool:
+    """Whether the router takes its softmax over all experts, before it chooses some."""
     uses_softmax = bool(config.num_moe_experts) and config.moe_router_score_function == "softmax"
     return uses_softmax and bool(config.moe_router_pre_softmax)
 
@@ -116,11 +123,7 @@ EFFECTS = (
     Effect(("window_size", "window_attn_skip_freq"), _windows, "a token attends to other tokens"),
     Effect(("moe_router_num_groups", "moe_router_group_topk"), _expert_groups, "a token goes to other experts"),
     Effect(("moe_router_pre_softmax",), _softmax_comes_first, "the experts are weighted in another way"),
-    Effect(
-        ("moe_router_topk_scaling_factor",),
-        lambda config: (config.num_moe_experts and config.moe_router_topk_scaling_factor) or 1,
-        "the experts' outputs have another scale",
-    ),
+    Effect(("moe_router_topk_scaling_factor",), _routing_scale, "the experts' outputs have another scale"),
     Effect(
         ("activation_func_clamp_value", "glu_linear_offset"),
         lambda config: (config.activation_func_clamp_value, config.glu_linear_offset),

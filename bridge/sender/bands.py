@@ -100,14 +100,16 @@ class BandFiller:
         self._kept: dict[int, torch.Tensor] = {}  # the fed buffers that reach into the next band
 
     def fill(self, number: int) -> None:
+        """Make all pieces of this band in the window."""
         band = self.bands[number]
         band.fill(self._memory, lambda: None)
         if band.from_feed:
-            self._fill_from_feed(band.fed, self.bands[number + 1 : number + 2])
+            is_last = number + 1 == len(self.bands)
+            needed_next = () if is_last else self.bands[number + 1].fed.buffers
+            self._fill_from_feed(band.fed, needed_next)
 
     @torch.no_grad()  # a link may read on a thread of its own
-    def _fill_from_feed(self, pieces: FedPieces, following: Sequence[Band]) -> None:
-        needed_next = {index for band in following for index in band.fed.buffers}
+    def _fill_from_feed(self, pieces: FedPieces, needed_next: Collection[int]) -> None:
         for index, tensor in self._fed(pieces.buffers):
             pieces.take(index, tensor, self._own, lambda: None)
             if index in needed_next:
@@ -115,7 +117,7 @@ class BandFiller:
             del tensor  # before the next is made
 
     def _fed(self, wanted: Collection[int]) -> Iterator[tuple[int, torch.Tensor]]:
-        """Those that were kept, and then the others."""
+        """Yield the `wanted` fed buffers: first those kept from the last band, then the others as they are made."""
         at_hand = {index: self._kept[index] for index in wanted if index in self._kept}
         missing = [index for index in wanted if index not in at_hand]
         self._kept = {}

@@ -22,7 +22,7 @@ def alone(source: Held) -> Held:
 
 
 def memory_of(fed: torch.Tensor, *own: torch.Tensor) -> Memory:
-    """The memory for such work."""
+    """The memory that the work on one fed buffer sees: that buffer, and then the route's `own`."""
     buffers = [fed, *own]
     return Memory(buffers, np.array([buffer.data_ptr() for buffer in buffers]))
 
@@ -34,7 +34,7 @@ class _Copy(NamedTuple):
 
 
 class FedPieces:
-    """Each job is a region in fed buffers, and the region in the route's own that is quantized or copied from it."""
+    """Each job is a region in fed buffers, and the region of a window or shadow that is made from it."""
 
     def __init__(self, jobs: Sequence[Job], device: torch.device, recipe: Recipe, pool: torch.Tensor | None) -> None:
         quantizes: dict[int, list[Job]] = defaultdict(list)

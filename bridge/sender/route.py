@@ -131,6 +131,7 @@ class Route:
         self._screen.take(index, tensor, pulse)
 
     def _own_buffers(self) -> list[torch.Tensor]:
+        """The window and the shadow. A shadow that `release` has freed is allocated again."""
         if self._shadow is None:
             self._shadow = self._shadow_arena.allocate(self._layout.device)
         return [self._window, self._shadow]
@@ -259,6 +260,7 @@ def feed(routes: Collection[Route], layout: Layout, memory: Memory, pulse: Pulse
 
 
 def _as_sent(piece: Piece, part: Held) -> Region:
+    """The region of `piece` in the format in which it travels."""
     if not piece.quantize:
         return part.region
     return Region(TensorSpec(piece.name, part.spec.shape, piece.format), piece.box)

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -18,6 +17,8 @@ from fp8sync.bridge.sender import fed
 
 
 class _Suspect(NamedTuple):
+    """A region that the screen reads."""
+
     source: Held
     finite_as: str | None  # the type that it is rounded to, if it will be quantized
 
@@ -64,12 +65,16 @@ class Screen:
         self.fed_buffers = self._fed.keys()
 
     def take(self, index: int, tensor: torch.Tensor, pulse: Pulse) -> None:
+        """Read the fed buffer `index`, and note what `require_finite` must refuse."""
         if index in self._fed:
             self._invalid_in_fed[index] = self._fed[index].invalid(fed.memory_of(tensor), pulse)
 
     def require_finite(self, memory: Memory, known: list[str], pulse: Pulse) -> None:
         """Raise if the pass finds a value that cannot be served, or if tensors are `known` to hold an infinity."""
-        names = list(chain(known, *self._invalid_in_fed.values(), self._in_memory.invalid(memory, pulse)))
+        names = list(known)
+        for invalid in self._invalid_in_fed.values():
+            names += invalid
+        names += self._in_memory.invalid(memory, pulse)
         if names:
             what = (
                 "NaN or infinite values, or invalid scales,"

@@ -32,9 +32,7 @@ def make_team(group: "dist.ProcessGroup | None", network: Network, timeout: floa
     listener = None
     if group.rank() == 0:
         try:
-            listener = Listener(
-                any_port(network.host), messages.Vote | messages.Beat | messages.Halt | messages.Reply, network
-            )
+            listener = Listener(any_port(network.host), messages.ToFirstRank, network)
             invitation.address = listener.address
         except TransportError as error:
             invitation.failure = Failure.of(error)
@@ -44,9 +42,7 @@ def make_team(group: "dist.ProcessGroup | None", network: Network, timeout: floa
     if listener:
         return FirstRank(listener, invitation.token, group.size(), timeout)
     try:
-        dialer = Dialer(
-            invitation.address, messages.Verdict | messages.Beat | messages.Over | messages.Request, network
-        )
+        dialer = Dialer(invitation.address, messages.FromFirstRank, network)
     except TransportError as error:
         raise InputError(f"trainer rank {group.rank()} cannot reach the first: {error}") from None
     return OtherRank(dialer, invitation.token, group.rank(), group.size(), timeout, serve)

@@ -53,5 +53,10 @@ class Reply(Message):
     failure: Failure | None
 
 
+ToFirstRank = Vote | Beat | Halt | Reply
+FromFirstRank = Verdict | Beat | Over | Request
+
+
 def raw(value: Any) -> msgspec.Raw:
+    """`value` as the body of a vote or verdict, which the other side decodes once it knows the type."""
     return msgspec.Raw(msgspec.msgpack.encode(value))
