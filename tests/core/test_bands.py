@@ -7,7 +7,6 @@ from safetensors.torch import save_file
 from fp8sync.adapters.checkpoint import CheckpointSource, export_checkpoint
 from fp8sync.adapters.tensors import ShardSink, TensorSource, shards_of
 from fp8sync.bridge import Bridge, DivergedError, InputError, Receiver, Remote, kernels, status_of
-from fp8sync.bridge.layout import Arena
 from fp8sync.bridge.plan import planner
 from fp8sync.bridge.sender import bands
 from fp8sync.transport import site
@@ -37,15 +36,11 @@ class Rollout(Receiver):
         super().__init__(ShardSink(shards_of(self.tensors)), "tcp://127.0.0.1:0")
 
 
-@pytest.mark.parametrize("method", ["sync", "start_sync"])
-@pytest.mark.parametrize(
-    "options", [{"link": "tcp"}, {"link": "nccl"}, {"link": "tcp", "delta": True}, {"staged": True}], ids=str
-)
-def test_two_engines_get_the_oracles_bytes(options, method):
-    tensors = weights(0)
+def assert_two_engines_follow(source, tensors, method, options):
+    """`source` offers `tensors`, which change before each of two syncs."""
     with Rollout() as one, Rollout() as other:
         engines = [Remote(one.address), Remote(other.address)]
-        with Bridge(TensorSource(tensors), engines, staging_bytes=1 << 20, **options) as bridge:
+        with Bridge(source, engines, staging_bytes=1 << 20, **options) as bridge:
             for seed in (1, 2):
                 tensors.update(weights(seed))
                 report = bridge.sync() if method == "sync" else bridge.start_sync().result()
@@ -54,16 +49,37 @@ def test_two_engines_get_the_oracles_bytes(options, method):
                 oracle.assert_same(other.tensors, oracle.quantize_all(tensors))
 
 
+def assert_refused_until_mended(source, tensors, name, bad, good):
+    """With `bad` as the last value of one of `tensors`, the engine is not touched. With `good`, it is synced."""
+    dtype = tensors[name].dtype
+    with Rollout(dtype) as rollout, Bridge(source, [Remote(rollout.address)], link="tcp") as bridge:
+        tensors[name][-1, -1] = bad
+        with pytest.raises(DivergedError, match=name):
+            bridge.sync()
+        assert status_of(Remote(rollout.address)).whole
+        oracle.assert_same(rollout.tensors, oracle.quantize_all(weights(99, dtype)))
+        tensors[name][-1, -1] = good
+        assert bridge.sync().version == 1
+
+
+@pytest.mark.parametrize("method", ["sync", "start_sync"])
+@pytest.mark.parametrize(
+    "options", [{"link": "tcp"}, {"link": "nccl"}, {"link": "tcp", "delta": True}, {"staged": True}], ids=str
+)
+def test_two_engines_get_the_oracles_bytes(options, method):
+    tensors = weights(0)
+    assert_two_engines_follow(TensorSource(tensors), tensors, method, options)
+
+
 @pytest.mark.parametrize("link", ["local", "shm"])
 @pytest.mark.parametrize("verify", [True, False])
-def test_the_trainer_allocates_one_window_and_no_copy_of_the_model(monkeypatch, link, verify):
+def test_the_trainer_allocates_one_window_and_no_copy_of_the_model(monkeypatch, arenas, link, verify):
     monkeypatch.setattr(site, "here", REAL_SITE)
-    sizes, allocate = [], Arena.allocate
-    monkeypatch.setattr(Arena, "allocate", lambda arena, device: sizes.append(arena.size) or allocate(arena, device))
     with Rollout() as rollout:
         Bridge(TensorSource(weights(0)), [Remote(rollout.address)], link=link, verify=verify).sync()
     oracle.assert_same(rollout.tensors, oracle.quantize_all(weights(0)))
-    assert 0 < sum(sizes) <= WINDOW < sum(tensor.nbytes for tensor in rollout.tensors.values()) / 4
+    allocated = sum(size for size, _ in arenas)
+    assert 0 < allocated <= WINDOW < sum(tensor.nbytes for tensor in rollout.tensors.values()) / 4
 
 
 @pytest.mark.parametrize(
@@ -84,14 +100,7 @@ def test_a_value_in_the_last_band_that_cannot_be_served_leaves_the_engine_untouc
 ):
     tensors = weights(0, dtype)
     source = TensorSource(tensors, compute_dtype=compute_dtype)
-    with Rollout(dtype) as rollout, Bridge(source, [Remote(rollout.address)], link="tcp") as bridge:
-        tensors[name][-1, -1] = bad
-        with pytest.raises(DivergedError, match=name):
-            bridge.sync()
-        assert status_of(Remote(rollout.address)).whole
-        oracle.assert_same(rollout.tensors, oracle.quantize_all(weights(99, dtype)))
-        tensors[name][-1, -1] = largest_good
-        assert bridge.sync().version == 1
+    assert_refused_until_mended(source, tensors, name, bad, largest_good)
 
 
 def test_a_checkpoint_that_is_written_while_its_bands_are_read_is_not_committed(tmp_path):

@@ -8,13 +8,21 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from fp8sync.adapters.checkpoint import export_checkpoint
 from fp8sync.adapters.tensors import TensorSource
-from fp8sync.bridge import Bridge, DivergedError, InputError, Remote, Source, kernels, status_of
-from fp8sync.bridge.formats import BF16, Box, TensorSpec
-from fp8sync.bridge.layout import Arena, Feed, Held, Layout, Place
+from fp8sync.bridge import Bridge, InputError, Remote, Source, kernels
+from fp8sync.bridge.formats import BF16, TensorSpec
+from fp8sync.bridge.layout import Feed, Held, Layout, Place
 from fp8sync.transport import site
 from tests import oracle
 from tests.commands import read_checkpoint
-from tests.core.test_bands import REAL_SITE, WINDOW, Rollout, small_bands, weights  # noqa: F401
+from tests.core.test_bands import (  # noqa: F401
+    REAL_SITE,
+    WINDOW,
+    Rollout,
+    assert_refused_until_mended,
+    assert_two_engines_follow,
+    small_bands,
+    weights,
+)
 from tests.core.test_nccl_rounds import a_gpu_and_a_machine_each  # noqa: F401
 from tests.rigs import Collector, on_ranks
 
@@ -23,7 +31,10 @@ class Making(Source):
     """Makes a copy of each of `tensors` on request. It counts those, and how many were alive at once."""
 
     def __init__(self, tensors, can_repeat=True):
-        self.tensors, self.made, self.most_alive, self._storages = tensors, Counter(), 0, []
+        self.tensors = tensors
+        self.made = Counter()
+        self.most_alive = 0
+        self._storages = []
         plain = TensorSource(tensors).layout()
         self._names = [held.spec.name for held in plain.held]
         held = [each._replace(data=each.data._replace(buffer=index)) for index, each in enumerate(plain.held)]
@@ -45,34 +56,12 @@ class Making(Source):
             del tensor
 
 
-@pytest.fixture
-def arenas(monkeypatch):
-    """The size and the storage of each buffer that a route allocates."""
-    made, allocate = [], Arena.allocate
-
-    def recorded(arena, device):
-        buffer = allocate(arena, device)
-        made.append((arena.size, StorageWeakRef(buffer.untyped_storage())))
-        return buffer
-
-    monkeypatch.setattr(Arena, "allocate", recorded)
-    return made
-
-
 @pytest.mark.parametrize("can_repeat", [True, False])
 @pytest.mark.parametrize("method", ["sync", "start_sync"])
 @pytest.mark.parametrize("options", [{"link": "tcp"}, {"link": "nccl"}, {"link": "tcp", "delta": True}], ids=str)
 def test_two_engines_get_the_oracles_bytes(options, method, can_repeat):
     tensors = weights(0)
-    with Rollout() as one, Rollout() as other:
-        engines = [Remote(one.address), Remote(other.address)]
-        with Bridge(Making(tensors, can_repeat), engines, staging_bytes=1 << 20, **options) as bridge:
-            for seed in (1, 2):
-                tensors.update(weights(seed))
-                report = bridge.sync() if method == "sync" else bridge.start_sync().result()
-                assert report.verified and not report.failed
-                oracle.assert_same(one.tensors, oracle.quantize_all(tensors))
-                oracle.assert_same(other.tensors, oracle.quantize_all(tensors))
+    assert_two_engines_follow(Making(tensors, can_repeat), tensors, method, options)
 
 
 def test_a_feed_that_can_repeat_needs_one_window_and_makes_each_buffer_twice(arenas):
@@ -103,6 +92,8 @@ def test_a_feed_that_fits_the_window_is_read_once():
 
 
 class Switching(Source):
+    """Stands for `source`, which a test replaces between syncs."""
+
     def __init__(self, source):
         self.source = source
 
@@ -129,7 +120,7 @@ def test_engines_that_shared_a_shadow_do_not_share_a_window(monkeypatch, later, 
 
 
 @pytest.mark.parametrize("verify", [True, False])
-def test_nor_do_engines_that_shared_tensors_which_are_now_stored_transposed(monkeypatch, verify):
+def test_engines_do_not_share_a_window_once_their_tensors_are_stored_transposed(monkeypatch, verify):
     monkeypatch.setattr(site, "here", REAL_SITE)
     stored = {f"{number}.weight": torch.empty(256, 256) for number in range(16)}
     source = Switching(TensorSource(stored))
@@ -179,7 +170,8 @@ class Experts(Source):
             for index, stack in enumerate(self.stacks):
                 spec = TensorSpec(f"{expert}.{index}.weight", (128, 256), BF16)
                 self.tensors[spec.name] = stack[expert * 128 :][:128]
-                held.append(Held(spec, Box(0, 0, 128, 256), Place(index, expert * 128 * 512, 512)))
+                place = Place(buffer=index, offset=expert * self.tensors[spec.name].nbytes, stride=stack[0].nbytes)
+                held.append(Held(spec, spec.box, place))
         self._layout = Layout(held, list, torch.device("cpu"), feed=Feed(range(2), self._make, can_repeat=True))
 
     def layout(self):
@@ -211,14 +203,7 @@ def test_buffers_that_take_turns_over_many_bands_are_made_once_for_all_of_them()
 )
 def test_a_value_that_cannot_be_served_leaves_the_engine_untouched(name, dtype, bad):
     tensors = weights(0, dtype)
-    with Rollout(dtype) as rollout, Bridge(Making(tensors), [Remote(rollout.address)], link="tcp") as bridge:
-        tensors[name][-1, -1] = bad
-        with pytest.raises(DivergedError, match=name):
-            bridge.sync()
-        assert status_of(Remote(rollout.address)).whole
-        oracle.assert_same(rollout.tensors, oracle.quantize_all(weights(99, dtype)))
-        tensors[name][-1, -1] = 0
-        assert bridge.sync().version == 1
+    assert_refused_until_mended(Making(tensors), tensors, name, bad, good=0)
 
 
 def test_a_feed_that_fails_while_it_is_sent_commits_nothing_and_the_next_sync_mends_the_engine():
