@@ -1,5 +1,8 @@
 """A dozen varied architectures go in place, and equal what vLLM's own loader makes of their checkpoints."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -30,6 +33,12 @@ def test_a_transformers_model_goes_in_place(model_type):
 
 def test_glm5_next_goes_in_place_from_a_checkpoint():
     assert str(zoo.judge("glm5_next", source="checkpoint")) == zoo.IN_PLACE
+
+
+def test_the_script_counts_its_verdicts():
+    run = subprocess.run([sys.executable, "-m", "tests.stack.zoo", "llama"], capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    assert "1 in place, 0 reload, 0 refused, 0 WRONG, 0 skipped" in run.stdout
 
 
 def _names_in_the_reference(folder):

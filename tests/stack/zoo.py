@@ -252,7 +252,8 @@ def main():
     import tests.stack.preload  # noqa: F401
 
     # This process has done nothing but import, so the others can fork from it.
-    forking = processes._context = multiprocessing.get_context("fork")
+    forking = multiprocessing.get_context("fork")
+    processes._context = lambda environment: forking
     chosen = arguments.model_types or model_types()
     judge_one = functools.partial(judge, source=arguments.source, quiet=not arguments.verbose)
     counts = Counter()
