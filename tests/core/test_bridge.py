@@ -176,15 +176,46 @@ def test_a_receivers_error_reaches_every_rank_and_the_next_sync_works(collector)
 
 
 def test_a_rank_that_never_syncs_is_named_and_the_next_round_works(collector):
+    first_rank_gave_up = threading.Event()
+
     def work(group):
         with Bridge(TensorSource(oracle.small_model(0), group=group), [collector.engine], timeout=1) as bridge:
-            time.sleep(1.6 * (group.rank() == 2))
+            if group.rank() == 2:
+                first_rank_gave_up.wait(60)
             with pytest.raises(SyncTimeout, match="trainer rank 2"):
                 bridge.sync()
+            if group.rank() == 0:
+                first_rank_gave_up.set()
             group.barrier().wait()
             return bridge.sync().version
 
     assert on_ranks(3, work) == [1, 1, 1]
+    oracle.assert_same(collector.latest, oracle.small_model(0))
+
+
+def test_the_next_round_works_when_a_ranks_withdrawal_travels_slowly(collector):
+    receive, delayed = channel.Listener.receive, {}
+
+    def receive_halts_late(listener, timeout):
+        if listener in delayed:
+            due, _ = delayed[listener]
+            return delayed.pop(listener)[1] if time.monotonic() > due else None
+        envelope = receive(listener, timeout)
+        if envelope and type(envelope.message).__name__ == "Halt":
+            delayed[listener] = time.monotonic() + 0.2, envelope
+            return None
+        return envelope
+
+    def work(group):
+        with Bridge(TensorSource(oracle.small_model(0), group=group), [collector.engine], timeout=2) as bridge:
+            if group.rank() == 1:
+                with pytest.raises(SyncTimeout, match="trainer rank 0"):
+                    bridge.sync()
+            group.barrier().wait()
+            return bridge.sync().version
+
+    with mock.patch.object(channel.Listener, "receive", receive_halts_late):
+        assert on_ranks(2, work) == [1, 1]
     oracle.assert_same(collector.latest, oracle.small_model(0))
 
 

@@ -17,6 +17,7 @@ from fp8sync.transport.channel import Dialer
 from fp8sync.transport.errors import TransportError
 
 _FOLLOWER_TIMEOUTS = 1.25  # longer than the first rank's wait, whose error names the culprit
+_WITHDRAWAL_SECONDS = 1.0  # between calls, the first rank listens ten times a second
 
 
 class OtherRank(Team):
@@ -30,6 +31,7 @@ class OtherRank(Team):
         self._serve = serve
         self._call = 0
         self._admitted = False  # the first rank has answered its arrival
+        self._arrival_is_pending = False  # the first rank holds it, and would pair its next call with it
         self._verdicts: dict[str, msgspec.Raw] = {}
         self._beat: tuple[float, set[str]] = 0.0, set()
         self._over: messages.Over | None = None
@@ -42,6 +44,7 @@ class OtherRank(Team):
         super().begin()
         self._call += 1
         self._admitted = False
+        self._arrival_is_pending = False
         self._verdicts.clear()
         self._over = None
         self._beat = 0.0, set()
@@ -49,6 +52,7 @@ class OtherRank(Team):
     async def _agree(self, topic: str, vote: V, kind: Any, decide: Callable[[list[V]], Async[T]], result: Any) -> T:
         self._send(messages.Vote(self._call, self._token, self.rank, topic, messages.raw(vote)))
         self._sent.add(topic)
+        self._arrival_is_pending = topic == messages.ARRIVAL
         await self._wait_for(lambda: topic in self._verdicts, topic)
         if topic not in self._verdicts:
             raise Halted(Failure.of(PeerError(f"trainer rank {self.rank} has missed a message of the first rank's")))
@@ -86,6 +90,7 @@ class OtherRank(Team):
             while (message := self._dialer.take()) is not None:
                 self._take(message)
         except TransportError as error:
+            self._arrival_is_pending = False
             if self._over is None:  # else the first rank has closed its bridge after a whole call
                 self._give_up(Failure.of(error).at("trainer rank 0"))
         for number in [number for number, future in self._serving.items() if future.done()]:
@@ -102,6 +107,7 @@ class OtherRank(Team):
             return
         match message:
             case messages.Verdict():
+                self._arrival_is_pending = False
                 self._verdicts[message.topic] = message.body
             case messages.Beat():
                 self._beat = time.monotonic(), message.sent
@@ -109,6 +115,7 @@ class OtherRank(Team):
                 self._served = message.number
                 self._serving[message.number] = self._serve(message.body)
             case messages.Over():
+                self._arrival_is_pending = False
                 self._over = message
                 self._halt = message.failure
 
@@ -116,13 +123,22 @@ class OtherRank(Team):
         self._send(messages.Beat(self._call, self._sent))
 
     async def end(self, failure: Failure | None) -> Failure | None:
-        if failure is None or self._over:
-            return failure and (self._halt or failure)
-        self._send(messages.Halt(self._call, failure))
-        if self._admitted:  # the first rank may need this one's handles to clean up
-            with contextlib.suppress(Halted):
-                await self._wait_for(lambda: False, None)
+        if failure is None:
+            return None
+        if not self._over:
+            self._send(messages.Halt(self._call, failure))
+            if self._admitted:  # the first rank may need this one's handles to clean up
+                with contextlib.suppress(Halted):
+                    await self._wait_for(lambda: False, None)
+        await self._wait_for_withdrawal()
         return self._halt or failure
+
+    async def _wait_for_withdrawal(self) -> None:
+        """Give the first rank a moment to drop this call's arrival, or a retry at once would fail with this call."""
+        deadline = time.monotonic() + _WITHDRAWAL_SECONDS
+        while self._arrival_is_pending and time.monotonic() < deadline:
+            await next_turn(Wait())
+            self.listen()
 
     def _send(self, message: messages.Message) -> None:
         with contextlib.suppress(TransportError):  # `listen` finds a lost connection
