@@ -121,20 +121,33 @@ def test_where_the_caller_pauses_the_bridge_only_clears_and_writes(engine):
     assert_serves(engine, 0)
 
 
-@pytest.mark.parametrize("makes_progress", [True, False])
-def test_waiting_for_requests_may_outlast_the_timeout_while_they_make_progress(engine, makes_progress):
+def test_waiting_for_requests_may_outlast_the_timeout_while_they_make_progress(engine):
     pause = engine.pause
-    engine.pause = lambda *arguments: time.sleep(2.5) or pause(*arguments)
-    engine.receivers[0].sink.steps = time.monotonic_ns if makes_progress else lambda: 7
-    with bridge_to(engine, in_flight="wait", timeout=0.8) as bridge:
-        if makes_progress:
-            assert bridge.sync().seconds > 2.5
-        else:
-            with pytest.raises(SyncTimeout, match="no progress"):
-                bridge.sync()
-            time.sleep(1)
-            engine.pause = pause
+    engine.pause = lambda *arguments: time.sleep(4) or pause(*arguments)
+    engine.receivers[0].sink.steps = time.monotonic_ns
+    with bridge_to(engine, in_flight="wait", timeout=2) as bridge:
+        assert bridge.sync().seconds > 4
+    assert not engine.paused
+    assert_serves(engine, 0)
+
+
+def test_waiting_for_stuck_requests_times_out_and_the_next_sync_lifts_the_late_pause(engine):
+    pause = engine.pause
+    requests_end, has_paused = threading.Event(), threading.Event()
+
+    def pause_late(*arguments):
+        requests_end.wait(60)
+        pause(*arguments)
+        has_paused.set()
+
+    engine.pause = pause_late
+    engine.receivers[0].sink.steps = lambda: 7
+    with bridge_to(engine, in_flight="wait", timeout=2) as bridge:
+        with pytest.raises(SyncTimeout, match="no progress"):
             bridge.sync()
+        requests_end.set()
+        assert has_paused.wait(60) and engine.paused
+        bridge.sync()
     assert not engine.paused
     assert_serves(engine, 0)
 
