@@ -19,7 +19,7 @@ from fp8sync.adapters.module.exchange import divide
 from fp8sync.adapters.tensors import CallbackSink, ShardSink, shards_of
 from fp8sync.adapters.torch import ModuleSource
 from fp8sync.bridge import Bridge, InputError, Receiver, Remote, SyncError
-from tests import oracle
+from tests import oracle, oracle_formats
 from tests.commands import read_checkpoint
 
 RANKS = 3
@@ -144,6 +144,27 @@ def test_three_ranks_send_a_byte_a_value_and_the_engine_equals_the_whole_models_
         for name in ("layers.down_proj.weight", "layers.down_proj.weight_scale_inv", "embed.weight"):
             assert oracle.same_bits(exported[name], tensors[name]), (kind, name)
     oracle.assert_same(stepped, torch.load(tmp_path / "stepped.pt"))
+
+
+def _export_each_format(rank, folder):
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{folder}/rendezvous", rank=rank, world_size=RANKS)
+    for kind in ("FSDP1", "FSDP2"):
+        source = ModuleSource(SHARDINGS[kind](Network()), group=dist.group.WORLD)
+        for format in oracle_formats.NAMES:
+            export_checkpoint(source, folder / kind / format, format=format)
+    dist.destroy_process_group()
+
+
+def test_three_ranks_export_the_whole_models_quantization_in_each_other_format(tmp_path):
+    torch.multiprocessing.spawn(_export_each_format, (tmp_path,), RANKS)
+    masters = Network().state_dict()
+    for kind, format in itertools.product(("FSDP1", "FSDP2"), oracle_formats.NAMES):
+        exported = read_checkpoint(tmp_path / kind / format)
+        for name in (f"layers.{module}.weight" for module in SHAPES):
+            planes = oracle_formats.quantize(format, masters[name].bfloat16())
+            for suffix, plane in zip(("", "_scale", "_scale_2"), planes, strict=False):
+                assert oracle.same_bits(exported[name + suffix].flatten(), plane.flatten()), (kind, format, name)
 
 
 @given(st.integers(1, 3), st.integers(1, 700), st.integers(1, 5), st.lists(st.floats(0, 1), max_size=12))

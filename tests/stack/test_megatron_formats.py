@@ -1,13 +1,16 @@
-"""Transformer Engine's per-tensor FP8, MXFP8 and NVFP4 tensors in real Megatron modules go as they are."""
+"""Real Megatron modules in the other formats: Transformer Engine's tensors go as they are, and BF16 is quantized."""
 
+import re
 from unittest import mock
 
 import pytest
 import torch
 
+from fp8sync.adapters.checkpoint import export_checkpoint
 from fp8sync.adapters.megatron import MegatronSource
 from fp8sync.bridge import Bridge, InputError, RefusedError, Remote
 from tests import oracle, oracle_formats
+from tests.commands import read_checkpoint
 from tests.rigs import Collector
 from tests.stack import megatron_zoo, tiny
 from tests.stack.processes import Ranks, alone
@@ -27,11 +30,11 @@ def _sync(folder, format, amax, settings, address):
             return error
 
 
-def _expected(tensors, format):
+def _expected(tensors, format, amax_of=lambda name: AMAX):
     expected = dict(tensors)
     for name in (name for name in tensors if "_proj" in name):
-        for suffix, plane in zip(SUFFIXES, oracle_formats.quantize(format, tensors[name], AMAX), strict=False):
-            expected[name + suffix] = plane.squeeze()
+        for suffix, plane in zip(SUFFIXES, oracle_formats.quantize(format, tensors[name], amax_of(name)), strict=False):
+            expected[name + suffix] = plane.reshape(()) if plane.numel() == 1 else plane
     return expected
 
 
@@ -51,6 +54,31 @@ def test_shards_that_each_have_their_own_tensor_scale_are_not_joined(tmp_path):
         errors = Ranks(2, _sync, tmp_path, "nvfp4", None, {"tp": 2}, collector.address).results()
     assert all(isinstance(error, RefusedError) and "another of its shards" in str(error) for error in errors)
     assert not collector.versions
+
+
+def _export_each_format(folder):
+    trainer = Trainer(folder / "bf16", fp8=False, tp=2, ep=2, etp=1)
+    for format in oracle_formats.NAMES:
+        export_checkpoint(MegatronSource(trainer.model, trainer.bridge), folder / format, format=format)
+    trainer.store_as("nvfp4", AMAX)
+    export_checkpoint(MegatronSource(trainer.model, trainer.bridge), folder / "held")
+
+
+def _amax_of_fused_layer(tensors, name):
+    """The engine has one scale for q, k and v, and one for gate and up."""
+    pattern = re.sub(r"\b[qkv]_proj", "[qkv]_proj", re.sub(r"(gate|up)_proj", "(gate|up)_proj", name))
+    return max(tensor.abs().max() for other, tensor in tensors.items() if re.fullmatch(pattern, other))
+
+
+def test_two_ranks_export_each_format_from_bf16_and_their_own_as_it_is(tmp_path):
+    tensors = tiny.write(tmp_path / "bf16", "qwen3_moe")
+    Ranks(2, _export_each_format, tmp_path).results()
+    for format in oracle_formats.NAMES:
+        expected = _expected(tensors, format, lambda name: _amax_of_fused_layer(tensors, name))
+        exported = read_checkpoint(tmp_path / format)
+        # MXFP4 experts of this width are written in compressed-tensors' spelling.
+        oracle.assert_same({name.removesuffix("_packed"): tensor for name, tensor in exported.items()}, expected)
+    oracle.assert_same(read_checkpoint(tmp_path / "held"), _expected(tensors, "nvfp4"))
 
 
 def _transposed_stack(folder):
