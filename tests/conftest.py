@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -17,6 +18,11 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.parent.name in ("stack", "gpu"):
             item.add_marker(item.path.parent.name)
+
+
+def pytest_collection_finish():
+    """A garbage collection that walks every imported module can outlast the short timeouts of some tests."""
+    gc.freeze()
 
 
 @pytest.hookimpl(wrapper=True)
