@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import secrets
 import socket
 import subprocess
 import sys
@@ -39,9 +40,16 @@ def running(*arguments, prefix=(), **options):
         process.wait()
 
 
+def free_port():
+    """A port to listen on later. Linux hands out only higher ones, so other tests' sockets do not take it meanwhile."""
+    while True:
+        port = secrets.choice(range(10_000, 29_000))
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+
+
 def free_address():
-    with socket.create_server(("127.0.0.1", 0)) as reserved:
-        return f"tcp://127.0.0.1:{reserved.getsockname()[1]}"
+    return f"tcp://127.0.0.1:{free_port()}"
 
 
 def write_checkpoint(folder, tensors, shards=1):

@@ -80,6 +80,7 @@ def test_a_receiver_tells_its_status_outlives_garbage_and_then_takes_a_delta(tmp
     later = write_checkpoint(tmp_path / "later", tensors)
     with running("receive", "--listen", address, "--out", tmp_path / "out", stderr=subprocess.PIPE) as receiver:
         assert fp8sync("status", address, "--json", "--timeout=30").json() == {"version": 0, "whole": True}
+        assert receiver.poll() is None, receiver.stderr.read()
         assert not os.path.lexists(tmp_path / "out/current")
         with socket.create_connection(("127.0.0.1", int(address.rpartition(":")[2]))) as raw:
             raw.sendall(b"GET / HTTP/1.1\r\n\r\n" + os.urandom(5000))

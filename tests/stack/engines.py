@@ -6,7 +6,6 @@ import json
 import os
 import re
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -17,6 +16,7 @@ import requests
 import torch
 
 from fp8sync.adapters.vllm import SCHEDULER, VllmServer
+from tests.commands import free_port
 from tests.stack import cpu_formats, cpu_vllm
 from tests.stack.processes import GPU, Ranks
 
@@ -94,8 +94,7 @@ class Server:
     """Starts at once; `ready()` waits for it."""
 
     def __init__(self, folder, quantization=None, environment=None, all_formats=False, **changes):
-        with socket.create_server(("127.0.0.1", 0)) as reserved:
-            port = reserved.getsockname()[1]
+        port = free_port()
         self.url, self._owner = f"http://127.0.0.1:{port}", os.getpid()
         command = self.command(folder, port)
         for key, value in settings(quantization, enable_prompt_tokens_details=True, **changes).items():

@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import os
 import shutil
-import socket
 import types
 from unittest import mock
 
@@ -18,6 +17,7 @@ from fp8sync.adapters.torch import ModuleSource
 from fp8sync.adapters.vllm import VllmLLM, engine_settings
 from fp8sync.bridge import Bridge, InputError
 from tests import oracle
+from tests.commands import free_port
 from tests.stack import cpu_formats, engines, rl
 from tests.stack.processes import Ranks, alone
 
@@ -181,8 +181,7 @@ def _assert_holds(llm, due, folder, tensor_parallel_size):
 
 def _rendezvous():
     """TRL would look for a free port on every interface."""
-    with socket.create_server(("127.0.0.1", 0)) as reserved:
-        return {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(reserved.getsockname()[1])}
+    return {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
 
 
 def run(folder, kind="GRPO", ranks=1, *, with_server=False, lora=False, wrapper=None, **settings):
