@@ -11,6 +11,8 @@ from typing import NamedTuple
 from safetensors.torch import load_file, save_file
 
 COMMAND = [sys.executable, "-m", "fp8sync.cli.main"]
+# Linux gives a socket that asks for no particular port one from 32768 up, so no other test gets these by chance.
+_PORTS = range(10_000, 29_000)
 
 
 class Result(NamedTuple):
@@ -41,9 +43,9 @@ def running(*arguments, prefix=(), **options):
 
 
 def free_port():
-    """A port to listen on later. Linux hands out only higher ones, so other tests' sockets do not take it meanwhile."""
+    """A loopback port that is free now, for a process to listen on later."""
     while True:
-        port = secrets.choice(range(10_000, 29_000))
+        port = secrets.choice(_PORTS)
         with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
             return port
 

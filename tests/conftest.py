@@ -21,7 +21,7 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_collection_finish():
-    """A garbage collection that walks every imported module can outlast the short timeouts of some tests."""
+    """Keep imported modules out of garbage collections: walking them can outlast some tests' short timeouts."""
     gc.freeze()
 
 

@@ -122,11 +122,13 @@ def test_where_the_caller_pauses_the_bridge_only_clears_and_writes(engine):
 
 
 def test_waiting_for_requests_may_outlast_the_timeout_while_they_make_progress(engine):
+    timeout = 2
+    requests_take = 3.5 * timeout
     pause = engine.pause
-    engine.pause = lambda *arguments: time.sleep(4) or pause(*arguments)
+    engine.pause = lambda *arguments: time.sleep(requests_take) or pause(*arguments)
     engine.receivers[0].sink.steps = time.monotonic_ns
-    with bridge_to(engine, in_flight="wait", timeout=2) as bridge:
-        assert bridge.sync().seconds > 4
+    with bridge_to(engine, in_flight="wait", timeout=timeout) as bridge:
+        assert bridge.sync().seconds > requests_take
     assert not engine.paused
     assert_serves(engine, 0)
 

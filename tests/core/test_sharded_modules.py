@@ -21,6 +21,7 @@ from fp8sync.adapters.torch import ModuleSource
 from fp8sync.bridge import Bridge, InputError, Receiver, Remote, SyncError
 from tests import oracle, oracle_formats
 from tests.commands import read_checkpoint
+from tests.stack import quantized
 
 RANKS = 3
 SHAPES = {"o_proj": (1000, 384), "down_proj": (128, 1024), "q_proj": (300, 128)}
@@ -118,9 +119,13 @@ def _fail_on_one_rank(address):
     assert isinstance(raised.value, InputError)
 
 
-def _rank(rank, folder, addresses):
+def _join_the_group(rank, folder):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{folder}/rendezvous", rank=rank, world_size=RANKS)
+
+
+def _rank(rank, folder, addresses):
+    _join_the_group(rank, folder)
     _sync_each_sharding(folder, addresses)
     _fail_on_one_rank(addresses[0])
     expected = _follow_fsdp1_through_a_step(addresses[-1])
@@ -147,8 +152,7 @@ def test_three_ranks_send_a_byte_a_value_and_the_engine_equals_the_whole_models_
 
 
 def _export_each_format(rank, folder):
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{folder}/rendezvous", rank=rank, world_size=RANKS)
+    _join_the_group(rank, folder)
     for kind in ("FSDP1", "FSDP2"):
         source = ModuleSource(SHARDINGS[kind](Network()), group=dist.group.WORLD)
         for format in oracle_formats.NAMES:
@@ -158,13 +162,13 @@ def _export_each_format(rank, folder):
 
 def test_three_ranks_export_the_whole_models_quantization_in_each_other_format(tmp_path):
     torch.multiprocessing.spawn(_export_each_format, (tmp_path,), RANKS)
-    masters = Network().state_dict()
+    weights = {f"layers.{name}.weight": layer.weight.detach().bfloat16() for name, layer in Network().layers.items()}
     for kind, format in itertools.product(("FSDP1", "FSDP2"), oracle_formats.NAMES):
+        spelling = "mxfp4 Quark" if format == "mxfp4" else format
+        expected, _ = quantized.quantize(weights, spelling)
         exported = read_checkpoint(tmp_path / kind / format)
-        for name in (f"layers.{module}.weight" for module in SHAPES):
-            planes = oracle_formats.quantize(format, masters[name].bfloat16())
-            for suffix, plane in zip(("", "_scale", "_scale_2"), planes, strict=False):
-                assert oracle.same_bits(exported[name + suffix].flatten(), plane.flatten()), (kind, format, name)
+        for name, plane in expected.items():
+            assert oracle.same_bits(exported[name], plane), (kind, format, name)
 
 
 @given(st.integers(1, 3), st.integers(1, 700), st.integers(1, 5), st.lists(st.floats(0, 1), max_size=12))

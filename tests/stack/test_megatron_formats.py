@@ -1,6 +1,5 @@
 """Real Megatron modules in the other formats: Transformer Engine's tensors go as they are, and BF16 is quantized."""
 
-import re
 from unittest import mock
 
 import pytest
@@ -12,7 +11,7 @@ from fp8sync.bridge import Bridge, InputError, RefusedError, Remote
 from tests import oracle, oracle_formats
 from tests.commands import read_checkpoint
 from tests.rigs import Collector
-from tests.stack import megatron_zoo, tiny
+from tests.stack import megatron_zoo, quantized, tiny
 from tests.stack.processes import Ranks, alone
 from tests.stack.trainer import Trainer
 
@@ -30,11 +29,11 @@ def _sync(folder, format, amax, settings, address):
             return error
 
 
-def _expected(tensors, format, amax_of=lambda name: AMAX):
+def _expected(tensors, format):
     expected = dict(tensors)
     for name in (name for name in tensors if "_proj" in name):
-        for suffix, plane in zip(SUFFIXES, oracle_formats.quantize(format, tensors[name], amax_of(name)), strict=False):
-            expected[name + suffix] = plane.reshape(()) if plane.numel() == 1 else plane
+        for suffix, plane in zip(SUFFIXES, oracle_formats.quantize(format, tensors[name], AMAX), strict=False):
+            expected[name + suffix] = plane.squeeze()
     return expected
 
 
@@ -64,20 +63,12 @@ def _export_each_format(folder):
     export_checkpoint(MegatronSource(trainer.model, trainer.bridge), folder / "held")
 
 
-def _amax_of_fused_layer(tensors, name):
-    """The engine has one scale for q, k and v, and one for gate and up."""
-    pattern = re.sub(r"\b[qkv]_proj", "[qkv]_proj", re.sub(r"(gate|up)_proj", "(gate|up)_proj", name))
-    return max(tensor.abs().max() for other, tensor in tensors.items() if re.fullmatch(pattern, other))
-
-
 def test_two_ranks_export_each_format_from_bf16_and_their_own_as_it_is(tmp_path):
     tensors = tiny.write(tmp_path / "bf16", "qwen3_moe")
     Ranks(2, _export_each_format, tmp_path).results()
     for format in oracle_formats.NAMES:
-        expected = _expected(tensors, format, lambda name: _amax_of_fused_layer(tensors, name))
-        exported = read_checkpoint(tmp_path / format)
-        # MXFP4 experts of this width are written in compressed-tensors' spelling.
-        oracle.assert_same({name.removesuffix("_packed"): tensor for name, tensor in exported.items()}, expected)
+        expected, _ = quantized.quantize(tensors, format)
+        oracle.assert_same(read_checkpoint(tmp_path / format), expected)
     oracle.assert_same(read_checkpoint(tmp_path / "held"), _expected(tensors, "nvfp4"))
 
 
