@@ -50,13 +50,14 @@ class Digester:
         self._check = check
         self._pulse = pulse
         self._results = torch.zeros((tiles.pieces, len(RESULT_COLUMNS)), dtype=torch.int64, device=table.device)
-        self._done = 0
+        self.done = 0  # tiles
 
-    def advance(self, stop: int) -> None:
-        """Digest the tiles before `stop` that are not yet done."""
-        if span := range(self._done, stop):
-            backend(self.table.device).digest(self._tiles, self.table, span, self._results, self._check, self._pulse)
-            self._done = stop
+    def advance(self, stop: int, elsewhere: Table | None = None) -> None:
+        """Digest the tiles before `stop` that are not yet done. They lie in `table`, unless they lie `elsewhere`."""
+        table = self.table if elsewhere is None else elsewhere
+        if span := range(self.done, stop):
+            backend(table.device).digest(self._tiles, table, span, self._results, self._check, self._pulse)
+            self.done = stop
 
     def finish(self) -> Digest:
         """Digest the remaining tiles, and wait for the result."""

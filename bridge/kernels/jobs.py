@@ -1,7 +1,7 @@
 """Tables of jobs: what the fused kernels replay. A launch has one program for each block of each of its jobs."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +13,8 @@ from fp8sync.bridge.layout import ALIGNMENT, Held, Place
 # The columns of a table, which has a row for each job. Addresses and strides are in bytes.
 SOURCE, SOURCE_STRIDE, DATA, DATA_STRIDE, SCALES, SCALES_STRIDE = PLACE_COLUMNS = range(6)
 ROWS, COLS, NUMBER, FIRST_BLOCK, TENSOR_SCALE, FIRST_CELL, COLUMNS = OTHER_COLUMNS = range(6, 13)
-_ADDRESSES = [SOURCE, DATA, SCALES, TENSOR_SCALE]
+_TARGETS = [DATA, SCALES, TENSOR_SCALE]
+_ADDRESSES = [SOURCE, *_TARGETS]
 _MUST_BE_ALIGNED = [SOURCE, SOURCE_STRIDE, DATA, DATA_STRIDE, COLS]  # for a kernel to move 16 bytes at a time
 _MOST_PLANES = 3
 
@@ -69,6 +70,15 @@ class _Unbound(NamedTuple):
     buffers: np.ndarray  # for each of those, its buffer
 
 
+class _Group(NamedTuple):
+    """The jobs of one launch, in what does not depend on their addresses."""
+
+    rows: np.ndarray  # of their variant's table
+    numbers: np.ndarray
+    edges: np.ndarray  # each job's first block, and then the end
+    owners: torch.Tensor
+
+
 class JobTable:
     """A fixed list of jobs, as one launch for each variant and alignment."""
 
@@ -88,6 +98,7 @@ class JobTable:
         self._unbound = {each: _Unbound(np.array(tables[each], np.int64), np.array(buffers[each])) for each in tables}
         self._addresses = np.zeros(0, np.int64)
         self._launches: list[Launch] = []
+        self._groups: dict[tuple[Variant, bool], _Group] = {}  # by variant and alignment
 
     def launches(self, addresses: np.ndarray) -> list[Launch]:
         """For buffers that lie at `addresses`. An offload moves them in every step, so this loops over no job."""
@@ -98,16 +109,36 @@ class JobTable:
                 table[:, _ADDRESSES] += addresses[unbound.buffers]
                 is_aligned = (table[:, _MUST_BE_ALIGNED] % ALIGNMENT == 0).all(1)
                 for aligned in np.unique(is_aligned).tolist():
-                    launches.append(self._launch_for(table[is_aligned == aligned], variant, aligned))
+                    launches.append(self._launch_for(table, np.flatnonzero(is_aligned == aligned), variant, aligned))
             self._launches = launches
             self._addresses = addresses
         return self._launches
 
-    def _launch_for(self, table: np.ndarray, variant: Variant, aligned: bool) -> Launch:
-        rows, cols = FP8.unit if variant.format == FP8 else PROGRAM_BLOCK
-        counts = ceil_div(table[:, ROWS], rows) * ceil_div(table[:, COLS], cols)
-        table[:, FIRST_BLOCK] = np.cumsum(counts) - counts
+    def part(self, numbers: range, target_base: int) -> Iterator[Launch]:
+        """Of the last `launches`, only the jobs with these `numbers`, and with `target_base` added to their targets."""
+        for launch in self._launches:
+            group = self._groups[launch.variant, launch.aligned]
+            first_block, stop_block = group.edges[group.numbers.searchsorted([numbers.start, numbers.stop])].tolist()
+            if first_block == stop_block:
+                continue
+            shift = np.zeros(COLUMNS, np.int64)
+            shift[_TARGETS] = target_base
+            shift[FIRST_BLOCK] = -first_block
+            table = launch.table + torch.from_numpy(shift).to(self._device)
+            # A slice may start at an odd address, for which Triton would compile the kernel again.
+            yield launch._replace(table=table, owners=launch.owners[first_block:stop_block].clone())
+
+    def _launch_for(self, whole_table: np.ndarray, rows: np.ndarray, variant: Variant, aligned: bool) -> Launch:
+        table = whole_table[rows]
+        group = self._groups.get((variant, aligned))
+        if group is None or not np.array_equal(group.rows, rows):
+            group = self._groups[variant, aligned] = self._group_of(table, rows, variant)
+        table[:, FIRST_BLOCK] = group.edges[:-1]
+        return Launch(torch.from_numpy(table).to(self._device), group.owners, variant, aligned)
+
+    def _group_of(self, table: np.ndarray, rows: np.ndarray, variant: Variant) -> _Group:
+        height, width = FP8.unit if variant.format == FP8 else PROGRAM_BLOCK
+        counts = ceil_div(table[:, ROWS], height) * ceil_div(table[:, COLS], width)
+        edges = np.concatenate([[0], np.cumsum(counts)])
         owners = np.repeat(np.arange(len(table), dtype=np.int32), counts)
-        return Launch(
-            torch.from_numpy(table).to(self._device), torch.from_numpy(owners).to(self._device), variant, aligned
-        )
+        return _Group(rows, table[:, NUMBER].copy(), edges, torch.from_numpy(owners).to(self._device))

@@ -74,6 +74,18 @@ class Quantizer:
             (self._run_blockwise_in_torch if is_blockwise else self._run_in_torch)(number, memory, reverse)
             pulse()
 
+    def bind(self, addresses: np.ndarray) -> None:
+        """Before `run_part`: the buffers lie at `addresses`."""
+        in_kernels, _ = self._forward
+        in_kernels.launches(addresses)
+
+    def run_part(self, numbers: range, target_base: int) -> None:
+        """Quantize these jobs, with `target_base` added to their targets' addresses. Each must have a fused kernel."""
+        in_kernels, in_torch = self._forward
+        assert not in_torch
+        for launch in in_kernels.part(numbers, target_base):
+            self._launch(launch, reverse=False)
+
     def infinite(self) -> list[str]:
         """The tensors in which the last run met an infinity, or a NaN that the result does not show."""
         return [self._jobs[number].source.spec.name for number in np.flatnonzero(self._infinite.cpu()).tolist()]

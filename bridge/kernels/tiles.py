@@ -97,6 +97,11 @@ class Table:
         """`array` on the device, for the GPU kernels."""
         return torch.from_numpy(self.array).to(self.device)
 
+    def rewrite(self, span: range, rows: np.ndarray) -> None:
+        """Give the tiles in `span` other places. Kernels that are already queued still see the old ones."""
+        self.array[span.start : span.stop] = rows
+        self.tensor[span.start : span.stop] = torch.from_numpy(rows)
+
 
 class Tiles:
     """The tiles of a list of pieces, in order, and their positions in the packed stream.
@@ -136,6 +141,14 @@ class Tiles:
         packed_sizes = round_up(self._rows * self._width, ALIGNMENT)
         self.positions = np.concatenate([[0], np.cumsum(packed_sizes)])
 
+        # By plane: its piece, its position in that stream, and whether padding comes between its tiles there.
+        self._piece_of_plane = planes["piece"]
+        self._plane_positions = self.positions[first_tiles]
+        packed_bytes = self.positions[first_tiles + tile_counts] - self._plane_positions
+        last_tiles = first_tiles + tile_counts - 1
+        last_padding = packed_sizes[last_tiles] - self._rows[last_tiles] * self._width[last_tiles]
+        self._has_gaps = packed_bytes - last_padding != rows * width
+
         self._bound_addresses = np.zeros(0, np.int64)
         self._bound_table: Table | None = None
 
@@ -167,6 +180,11 @@ class Tiles:
     def first_of(self, pieces: np.ndarray) -> np.ndarray:
         """The first tile of each of these pieces."""
         return self.tags[:, TAG_PIECE].searchsorted(pieces)
+
+    def packed_planes(self, piece: int) -> list[int] | None:
+        """The position of each of a piece's planes in the packed stream. None if one has gaps there."""
+        planes = slice(*self._piece_of_plane.searchsorted([piece, piece + 1]))
+        return None if self._has_gaps[planes].any() else self._plane_positions[planes].tolist()
 
     def bind(self, addresses: np.ndarray) -> Table:
         """The tiles in buffers that lie at `addresses`. The same table for as long as those are the same."""

@@ -37,6 +37,16 @@ class Budget(NamedTuple):
     shares_free_memory_with: int | None = None
 
 
+class Maker(Protocol):
+    """Makes a route's tiles straight in a link's slots, on the cargo's device."""
+
+    def frames(self, slot_bytes: int) -> list[range] | None:
+        """Get ready for slots of this size, and cut all tiles into frames. None if it cannot fill such slots."""
+
+    def make_at(self, span: range, address: int) -> None:
+        """As `Cargo.pack_at`, for one of those frames."""
+
+
 class Cargo(NamedTuple):
     """One version of a route, ready to go."""
 
@@ -45,6 +55,7 @@ class Cargo(NamedTuple):
     read: Callable[[range], Iterable[tuple[Table, range]]]  # these tiles in parts, each valid until the next is taken
     keepalive: object  # the memory that the tables point into
     hurry: bool = False  # the trainer is waiting, so a core may be spent on polling
+    maker: Maker | None = None  # a shorter way than `read`, for tiles that do not exist yet
 
     @classmethod
     def lying_at(cls, tiles: Tiles, table: Table, keepalive: object) -> "Cargo":

@@ -1,7 +1,7 @@
 """The CUDA IPC link: the receiver maps the trainer's own GPU memory, and reads it with one kernel.
 
-Two slots take its place for memory that cannot be shared, such as `expandable_segments`, for tiles that are made a band
-at a time, and for memory that has moved since the last sync: mapping a model anew takes longer than copying it twice.
+Two slots take its place for memory that cannot be shared, such as `expandable_segments`, for tiles that are made on
+the way, and for memory that has moved since the last sync: mapping a model anew takes longer than copying it twice.
 """
 
 from collections.abc import Sequence
@@ -87,6 +87,7 @@ class _Sender(Packer):
         self._choose_export(cargo.table)
         if self._export is None:
             await super().attach(cargo)
+            self._frames_to_make(cargo)  # the first call builds tables
         elif self._export.untold and m.ATTACHES in self.peer.features:  # else the grant has the handles
             await self.peer.do(self._export.untold)
             self._export.untold = None
@@ -112,11 +113,18 @@ class _Sender(Packer):
         if cargo.hurry:
             self.peer.hurry()
         if self._export is None:
-            return await super().send(cargo, changes, sent)
+            if frames := self._frames_to_make(cargo):
+                return await super().send(cargo, [Change(span, None) for span in frames], sent)
+            return await super().send(cargo._replace(maker=None), changes, sent)
         untold, self._export.untold = self._export.untold, None
         self.peer.post(m.Grant(untold.handles, untold.table) if untold else m.Grant())
         sent(cargo.tiles.stream_bytes)
         return cargo.tiles.nbytes
+
+    def _frames_to_make(self, cargo: Cargo) -> list[range] | None:
+        """The cargo's frames, if it can be made straight in the slots."""
+        assert self.slots is not None
+        return cargo.maker.frames(self.slots.size) if cargo.maker else None
 
     def allocate(self) -> tuple[Slots, bytes]:
         budget = self.budget.nbytes
@@ -128,7 +136,8 @@ class _Sender(Packer):
 
     def pack(self, cargo: Cargo, span: range, offset: int) -> None:
         assert self._slot_memory is not None
-        cargo.pack_at(span, self._slot_memory.base + offset)
+        pack_at = cargo.maker.make_at if cargo.maker else cargo.pack_at
+        pack_at(span, self._slot_memory.base + offset)
         kernels.synchronize(self.tiles.device)
 
     async def give_back(self) -> None:

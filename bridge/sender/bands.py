@@ -15,6 +15,7 @@ from fp8sync.bridge.kernels.quantizer import Job, Quantizer, fused_variant
 from fp8sync.bridge.kernels.tiles import Table, Tiles
 from fp8sync.bridge.layout import Arena, Held, Memory
 from fp8sync.bridge.sender.fed import FedPieces
+from fp8sync.bridge.sender.in_slots import SlotFiller
 
 WINDOW_BYTES = 128 << 20  # for all of a rank's routes together
 MakeFed = Callable[[Collection[int]], Iterator[tuple[int, torch.Tensor]]]
@@ -61,6 +62,7 @@ class Bands:
     ) -> None:
         self._limit = limit
         self.all = [Band(0, Arena(buffer), device, recipe, pool)]
+        self._quantizes: dict[int, Job] = {}  # by piece
 
     def add(
         self, piece: int, source: Held, region: Region, transposed: bool, cells: range | None, *, is_fed: bool
@@ -80,9 +82,16 @@ class Bands:
             band.from_feed.append(job)
         elif is_quantized:
             band.quantizes.append(job)
+            self._quantizes[piece] = job
         else:
             band.transposes.append((source, target))
         return target
+
+    def slot_filler(self, tiles: Tiles) -> SlotFiller | None:
+        """What makes the pieces with no window, if there are several bands and they only quantize."""
+        if len(self.all) == 1 or any(band.transposes or band.from_feed for band in self.all):
+            return None
+        return SlotFiller(self._quantizes, tiles, self.all[0].recipe, self.all[0].pool)
 
     def allocate_window(self) -> torch.Tensor:
         largest = max(self.all, key=lambda band: band.arena.size)
@@ -94,7 +103,7 @@ class BandFiller:
 
     def __init__(self, bands: Sequence[Band], memory: Memory, own: Sequence[torch.Tensor], make_fed: MakeFed) -> None:
         self.bands = bands
-        self._memory = memory
+        self.memory = memory
         self._own = own
         self._make_fed = make_fed
         self._kept: dict[int, torch.Tensor] = {}  # the fed buffers that reach into the next band
@@ -102,7 +111,7 @@ class BandFiller:
     def fill(self, number: int) -> None:
         """Make all pieces of this band in the window."""
         band = self.bands[number]
-        band.fill(self._memory, lambda: None)
+        band.fill(self.memory, lambda: None)
         if band.from_feed:
             is_last = number + 1 == len(self.bands)
             needed_next = () if is_last else self.bands[number + 1].fed.buffers
@@ -128,47 +137,65 @@ class BandFiller:
 
 
 class BandReader:
-    """One sync's way through a route of several bands. Each is digested when it is first made.
+    """One sync's way through a route of several bands. Each tile is digested when it is first made.
 
     `table` has the tiles of all bands, of which only those of the band in the window can be read.
+    With `in_slots`, it is also a `Maker`.
     """
 
-    def __init__(self, filler: BandFiller, tiles: Tiles, table: Table, verify: bool) -> None:
+    def __init__(
+        self, filler: BandFiller, in_slots: SlotFiller | None, tiles: Tiles, table: Table, verify: bool
+    ) -> None:
         self._filler = filler
-        self._bands = filler.bands
+        self._in_slots = in_slots
         self._table = table
-        self._edges = [*tiles.first_of(np.array([band.first_piece for band in self._bands])).tolist(), len(tiles)]
+        self._edges = [*tiles.first_of(np.array([band.first_piece for band in filler.bands])).tolist(), len(tiles)]
         self._digester = kernels.Digester(tiles, table, check=True, pulse=lambda: None) if verify else None
-        self._digested = 0  # bands
         self._in_window: int | None = None
 
     def read(self, span: range) -> Iterator[tuple[Table, range]]:
         """The tiles in `span`, in parts. Queue the reading of each before asking for the next."""
         start = span.start
         while start < span.stop:
-            number = bisect.bisect_right(self._edges, start) - 1
+            number = self._band_of(start)
+            self._digest_until(self._edges[number + 1])
             self._bring(number)
             stop = min(span.stop, self._edges[number + 1])
             yield self._table, range(start, stop)
             start = stop
 
+    def frames(self, slot_bytes: int) -> list[range] | None:
+        if self._in_slots is None or not self._in_slots.fits(slot_bytes):
+            return None
+        self._in_slots.bind(self._filler.memory.addresses)
+        return self._in_slots.frames(slot_bytes)
+
+    def make_at(self, span: range, address: int) -> None:
+        assert self._in_slots is not None
+        self._digest_until(span.start)
+        origins = self._in_slots.fill(self._table, span, address)
+        if self._digester:
+            self._digester.advance(span.stop, origins)
+
     def digest(self) -> kernels.Digest:
         """The digests of all pieces, also of those that no link has read."""
         assert self._digester is not None
-        if self._digested < len(self._bands):
-            self._bring(len(self._bands) - 1)
+        self._digest_until(len(self._table))
         return self._digester.finish()
 
-    def _bring(self, number: int) -> None:
-        """Have this band in the window. The digest takes the bands in order, so any that were skipped come first."""
-        while self._digester and self._digested <= number:
-            self._fill(self._digested)
-            self._digested += 1
-            self._digester.advance(self._edges[self._digested])
-        if self._in_window != number:
-            self._fill(number)
+    def _band_of(self, tile: int) -> int:
+        return bisect.bisect_right(self._edges, tile) - 1
 
-    def _fill(self, number: int) -> None:
-        self._in_window = None
-        self._filler.fill(number)
-        self._in_window = number
+    def _digest_until(self, stop: int) -> None:
+        """The digest takes the tiles in order, so any band that was skipped is made for it."""
+        while self._digester and self._digester.done < stop:
+            number = self._band_of(self._digester.done)
+            self._bring(number)
+            self._digester.advance(self._edges[number + 1])
+
+    def _bring(self, number: int) -> None:
+        """Have this band in the window."""
+        if self._in_window != number:
+            self._in_window = None
+            self._filler.fill(number)
+            self._in_window = number

@@ -99,6 +99,7 @@ class Route:
         self._layout = layout
         self.tiles = Tiles(sent, layout.device)
         self._bands = bands.all
+        self._in_slots = bands.slot_filler(self.tiles)
         self._window = bands.allocate_window()
         self._shadow_arena = shadow
         self._shadow: torch.Tensor | None = None
@@ -181,8 +182,8 @@ class Route:
         table = self.tiles.bind(memory.addresses)
         if self.is_banded:
             filler = BandFiller(self._bands, memory, own, functools.partial(layout.fed, memory=located))
-            reader = BandReader(filler, self.tiles, table, verify)
-            self._cargo = Cargo(self.tiles, None, reader.read, memory)
+            reader = BandReader(filler, self._in_slots, self.tiles, table, verify)
+            self._cargo = Cargo(self.tiles, None, reader.read, memory, maker=reader)
             self._digest = functools.cache(reader.digest) if verify else None
             return memory
         self._bands[0].fill(memory, pulse)

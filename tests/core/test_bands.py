@@ -10,7 +10,7 @@ from fp8sync.bridge import Bridge, DivergedError, InputError, Receiver, Remote, 
 from fp8sync.bridge.plan import planner
 from fp8sync.bridge.sender import bands
 from fp8sync.transport import site
-from tests import oracle
+from tests import ipc_driver, oracle
 from tests.commands import read_checkpoint
 from tests.core.test_nccl_rounds import a_gpu_and_a_machine_each  # noqa: F401
 
@@ -69,6 +69,13 @@ def assert_refused_until_mended(source, tensors, name, bad, good):
 def test_two_engines_get_the_oracles_bytes(options, method):
     tensors = weights(0)
     assert_two_engines_follow(TensorSource(tensors), tensors, method, options)
+
+
+def test_cuda_ipc_takes_from_the_window_what_no_kernel_can_make_in_its_slots(monkeypatch):
+    monkeypatch.setattr(site, "here", REAL_SITE)
+    with ipc_driver.installed(), Rollout() as rollout:
+        assert Bridge(TensorSource(weights(0)), [Remote(rollout.address)], link="cuda_ipc").sync().verified
+    oracle.assert_same(rollout.tensors, oracle.quantize_all(weights(0)))
 
 
 @pytest.mark.parametrize("link", ["local", "shm"])

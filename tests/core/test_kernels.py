@@ -18,6 +18,19 @@ def test_tiles_land_where_slicing_puts_them_and_nowhere_else(aligned):
     assert len(digests) == 3
 
 
+def test_a_plane_has_a_position_in_the_packed_stream_only_if_it_lies_there_with_no_gap():
+    _, tiles, table, views = tables.scatter(0, "cpu", aligned=False)
+    stream = torch.zeros(tiles.stream_bytes, dtype=torch.uint8)
+    kernels.copy(table, tiles.packed_in(stream))
+    with_gaps = []
+    for piece, view in enumerate(views()):
+        start = int(tiles.positions[tiles.first_of(piece)])
+        is_whole = torch.equal(stream[start : start + view.numel()], view.flatten())
+        assert tiles.packed_planes(piece) == ([start] if is_whole else None)
+        with_gaps += [] if is_whole else [tuple(view.shape)]
+    assert with_gaps == [(300, 1000)]
+
+
 def digests(tensors):
     layout = TensorSource(tensors).layout()
     tiles = Tiles(layout.held, layout.device)

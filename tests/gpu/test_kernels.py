@@ -9,7 +9,7 @@ from fp8sync.bridge.formats import BF16, FP8
 from fp8sync.bridge.formats.elements import STILL_FINITE
 from fp8sync.bridge.kernels import self_check
 from fp8sync.bridge.kernels.jobs import Variant
-from tests import fused, oracle, oracle_formats, tables
+from tests import fused, in_slots, oracle, oracle_formats, tables
 from tests.commands import fp8sync
 from tests.core import test_compute_dtype as rounding
 from tests.core.test_transposed import check_transposes
@@ -100,6 +100,15 @@ def test_matrices_that_lie_transposed_on_both_sides_are_fused_and_diverged_ones_
 @pytest.mark.parametrize("format", NAMES)
 def test_whole_syncs_in_bands_leave_nothing_to_torch(format):
     fused.check_banded_sync("cuda", format)
+
+
+@pytest.mark.parametrize("format", ["fp8-block", *NAMES])
+def test_pieces_are_quantized_straight_into_slots(format):
+    in_slots.check_syncs("cuda", format)
+
+
+def test_a_lost_copy_into_a_slot_is_noticed():
+    in_slots.check_a_lost_copy_is_noticed("cuda")
 
 
 @pytest.mark.parametrize("format", NAMES)

@@ -14,7 +14,7 @@ from fp8sync.bridge.kernels import cpu, self_check
 from fp8sync.bridge.kernels.jobs import Launch, Variant
 from fp8sync.bridge.kernels.tiles import _CHECKS, TAG_CHECK, Tiles
 from fp8sync.bridge.layout import Arena
-from tests import fused, oracle, tables
+from tests import fused, in_slots, oracle, tables
 from tests.oracle_formats import NAMES
 from tests.stack import cpu_triton
 from tests.stack.cpu_triton import on_triton
@@ -191,13 +191,24 @@ def test_values_are_rounded_to_each_compute_type(interpreted, format, dtype, rou
     "format", [name if name == "nvfp4" else pytest.param(name, marks=exhaustive) for name in NAMES]
 )
 def test_whole_syncs_in_bands_leave_nothing_to_torch(interpreted, format):
-    interpreted(_banded_sync, format)
+    interpreted(_only_quantizers_in_triton, fused.check_banded_sync, format)
 
 
-def _banded_sync(format):
+@pytest.mark.parametrize(
+    "format", [name if name in ("fp8-block", "nvfp4") else pytest.param(name, marks=exhaustive) for name in SCHEMES]
+)
+def test_pieces_are_quantized_straight_into_slots(interpreted, format):
+    interpreted(_only_quantizers_in_triton, in_slots.check_syncs, format)
+
+
+def test_a_lost_copy_into_a_slot_is_noticed(interpreted):
+    interpreted(_only_quantizers_in_triton, in_slots.check_a_lost_copy_is_noticed)
+
+
+def _only_quantizers_in_triton(check, *arguments):
     """Digests and copies are the CPU's here, since the interpreter is slow."""
     with on_triton(), mock.patch.object(kernels, "backend", lambda device: cpu):
-        fused.check_banded_sync("cpu", format)
+        check("cpu", *arguments)
 
 
 def _compile_fused(format, dtype, rounded, alignments, reverse):

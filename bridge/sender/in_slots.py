@@ -1,0 +1,101 @@
+"""Quantizing a route's pieces straight into a link's slots, which saves the copy out of a window."""
+
+from collections.abc import Mapping
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from fp8sync.bridge import kernels
+from fp8sync.bridge.formats import Recipe
+from fp8sync.bridge.kernels.quantizer import Job, Quantizer, fused_variant
+from fp8sync.bridge.kernels.tiles import ADDRESS, ROWS, TAG_PIECE, Table, Tiles
+from fp8sync.bridge.layout import Held, Place
+
+_STREAM = -1  # the buffer that stands for the packed stream, which starts at address 0
+_PIECES_IN_A_SLOT = 4  # with fewer, frames of whole pieces would leave too much of each slot empty
+
+
+class SlotFiller:
+    """Fills frames of a route. Its `jobs`, by the number of their piece, are quantized; all else is copied."""
+
+    def __init__(self, jobs: Mapping[int, Job], tiles: Tiles, recipe: Recipe, pool: torch.Tensor | None) -> None:
+        self._jobs = jobs
+        self._tiles = tiles
+        self._recipe = recipe
+        self._pool = pool
+        pieces = np.array(list(jobs), np.int64)
+        # By job: its first tile, and the tile after its last.
+        self._starts = tiles.first_of(pieces)
+        self._stops = tiles.first_of(pieces + 1)
+        self._is_quantized = np.isin(tiles.tags[:, TAG_PIECE], pieces)  # by tile
+
+    def fits(self, slot_bytes: int) -> bool:
+        """Whether it can fill slots of this size."""
+        return self._largest_piece * _PIECES_IN_A_SLOT <= slot_bytes and self._quantizer is not None
+
+    @cached_property
+    def _largest_piece(self) -> int:
+        return int((self._tiles.positions[self._stops] - self._tiles.positions[self._starts]).max(initial=0))
+
+    @cached_property
+    def _quantizer(self) -> Quantizer | None:
+        """None unless kernels can do all the jobs. Torch's code needs a tensor to write to, and a slot is none."""
+        device = self._tiles.device
+        jobs = []
+        for piece, job in self._jobs.items():
+            positions = self._tiles.packed_planes(piece)
+            if positions is None or fused_variant(job, device, self._recipe.compute_dtype) is None:
+                return None
+            target = job.target
+            places = [Place(_STREAM, at, old.stride) for at, old in zip(positions, target.places, strict=True)]
+            jobs.append(job._replace(target=Held.at(target.region, places, target.transposed)))
+        return Quantizer(jobs, device, *self._recipe, self._pool)
+
+    def frames(self, slot_bytes: int) -> list[range]:
+        """All tiles, in runs that fit a slot and cut no piece that is quantized."""
+        spans = []
+        start = 0
+        while start < len(self._tiles):
+            stop = next(self._tiles.frames(slot_bytes, range(start, len(self._tiles)))).stop
+            job = int(self._stops.searchsorted(stop, "right"))  # the first that does not end in this frame
+            if job < len(self._starts):
+                stop = min(stop, int(self._starts[job]))
+            spans.append(range(start, stop))
+            start = stop
+        return spans
+
+    def bind(self, addresses: np.ndarray) -> None:
+        """Aim the jobs at a trainer whose buffers lie at `addresses`."""
+        assert self._quantizer is not None
+        self._quantizer.bind(np.append(addresses, 0))
+
+    def fill(self, table: Table, span: range, address: int) -> Table:
+        """Pack one of the `frames` at `address`. `table` says where the tiles lie that are only copied.
+
+        Returns where to digest the frame: each tile where it was made, so that the digest also covers the copy.
+        """
+        assert self._quantizer is not None
+        position, _ = self._tiles.extent(span)
+        base = address - position
+        first_job, stop_job = self._starts.searchsorted([span.start, span.stop]).tolist()
+        self._quantizer.run_part(range(first_job, stop_job), base)
+
+        part = slice(span.start, span.stop)
+        in_slot = self._tiles.packed.array[part].copy()
+        in_slot[:, ADDRESS] += base
+        self._origins.rewrite(span, np.where(self._is_quantized[part, None], in_slot, table.array[part]))
+        kernels.copy(self._origins, self._copied, span, target_base=base)
+        return self._origins
+
+    @cached_property
+    def _origins(self) -> Table:
+        """Where the tiles of the last frame were made, or were copied from."""
+        return Table(np.zeros_like(self._tiles.packed.array), self._tiles.device)
+
+    @cached_property
+    def _copied(self) -> Table:
+        """The packed stream, in which the tiles that are quantized have no rows, so that a copy skips them."""
+        array = self._tiles.packed.array.copy()
+        array[self._is_quantized, ROWS] = 0
+        return Table(array, self._tiles.device)
