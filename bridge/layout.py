@@ -1,9 +1,10 @@
 """Regions tied to live memory."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import islice
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -180,6 +181,25 @@ def _needs_of(held: Sequence[Held]) -> dict[int, _Need]:
     return needs
 
 
+@dataclass
+class _Extents:
+    """How far buffers reach in their storage, and where that is."""
+
+    storage_bytes: list[int] = field(default_factory=list)
+    offsets: list[int] = field(default_factory=list)
+    sizes: list[int] = field(default_factory=list)
+    devices: set[torch.device] = field(default_factory=set)
+
+    def add(self, buffers: Sequence[torch.Tensor]) -> None:
+        self.storage_bytes += map(torch.UntypedStorage.nbytes, map(torch.Tensor.untyped_storage, buffers))
+        self.offsets += map(torch.Tensor.storage_offset, buffers)
+        self.sizes += map(torch.Tensor.numel, buffers)
+        self.devices.update(map(attrgetter("device"), buffers))
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+
 class Layout:
     """What one rank holds, and where.
 
@@ -226,7 +246,7 @@ class Layout:
         self._pointers: list[int] | None = None
         self._addresses = np.zeros(0, np.int64)
         self._strides: list[object] = []
-        self._passed_extents: list[list[int]] | None = None
+        self._passed_extents: _Extents | None = None
 
     def locate(self, unmoved: Callable[[np.ndarray, int], None] = lambda addresses, count: None) -> Memory:
         """The buffers as they are now. Kernels use raw addresses, so storage that moved is checked again.
@@ -239,17 +259,21 @@ class Layout:
         moved = self._pointers is None
         buffers: list[torch.Tensor] = []
         pointers: list[int] = []
+        extents = _Extents()
         # This runs on every sync, over tens of thousands of buffers: `map` and list comparison keep the loops in C.
         while batch := list(islice(remaining, BATCH)):
             found = list(map(torch.Tensor.data_ptr, batch))
             moved = moved or found != known[len(pointers) : len(pointers) + len(found)]
             buffers += batch
             pointers += found
-            if not moved and len(pointers) < len(known):
+            if moved:
+                extents.add(buffers[len(extents) :])  # now, while the batch is in the processor's cache
+            elif len(pointers) < len(known):
                 unmoved(self._addresses, len(pointers))
         strides = self._read_strides(buffers)
         if moved or len(pointers) != len(known) or strides != self._strides:
-            self._check_all(buffers, has_same_strides=strides == self._strides)
+            extents.add(buffers[len(extents) :])
+            self._check_all(buffers, extents, has_same_strides=strides == self._strides)
             self._pointers = pointers
             self._addresses = np.array(pointers, np.int64)
             self._strides = strides
@@ -284,16 +308,12 @@ class Layout:
         watched = buffers if self._strided is None else [buffers[index] for index in self._strided]
         return [*map(torch.Tensor.stride, watched), *map(attrgetter("dtype"), watched)]
 
-    def _check_all(self, buffers: list[torch.Tensor], *, has_same_strides: bool) -> None:
+    def _check_all(self, buffers: list[torch.Tensor], extents: _Extents, *, has_same_strides: bool) -> None:
         """`_check` each buffer that is not fed, unless all are as they were when they last passed, but for the address.
 
         An offload moves them all in every step, so that case has no Python per buffer.
         """
-        storages = map(torch.Tensor.untyped_storage, buffers)
-        extents: list[list[Any]] = [list(map(torch.UntypedStorage.nbytes, storages))]
-        extents += [list(map(torch.Tensor.storage_offset, buffers)), list(map(torch.Tensor.numel, buffers))]
-        is_on_device = set(map(attrgetter("device"), buffers)) <= {self.device}
-        if has_same_strides and is_on_device and extents == self._passed_extents:
+        if has_same_strides and extents.devices <= {self.device} and extents == self._passed_extents:
             return
         for index, (end, name) in self._needs.items():
             if index not in self.feed.buffers:

@@ -67,7 +67,8 @@ def _connected(device, format, **options):
 def check_syncs(device, format):
     """Slots are a quarter of the free memory each, which changes between the syncs."""
     with _connected(device, format) as (rig, driver, bridge):
-        for driver.room in (4 * TILE_BYTES, 6 * TILE_BYTES):  # noqa: B020
+        for room in (4 * TILE_BYTES, 6 * TILE_BYTES):
+            driver.room = room
             rig.train()
             report = bridge.sync()
             assert report.verified and report.engines[0].links == ("cuda_ipc",)

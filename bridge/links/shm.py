@@ -4,7 +4,7 @@ import torch
 
 from fp8sync.bridge.kernels.tiles import TILE_BYTES
 from fp8sync.bridge.links.base import Cargo, LinkKind, Pair
-from fp8sync.bridge.links.slots import LARGEST_HOST_SLOT, HostSlots, Packer, Slots, Unpacker
+from fp8sync.bridge.links.slots import LARGEST_HOST_SLOT, HostPacker, Slots, Unpacker
 from fp8sync.bridge.protocol import messages as m
 from fp8sync.transport import shm
 from fp8sync.transport.errors import TransportError
@@ -12,7 +12,7 @@ from fp8sync.transport.errors import TransportError
 _SHARE_OF_FREE = 8  # a container may have only 64 MB, and other pairs of ranks and the engine need some too
 
 
-class _Sender(Packer):
+class _Sender(HostPacker):
     most = Slots(3, LARGEST_HOST_SLOT)
     _name: str | None = None
 
@@ -27,11 +27,11 @@ class _Sender(Packer):
                 if slots.nbytes <= 2 * TILE_BYTES:
                     raise
                 budget = slots.nbytes // 2
-        self._host = HostSlots(memory, slots, self.tiles.device)
+        self.use(memory, slots)
         return slots, self._name.encode()
 
     def pack(self, cargo: Cargo, span: range, offset: int) -> None:
-        self._host.pack(cargo, span, offset)
+        self.fill_slot(cargo, span, offset)
 
     def close(self) -> None:
         if self._name:

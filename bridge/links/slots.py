@@ -5,6 +5,7 @@ A slot is filled again only after the receiver has confirmed its frame.
 
 import abc
 import ctypes
+import itertools
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
@@ -23,6 +24,7 @@ from fp8sync.bridge.protocol import messages as m
 from fp8sync.bridge.protocol.peer import Peer
 
 LARGEST_HOST_SLOT = 4 << 20  # host frames are small enough to stay in cache
+_READ_AHEAD_BYTES = 8 << 20
 
 
 class Slots(NamedTuple):
@@ -93,23 +95,42 @@ def _frames(tiles: Tiles, changes: Sequence[Change], slot_size: int) -> Iterator
             yield change
 
 
-class HostSlots:
-    """Slots in host memory. Tiles on a GPU are packed there first, and then come over in one piece."""
+class HostPacker(Packer):
+    """The sender's end of a link whose slots lie in host memory.
 
-    def __init__(self, memory: torch.Tensor, slots: Slots, device: torch.device) -> None:
-        self.memory = memory
-        self._on_gpu = torch.empty(slots.size, dtype=torch.uint8, device=device) if device.type == "cuda" else None
+    Tiles on a GPU are packed there first, several frames at a time: a launch takes about as long as sending a frame.
+    """
 
-    def pack(self, cargo: Cargo, span: range, offset: int) -> torch.Tensor:
-        """Returns the part of the slot that it filled."""
-        _, size = cargo.tiles.extent(span)
-        frame = self.memory[offset : offset + size]
-        if self._on_gpu is None:
+    def use(self, memory: torch.Tensor, slots: Slots) -> None:
+        """`allocate` has made the slots in `memory`."""
+        device = self.tiles.device
+        self._memory = memory
+        self._frames_ahead = min(slots.number, _READ_AHEAD_BYTES // slots.size)
+        size = self._frames_ahead * slots.size if device.type == "cuda" else 0
+        self._on_gpu = torch.empty(size, dtype=torch.uint8, device=device)
+
+    async def send(self, cargo: Cargo, changes: Sequence[Change], sent: Sent) -> int:
+        self._tiles_on_gpu = range(0)
+        return await super().send(cargo, changes, sent)
+
+    def fill_slot(self, cargo: Cargo, span: range, offset: int) -> torch.Tensor:
+        """As `pack`. Returns the part of the slot that it filled."""
+        position, size = self.tiles.extent(span)
+        frame = self._memory[offset : offset + size]
+        if not len(self._on_gpu):
             cargo.pack_at(span, frame.data_ptr())
-        else:
-            cargo.pack_at(span, self._on_gpu.data_ptr())
-            frame.copy_(self._on_gpu[:size])
-        return frame
+            return frame
+        if span.start not in self._tiles_on_gpu or span.stop > self._tiles_on_gpu.stop:
+            self._read_ahead(cargo, span.start)
+        start = position - self.tiles.extent(self._tiles_on_gpu)[0]
+        return frame.copy_(self._on_gpu[start : start + size])
+
+    def _read_ahead(self, cargo: Cargo, start: int) -> None:
+        assert self.slots is not None
+        frames = self.tiles.frames(self.slots.size, range(start, len(self.tiles)))
+        *_, last = itertools.islice(frames, self._frames_ahead)
+        self._tiles_on_gpu = range(start, last.stop)
+        cargo.pack_at(self._tiles_on_gpu, self._on_gpu.data_ptr())
 
 
 class Unpacker(ReceiveEnd):

@@ -6,20 +6,20 @@ import numpy as np
 import torch
 
 from fp8sync.bridge.links.base import Cargo, LinkKind, Pair
-from fp8sync.bridge.links.slots import HostSlots, Packer, Slots, Unpacker
+from fp8sync.bridge.links.slots import HostPacker, Slots, Unpacker
 from fp8sync.bridge.protocol import messages as m
 
 _ANY_SIZE = 1 << 40  # ctypes keeps a type for each length, so one length serves all
 
 
-class _Sender(Packer):
+class _Sender(HostPacker):
     most = Slots(6, 2 << 20)
 
     def allocate(self) -> tuple[Slots, None]:
         device = self.tiles.device
         slots = self.most.within(self.budget.nbytes, self.tiles.stream_bytes)
         memory = torch.empty(slots.nbytes, dtype=torch.uint8, pin_memory=device.type == "cuda")
-        self._host = HostSlots(memory, slots, device)
+        self.use(memory, slots)
         return slots, None
 
     def pack(self, cargo: Cargo, span: range, offset: int) -> object:
@@ -29,7 +29,7 @@ class _Sender(Packer):
             in_place = (ctypes.c_ubyte * _ANY_SIZE).from_address(address)
             in_place.keepalive = cargo.keepalive  # type: ignore[attr-defined]  # ZeroMQ may outlast a failed sync
             return memoryview(in_place)[:size]
-        return self._host.pack(cargo, span, offset).numpy()
+        return self.fill_slot(cargo, span, offset).numpy()
 
 
 class _Receiver(Unpacker):

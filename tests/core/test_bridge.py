@@ -79,7 +79,7 @@ def test_a_tensor_larger_than_the_staging_memory_is_split(collector, link):
     with Bridge(TensorSource(tensors), [collector.engine], link=link, staging_bytes=staging) as bridge:
         bridge.sync()
         (outlet,) = bridge._rank.outlets()
-        assert outlet.end._host.memory.nbytes <= staging
+        assert outlet.end._memory.nbytes <= staging
     oracle.assert_same(collector.latest, tensors)
 
 

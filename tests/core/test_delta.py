@@ -9,6 +9,7 @@ import torch
 from fp8sync.adapters.tensors import ShardSink, TensorSource, shards_of
 from fp8sync.bridge import Bridge, PeerError, Receiver, Remote, VerificationError
 from fp8sync.bridge.kernels import delta
+from fp8sync.bridge.links.slots import HostPacker
 from tests import oracle, tables
 from tests.rigs import Collector
 
@@ -25,6 +26,26 @@ def change(tensors, share, seed=0):
         if tensor.dtype in (oracle.E4M3, torch.bfloat16):
             raw = tensor.view(torch.uint8)
             raw ^= (torch.rand(raw.shape, generator=generator) < share).to(torch.uint8) << 7
+
+
+def test_frames_that_are_read_ahead_as_on_a_gpu_are_never_those_of_the_sync_before(monkeypatch):
+    use = HostPacker.use
+
+    def with_a_buffer_ahead(packer, memory, slots):
+        use(packer, memory, slots)
+        packer._on_gpu = torch.empty_like(memory)
+
+    monkeypatch.setattr(HostPacker, "use", with_a_buffer_ahead)
+    monkeypatch.setitem(delta._CHUNK_BYTES, "cpu", 1 << 18)
+    tensors = model()
+    with (
+        Collector() as collector,
+        Bridge(TensorSource(tensors), [collector.engine], delta=True, link="shm", staging_bytes=1 << 20) as bridge,
+    ):
+        for seed, rows in enumerate([slice(None), slice(1000, 1300), slice(1000, 1300), slice(900, 2900)]):
+            tensors["big"][rows] = model(seed + 1)["big"][rows]  # too many changes for a patch
+            assert bridge.sync().bytes_sent >= tensors["big"][rows].numel() * 0.8
+            oracle.assert_same(collector.latest, tensors)
 
 
 @pytest.mark.parametrize("options", [{"link": "tcp"}, {"link": "shm"}, {"link": "tcp", "staged": True}], ids=str)

@@ -18,9 +18,14 @@ MODELS = {
     "fp8-channel": ("fp8-channel", {}),
     "mxfp4": ("mxfp4", {}),
 }
+WITHOUT_LAYOUTS = "nvfp4, mxfp8 and bf16, through vLLM's post-processing"
 
 
-def _sync_and_sleep(versions, colds):
+def _sync_and_sleep(versions, colds, knows_layouts=True):
+    from fp8sync.adapters.vllm.worker import kernel_layouts
+
+    if not knows_layouts:
+        kernel_layouts.LAYOUTS.clear()
     engine = versions.dummy_engine(enable_sleep_mode=GPU or None)
     reports = [a_b_a(engine, version, colds, DEVICE)[-1] for version in (versions.plain, versions.quantized)]
     weights = {name: tensor.to(DEVICE) for name, tensor in versions.plain("b").items()}
@@ -49,12 +54,14 @@ def syncs(tmp_path_factory):
     colds = {name: {"a": next(loads), "b": next(loads)} for name in models}
     assert all(each["a"][1] != each["b"][1] for each in colds.values())
     running = {name: Ranks(1, _sync_and_sleep, models[name], colds[name]) for name in models}
+    mixed = "nvfp4, mxfp8 and bf16"
+    running[WITHOUT_LAYOUTS] = Ranks(1, _sync_and_sleep, models[mixed], colds[mixed], False)
     yield running
     for ranks in running.values():
         ranks.processes[0].kill()
 
 
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", [*MODELS, WITHOUT_LAYOUTS])
 def test_syncs_from_a_dummy_start_equal_a_cold_load(syncs, model):
     """A, B and A from BF16, the same from the checkpoints, and B after sleep level 2: in bytes and output."""
     ((from_bf16, from_checkpoints),) = syncs[model].results()
@@ -62,4 +69,7 @@ def test_syncs_from_a_dummy_start_equal_a_cold_load(syncs, model):
     for report in (from_bf16, from_checkpoints):
         notes = report.engines[0].notes
         print("MEASURED", model, report, notes)
-        assert report.verified or "Humming" in notes[0]  # vLLM prefers that kernel where it is installed
+        if model == WITHOUT_LAYOUTS:
+            assert not report.verified and "own post-processing" in notes[0]
+        else:
+            assert report.verified or "Humming" in notes[0]  # vLLM prefers that kernel where it is installed

@@ -12,10 +12,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from fp8sync.adapters.checkpoint import export_checkpoint
-from fp8sync.adapters.tensors import CallbackSink, TensorSource
+from fp8sync.adapters.tensors import CallbackSink, ShardSink, TensorSource, shards_of
 from fp8sync.bridge import Bridge, InputError, PeerError, Receiver, Remote, status_of
 from fp8sync.bridge.links.nccl import Rounds
 from fp8sync.bridge.protocol.peer import Peer
+from fp8sync.bridge.sender import bands
 from tests import oracle
 from tests.commands import free_address
 from tests.stack.processes import GPU, Ranks, alone
@@ -81,6 +82,39 @@ def _from_expandable_segments(rollout):
 
 def test_expandable_segments_go_through_staging(rollout):
     alone(_from_expandable_segments, rollout, environment={"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"})
+
+
+def _bf16_weights(seed):
+    """In FP8 they are larger than the window, and than both slots."""
+    generator = torch.Generator().manual_seed(seed)
+    weights = {f"{layer}.up_proj.weight": oracle.blocky(512, 2048, generator) for layer in range(12)}
+    return {name: weight.bfloat16() for name, weight in weights.items()} | {
+        "norm.weight": torch.full((70,), 1.0 + seed)
+    }
+
+
+def _serve_in_fp8(address, path):
+    tensors = {name: tensor.to(DEVICE) for name, tensor in oracle.quantize_all(_bf16_weights(0)).items()}
+    Receiver(ShardSink(shards_of(tensors)), address).serve(versions=2)
+    save_file(tensors, path)
+
+
+def _quantize_into_slots(address):
+    tensors = {name: tensor.to(DEVICE) for name, tensor in _bf16_weights(1).items()}
+    with mock.patch.object(bands, "WINDOW_BYTES", 2 << 20), mock.patch.object(bands.Band, "fill") as through_window:
+        bridge = Bridge(TensorSource(tensors), [Remote(address)], staging_bytes=10 << 20)
+        assert bridge.sync().engines[0].links == ("cuda_ipc",)
+        tensors.update({name: tensor.to(DEVICE) for name, tensor in _bf16_weights(2).items()})
+        assert bridge.sync().verified
+    assert not through_window.called
+
+
+def test_bf16_weights_are_quantized_straight_into_shared_slots(tmp_path):
+    address = free_address()
+    engine = Ranks(1, _serve_in_fp8, address, tmp_path / "served")
+    alone(_quantize_into_slots, address)
+    engine.results()
+    oracle.assert_same(load_file(tmp_path / "served"), oracle.quantize_all(_bf16_weights(2)))
 
 
 def _blocking_nccl(rollout):
