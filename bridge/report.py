@@ -105,18 +105,23 @@ class Stopwatch:
 
     def __init__(self) -> None:
         self._began = time.perf_counter()
-        self.phases = dict.fromkeys(("connect", "prepare", "pause", "copy", "verify", "commit"), 0.0)
+        self._own = dict.fromkeys(("connect", "prepare", "pause", "copy", "verify", "commit"), 0.0)
+        self._longest_included = self._own.copy()
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
         began = time.perf_counter()
         yield
-        self.phases[name] += time.perf_counter() - began
+        self._own[name] += time.perf_counter() - began
 
     def include(self, other: "Stopwatch") -> None:
-        """Take in the times of work that ran beside this one's."""
+        """Add the times of one of several jobs that ran side by side. In each phase, only the longest counts."""
         for name, seconds in other.phases.items():
-            self.phases[name] = max(self.phases[name], seconds)
+            self._longest_included[name] = max(self._longest_included[name], seconds)
+
+    @property
+    def phases(self) -> dict[str, float]:
+        return {name: seconds + self._longest_included[name] for name, seconds in self._own.items()}
 
     @property
     def seconds(self) -> float:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -121,12 +122,16 @@ class JobTable:
             first_block, stop_block = group.edges[group.numbers.searchsorted([numbers.start, numbers.stop])].tolist()
             if first_block == stop_block:
                 continue
-            shift = np.zeros(COLUMNS, np.int64)
-            shift[_TARGETS] = target_base
-            shift[FIRST_BLOCK] = -first_block
-            table = launch.table + torch.from_numpy(shift).to(self._device)
+            # This is worked out on the device: a copy from the host would wait for the stream.
+            table = launch.table.add(self._is_target, alpha=target_base)
+            table[:, FIRST_BLOCK].sub_(first_block)
             # A slice may start at an odd address, for which Triton would compile the kernel again.
             yield launch._replace(table=table, owners=launch.owners[first_block:stop_block].clone())
+
+    @cached_property
+    def _is_target(self) -> torch.Tensor:
+        """A row of a table with 1 for each address that a job writes to, and else 0."""
+        return torch.tensor([int(column in _TARGETS) for column in range(COLUMNS)], device=self._device)
 
     def _launch_for(self, whole_table: np.ndarray, rows: np.ndarray, variant: Variant, aligned: bool) -> Launch:
         table = whole_table[rows]

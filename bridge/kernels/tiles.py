@@ -97,11 +97,6 @@ class Table:
         """`array` on the device, for the GPU kernels."""
         return torch.from_numpy(self.array).to(self.device)
 
-    def rewrite(self, span: range, rows: np.ndarray) -> None:
-        """Give the tiles in `span` other places. Kernels that are already queued still see the old ones."""
-        self.array[span.start : span.stop] = rows
-        self.tensor[span.start : span.stop] = torch.from_numpy(rows)
-
 
 class Tiles:
     """The tiles of a list of pieces, in order, and their positions in the packed stream.

@@ -25,6 +25,7 @@ from fp8sync.bridge.protocol.peer import Peer
 
 LARGEST_HOST_SLOT = 4 << 20  # host frames are small enough to stay in cache
 _READ_AHEAD_BYTES = 8 << 20
+_HostSlot = ctypes.c_ubyte * LARGEST_HOST_SLOT
 
 
 class Slots(NamedTuple):
@@ -171,7 +172,7 @@ def unpack_from(tiles: Tiles, span: range, address: int, table: Table) -> None:
 
 
 class Uploader:
-    """Brings host frames to the GPU through two pinned buffers, so that one fills while the other is read."""
+    """Brings host frames to the GPU. The driver's own staging is faster here than a copy into pinned memory."""
 
     _by_thread: ClassVar["weakref.WeakValueDictionary[int, Uploader]"] = weakref.WeakValueDictionary()
 
@@ -184,17 +185,10 @@ class Uploader:
         return uploader
 
     def __init__(self, device: torch.device) -> None:
-        self._pinned = [
-            (torch.empty(LARGEST_HOST_SLOT, dtype=torch.uint8, pin_memory=True), torch.cuda.Event()) for _ in range(2)
-        ]
         self._on_gpu = torch.empty(LARGEST_HOST_SLOT, dtype=torch.uint8, device=device)
 
     def upload(self, address: int, size: int) -> int:
-        """The GPU address at which the current stream will find these bytes."""
-        self._pinned.reverse()
-        pinned, read = self._pinned[0]
-        read.synchronize()
-        ctypes.memmove(pinned.data_ptr(), address, size)
-        self._on_gpu[:size].copy_(pinned[:size], non_blocking=True)
-        read.record()
+        """The GPU address at which the current stream will find these bytes. On return, the frame has been read."""
+        frame = torch.frombuffer(_HostSlot.from_address(address), dtype=torch.uint8, count=size)
+        self._on_gpu[:size].copy_(frame, non_blocking=True)
         return self._on_gpu.data_ptr()

@@ -13,7 +13,7 @@ _ANY_SIZE = 1 << 40  # ctypes keeps a type for each length, so one length serves
 
 
 class _Sender(HostPacker):
-    most = Slots(6, 2 << 20)
+    most = Slots(8, 3 << 19)  # larger frames fall out of the cache, and smaller ones cost more messages
 
     def allocate(self) -> tuple[Slots, None]:
         device = self.tiles.device

@@ -25,10 +25,12 @@ ATTACHES = "attaches"  # the receiver takes `Attach` and `TakeSeat`
 TRACKS_PAUSES = "tracks-pauses"  # the receiver takes `Pausing`
 KEEPS_FILES = "keeps-files"  # the receiver takes `File`, and keeps those from one update to the next
 LENDS_EARLY = "lends-early"  # the receiver takes an early loan, and answers with `Ready.loan_is_over`
+OPENS_BEHIND_BEGIN = "opens-behind-begin"  # the receiver declines an `OpenIdle` at once if its `Ready` spoke against it
 UNMAPS_SLOTS = "unmaps-slots"  # the receiver honours `Unmap.slots`
 FORMATS = "formats"  # it knows the formats besides blockwise FP8, `Planned.pooled`, and `Scales`
 FEATURES = (
     ROUNDS_FIRST, TRANSPOSES, CHECKS_CLAIMS, ATTACHES, TRACKS_PAUSES, KEEPS_FILES, LENDS_EARLY, UNMAPS_SLOTS, FORMATS,
+    OPENS_BEHIND_BEGIN,
 )  # fmt: skip
 
 EARLY_LOAN = "early-"  # starts the token of a loan that may come before the `Begin` that names it

@@ -15,6 +15,7 @@ from fp8sync.transport.channel import Dialer
 from fp8sync.transport.errors import TransportError
 
 T = TypeVar("T")
+U = TypeVar("U")
 _HURRY_SECONDS = 0.05
 
 
@@ -62,6 +63,13 @@ class Peer:
         self.channel.send(request)
         await self.confirm()
         return self._as(kind, await self.receive())
+
+    async def ask_both(self, first: m.Message, kind: type[T], second: m.Message, second_kind: type[U]) -> tuple[T, U]:
+        """Two `ask`s in one round trip. If the first fails, the session ends and the second is not done."""
+        await self.confirm()
+        self.channel.send(first)
+        self.channel.send(second)
+        return self._as(kind, await self.receive()), self._as(second_kind, await self.receive())
 
     async def ask_then_do(self, question: m.Message, kind: type[T], request: m.Message) -> T:
         """`ask` and then `do`, in one round trip. If the first fails, the session ends and the second is not done."""

@@ -68,6 +68,7 @@ class Session:
         self._stand_by = stand_by
         self._files = Files()
         self._planned: Update | None = None
+        self._may_open_idle = False  # by the last answer to `Begin`
         state.loan.expect(hello.loan)
 
     def handle(self, envelope: Envelope) -> m.Message:
@@ -149,13 +150,15 @@ class Session:
         self._state.owes_resume |= message.pausing
         self._state.loan.expect(message.loan)
         self._update.reset()
-        return m.Ready(
+        ready = m.Ready(
             version=self._sink.version,
             whole=self._state.whole,
             owes_resume=self._state.owes_resume,
             idle=self._sink.is_idle(),
             loan_is_over=self._state.loan.is_over(message.loan),
         )
+        self._may_open_idle = ready.idle and not ready.loan_is_over
+        return ready
 
     def report_steps(self, envelope: Envelope) -> m.Drained:
         return m.Drained(self._sink.steps())
@@ -172,8 +175,9 @@ class Session:
         self._update.open()
 
     def open_if_idle(self, envelope: Envelope) -> m.Opened:
-        self._borrow_thread()
-        if not self._sink.is_idle():
+        if self._may_open_idle:
+            self._borrow_thread()
+        if not (self._may_open_idle and self._sink.is_idle()):
             self._state.loan.release()
             return m.Opened(False)
         self._sink.hold_idle()

@@ -167,13 +167,13 @@ class BandReader:
     def frames(self, slot_bytes: int) -> list[range] | None:
         if self._in_slots is None or not self._in_slots.fits(slot_bytes):
             return None
-        self._in_slots.bind(self._filler.memory.addresses)
+        self._in_slots.bind(self._filler.memory.addresses, self._table)
         return self._in_slots.frames(slot_bytes)
 
     def make_at(self, span: range, address: int) -> None:
         assert self._in_slots is not None
         self._digest_until(span.start)
-        origins = self._in_slots.fill(self._table, span, address)
+        origins = self._in_slots.fill(span, address)
         if self._digester:
             self._digester.advance(span.stop, origins)
 

@@ -29,6 +29,7 @@ class SlotFiller:
         self._starts = tiles.first_of(pieces)
         self._stops = tiles.first_of(pieces + 1)
         self._is_quantized = np.isin(tiles.tags[:, TAG_PIECE], pieces)  # by tile
+        self._bound_to: Table | None = None
 
     def fits(self, slot_bytes: int) -> bool:
         """Whether it can fill slots of this size."""
@@ -65,13 +66,19 @@ class SlotFiller:
             start = stop
         return spans
 
-    def bind(self, addresses: np.ndarray) -> None:
-        """Aim the jobs at a trainer whose buffers lie at `addresses`."""
+    def bind(self, addresses: np.ndarray, table: Table) -> None:
+        """The trainer's buffers lie at `addresses`, and `table` says where the tiles lie that are only copied."""
         assert self._quantizer is not None
+        if table is self._bound_to:
+            return
         self._quantizer.bind(np.append(addresses, 0))
+        rows = np.where(self._is_quantized[:, None], self._tiles.packed.array, table.array)
+        self._origins = Table(rows, table.device)
+        self._unshifted = self._origins.tensor[:, ADDRESS].clone()
+        self._bound_to = table
 
-    def fill(self, table: Table, span: range, address: int) -> Table:
-        """Pack one of the `frames` at `address`. `table` says where the tiles lie that are only copied.
+    def fill(self, span: range, address: int) -> Table:
+        """Pack one of the `frames` at `address`.
 
         Returns where to digest the frame: each tile where it was made, so that the digest also covers the copy.
         """
@@ -81,17 +88,16 @@ class SlotFiller:
         first_job, stop_job = self._starts.searchsorted([span.start, span.stop]).tolist()
         self._quantizer.run_part(range(first_job, stop_job), base)
 
+        # The quantized tiles now lie in the slot.
         part = slice(span.start, span.stop)
-        in_slot = self._tiles.packed.array[part].copy()
-        in_slot[:, ADDRESS] += base
-        self._origins.rewrite(span, np.where(self._is_quantized[part, None], in_slot, table.array[part]))
+        torch.add(self._unshifted[part], self._shifts[part], alpha=base, out=self._origins.tensor[part, ADDRESS])
         kernels.copy(self._origins, self._copied, span, target_base=base)
         return self._origins
 
     @cached_property
-    def _origins(self) -> Table:
-        """Where the tiles of the last frame were made, or were copied from."""
-        return Table(np.zeros_like(self._tiles.packed.array), self._tiles.device)
+    def _shifts(self) -> torch.Tensor:
+        """1 for each tile that is quantized, and else 0."""
+        return torch.from_numpy(self._is_quantized).to(self._tiles.device, torch.int64)
 
     @cached_property
     def _copied(self) -> Table:

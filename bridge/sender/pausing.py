@@ -186,6 +186,7 @@ class _UnlessIdle(PausePolicy):
 
     def look_ahead(self) -> None:
         """An idle engine is not asked whether it runs."""
+        self._receivers.open_behind_begin()
 
     async def enter(self, ready: Sequence[m.Ready]) -> None:
         if self._receivers.is_lent_early and not all(answer.idle and not answer.loan_is_over for answer in ready):

@@ -27,6 +27,8 @@ class Receivers:
         self._lent: Future | None = None
         self._early_loan: str | None = None  # lent, and not yet named by a `Begin`
         self.is_lent_early = False  # the loan of the last `Begin` was asked for before it
+        self._opens_behind_begin = False
+        self._opened: list[m.Opened] = []  # the answers to an `OpenIdle` that went right behind the last `Begin`
         self.files: Mapping[str, bytes] = {}  # of the update under way, or the last one
 
     def have(self, feature: str) -> bool:
@@ -56,6 +58,14 @@ class Receivers:
         self._early_loan = m.EARLY_LOAN + secrets.token_hex(8)
         self._lent = self._engine.start("lend", self._early_loan)
 
+    def open_behind_begin(self) -> None:
+        """Let the next `begin` also ask what `open_if_idle` would, if it has an early loan. That saves a round trip.
+
+        Of several ranks, one might open and another not, so this is only for an engine of one.
+        """
+        has_one_rank = len(self.peers) == 1
+        self._opens_behind_begin = has_one_rank and self._early_loan is not None and self.have(m.OPENS_BEHIND_BEGIN)
+
     async def begin(self, *, pausing: bool = False) -> list[m.Ready]:
         """Also ends the loan of the `Begin` before."""
         self.is_lent_early = self._early_loan is not None
@@ -64,8 +74,20 @@ class Receivers:
         self.marked = False
         for peer in self.peers:
             peer.stop_hurrying()
+        self._opened = []
+        if self._opens_behind_begin:
+            return [await self._begin_and_open()]
         pairs = zip(self.peers, self.welcomes, strict=True)
         return await gather(peer.ask(self._begin_for(welcome, pausing), m.Ready) for peer, welcome in pairs)
+
+    async def _begin_and_open(self) -> m.Ready:
+        self._opens_behind_begin = False
+        self._lend()
+        self.marked = True
+        begin = self._begin_for(self.welcomes[0], pausing=False)
+        ready, opened = await self.peers[0].ask_both(begin, m.Ready, m.OpenIdle(), m.Opened)
+        self._opened = [opened]
+        return ready
 
     def _begin_for(self, welcome: m.Welcome, pausing: bool) -> m.Begin:
         if _takes_file_parts(welcome):
@@ -81,7 +103,7 @@ class Receivers:
         """Returns False, with nothing changed, if the engine turns out to have work."""
         self._lend()
         self.marked = True
-        answers = await gather(peer.ask(m.OpenIdle(), m.Opened) for peer in self.peers)
+        answers = self._opened or await gather(peer.ask(m.OpenIdle(), m.Opened) for peer in self.peers)
         if all(answer.opened for answer in answers):
             return True
         if any(answer.opened for answer in answers):

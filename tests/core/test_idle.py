@@ -9,9 +9,11 @@ from unittest import mock
 import pytest
 
 from fp8sync.adapters.tensors import TensorSource, shards_of
-from fp8sync.bridge import Bridge, DivergedError, PeerError, Receiver, Remote, SyncError, status_of
-from fp8sync.bridge.protocol.messages import EARLY_LOAN
-from fp8sync.bridge.receiver import engine_thread
+from fp8sync.bridge import Bridge, DivergedError, PeerError, Receiver, RefusedError, Remote, SyncError, status_of
+from fp8sync.bridge.protocol import messages as m
+from fp8sync.bridge.protocol.peer import Peer
+from fp8sync.bridge.receiver import engine_thread, steps
+from fp8sync.bridge.receiver.comparison import Comparison
 from fp8sync.bridge.sender import pausing
 from fp8sync.bridge.sender.route import Route
 from tests import oracle
@@ -19,12 +21,12 @@ from tests.rigs import IdleSink
 
 
 class Recorded(Remote):
-    """Two ranks, and the calls that were made. `arrive` names the ranks that find work by the time of a loan."""
+    """Ranks, and the calls that were made. `arrive` names the ranks that find work by the time of a loan."""
 
     skips_idle_pause = True
 
-    def __init__(self):
-        self.memory = [oracle.small_model(9) for _ in range(2)]
+    def __init__(self, ranks):
+        self.memory = [oracle.small_model(9) for _ in range(ranks)]
         self.ranks = [Receiver(IdleSink(shards_of(memory)), borrows=True).start() for memory in self.memory]
         self.calls, self.arrive = [], ()
         self.asked, self.returned = threading.Event(), threading.Event()  # of an early loan
@@ -42,7 +44,7 @@ class Recorded(Remote):
 
     def lend(self, loan):
         self.calls.append("lend")
-        is_early = loan.startswith(EARLY_LOAN)
+        is_early = loan.startswith(m.EARLY_LOAN)
         if is_early:
             self.asked.set()
         for index in self.arrive:
@@ -68,13 +70,14 @@ class Recorded(Remote):
 
 
 @pytest.fixture
-def engine():
-    engine = Recorded()
+def engine(request):
+    engine = Recorded(getattr(request, "param", 2))
     yield engine
     for rank in engine.ranks:
         rank.close()
 
 
+also_with_one_rank = pytest.mark.parametrize("engine", [1, 2], indirect=True)
 PAUSED = ["is_running", "pause", "lend", "resume"]
 
 
@@ -148,19 +151,21 @@ def patient():
         yield
 
 
+@also_with_one_rank
 def test_an_engine_that_was_idle_lends_its_threads_while_the_trainer_prepares(engine):
     with patient(), after_an_idle_sync(engine) as bridge:
         with while_preparing(lambda: engine.require(engine.asked)):
             assert engine.calls_of_a_sync(bridge, 1) == ["lend"]
 
 
+@also_with_one_rank
 def test_an_early_loan_ends_by_itself_if_the_trainer_is_slow_and_is_then_made_again(engine):
     with after_an_idle_sync(engine) as bridge:
         with while_preparing(lambda: engine.require(engine.returned)):
             assert engine.calls_of_a_sync(bridge, 1) == ["lend", "lend"]
 
 
-@pytest.mark.parametrize("busy_ranks", [(0,), (0, 1)])
+@pytest.mark.parametrize(("engine", "busy_ranks"), [(1, (0,)), (2, (0,)), (2, (0, 1))], indirect=["engine"])
 def test_an_engine_that_has_found_work_is_paused_after_all_and_not_asked_early_next_time(engine, busy_ranks):
     with patient(), after_an_idle_sync(engine) as bridge:
         for index in busy_ranks:
@@ -170,6 +175,7 @@ def test_an_engine_that_has_found_work_is_paused_after_all_and_not_asked_early_n
         assert engine.calls_of_a_sync(bridge, 2) == PAUSED
 
 
+@also_with_one_rank
 def test_a_trainer_that_diverges_leaves_an_early_loan_to_end_and_the_engine_whole(engine):
     with after_an_idle_sync(engine) as bridge:
         bridge.source.tensors["embed.weight"][0, 0] = float("nan")
@@ -184,6 +190,46 @@ def test_a_trainer_that_diverges_leaves_an_early_loan_to_end_and_the_engine_whol
         assert bridge.start_sync().result().version == 2  # it asks for no early loan, and must not count on that one
         for memory in engine.memory:
             oracle.assert_same(memory, oracle.small_model(1))
+
+
+@pytest.mark.parametrize(("engine", "joined"), [(1, True), (2, False)], indirect=["engine"])
+def test_an_engine_of_one_rank_begins_and_opens_in_one_round_trip(engine, joined):
+    with patient(), after_an_idle_sync(engine) as bridge:
+        with mock.patch.object(Peer, "ask_both", autospec=True, side_effect=Peer.ask_both) as ask_both:
+            assert engine.calls_of_a_sync(bridge, 1) == ["lend"]
+    assert ask_both.called == joined
+
+
+@also_with_one_rank
+def test_work_that_comes_between_the_answer_to_begin_and_the_early_loan_brings_the_pause_back(engine):
+    lend, answered = engine.lend, threading.Semaphore(0)
+    begin = steps.RULES[m.Begin]
+
+    def noting_the_answer(*arguments):
+        ready = begin.handler(*arguments)
+        answered.release()
+        return ready
+
+    def lend_late(loan):
+        if loan.startswith(m.EARLY_LOAN):
+            assert all(answered.acquire(timeout=30) for _ in engine.ranks)
+            engine.arrive = range(len(engine.ranks))
+        lend(loan)
+
+    with after_an_idle_sync(engine) as bridge:
+        engine.lend = lend_late
+        with mock.patch.dict(steps.RULES, {m.Begin: begin._replace(handler=noting_the_answer)}):
+            assert engine.calls_of_a_sync(bridge, 1) == ["lend", *PAUSED]
+
+
+@also_with_one_rank
+def test_an_engine_that_refuses_to_begin_is_not_opened(engine):
+    with patient(), after_an_idle_sync(engine) as bridge:
+        with mock.patch.object(Comparison, "require_equal", side_effect=RefusedError("injected")):
+            with pytest.raises(RefusedError, match="injected"):
+                bridge.sync()
+        assert status_of(engine).whole
+        assert "pause" not in engine.calls_of_a_sync(bridge, 1)
 
 
 @contextlib.contextmanager
@@ -221,6 +267,7 @@ def test_a_pause_that_is_set_between_two_syncs_is_not_lifted_though_the_first_le
         assert "resume" not in engine.calls_of_a_sync(bridge, 1)
 
 
+@also_with_one_rank
 def test_an_idle_engine_that_the_caller_pauses_lends_early_and_a_busy_one_has_its_caches_cleared(engine):
     engine.calls_may_overlap = True
     engine.clear_caches = lambda timeout: engine.calls.append("clear_caches")

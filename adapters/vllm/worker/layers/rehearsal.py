@@ -45,6 +45,7 @@ def rehearse(layer: Layer, device: torch.device) -> Way:
         keepers = activations.find_keepers(layer, expected, _ACTIVATION_SCALES[0])
         # The trial starts from other weights, so whatever a way leaves out shows.
         with rerun.post_processed(layer, _random(layer, device, 1), device) as trial:
+            rerun.pairs(layer.module, trial)  # a kernel may choose its tensors' shapes by their values
             ours, theirs = rerun.tensors_of(trial), rerun.tensors_of(expected)
             constants = [key for key in ours.keys() - layer.loaded.keys() if not rerun.differ(ours[key], theirs[key])]
             for make in _candidates(layer):
