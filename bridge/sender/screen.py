@@ -52,6 +52,8 @@ class Screen:
         in_memory: list[_Suspect] = []
         by_fed_buffer: dict[int, list[_Suspect]] = defaultdict(list)
         for piece, source in zip(pieces, sources, strict=True):
+            if piece.quantize and piece.format.shared_plane is not None:
+                continue  # the search for its amax has refused all that is not finite
             dtype = source.spec.format.dtype
             is_quantized_later = dtype in FLOATS and (piece.finite or (piece.quantize and is_banded))
             finite_as = forward_dtype(dtype, recipe.compute_dtype) if is_quantized_later else None

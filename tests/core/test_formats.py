@@ -254,6 +254,18 @@ def test_every_power_of_two_is_a_valid_scale():
     assert_holds(target, source.planes)
 
 
+@pytest.mark.parametrize("bad", [torch.nan, -torch.inf])
+@pytest.mark.parametrize("format", NAMES)
+def test_a_diverged_value_in_the_last_band_leaves_the_engine_untouched(monkeypatch, format, bad):
+    monkeypatch.setattr(bands, "WINDOW_BYTES", 1)
+    values = {"v": weight(0), "w": weight(1)}
+    values["w"][-1, -1] = bad
+    targets = [poisoned(region(name, each.shape, format)) for name, each in values.items()]
+    (error,) = sync([[plain(name, each) for name, each in values.items()]], targets)
+    assert isinstance(error, DivergedError) and " in w" in str(error)
+    assert is_untouched(targets)
+
+
 @pytest.mark.parametrize("verify", [True, False])
 @pytest.mark.parametrize("bad", [torch.nan, -torch.inf])
 @pytest.mark.parametrize("format", NAMES)

@@ -1,32 +1,36 @@
 """Each format besides blockwise FP8 in a GPU engine with CUDA graphs, against a cold load of the same checkpoint."""
 
+import importlib.util
+
 import pytest
 
 from fp8sync.adapters.tensors import TensorSource
 from fp8sync.adapters.vllm import VllmLLM
-from fp8sync.bridge import Bridge
+from fp8sync.bridge import Bridge, RefusedError
 from tests.stack.engines import assert_same_ranks, cold_loads
 from tests.stack.format_syncs import Versions, a_b_a
-from tests.stack.processes import GPU, Ranks
+from tests.stack.processes import GPU, Ranks, alone
+from tests.stack.test_kernel_layouts import triton_equals_torch
 
 DEVICE = "cuda" if GPU else "cpu"
+MARLIN = {"linear_backend": "marlin", "moe_backend": "marlin"} if GPU else {}
 # Each format has a dense layer and a layer of experts. Two share a model, whose last layer stays in BF16.
 MIXED = {r"layers\.[01]\.": "nvfp4", r"layers\.[23]\.": "mxfp8"}
+# These run on the kernels that vLLM picks: Humming where it is installed, and else Marlin.
 MODELS = {
     "nvfp4, mxfp8 and bf16": (MIXED, {"num_hidden_layers": 5, "mlp_only_layers": [0, 2, 4]}),
     "fp8-tensor": ("fp8-tensor", {}),
     "fp8-channel": ("fp8-channel", {}),
-    "mxfp4": ("mxfp4", {}),
 }
 WITHOUT_LAYOUTS = "nvfp4, mxfp8 and bf16, through vLLM's post-processing"
 
 
-def _sync_and_sleep(versions, colds, knows_layouts=True):
+def _sync_and_sleep(versions, colds, settings, knows_layouts=True):
     from fp8sync.adapters.vllm.worker import kernel_layouts
 
     if not knows_layouts:
         kernel_layouts.LAYOUTS.clear()
-    engine = versions.dummy_engine(enable_sleep_mode=GPU or None)
+    engine = versions.dummy_engine(enable_sleep_mode=GPU or None, **settings)
     reports = [a_b_a(engine, version, colds, DEVICE)[-1] for version in (versions.plain, versions.quantized)]
     weights = {name: tensor.to(DEVICE) for name, tensor in versions.plain("b").items()}
     with Bridge(TensorSource(weights), [VllmLLM(engine.llm)]) as bridge:
@@ -39,6 +43,8 @@ def _sync_and_sleep(versions, colds, knows_layouts=True):
     bits, output = colds["b"]
     assert_same_ranks(engine.inspect("bits"), bits)
     assert engine.generate() == output
+    from_bf16, from_checkpoints = reports
+    assert from_checkpoints.exact and set(from_bf16.converted.values()) == {"quantized"}
     return reports
 
 
@@ -53,9 +59,9 @@ def syncs(tmp_path_factory):
     loads = iter(cold_loads(folders, all_formats=True))
     colds = {name: {"a": next(loads), "b": next(loads)} for name in models}
     assert all(each["a"][1] != each["b"][1] for each in colds.values())
-    running = {name: Ranks(1, _sync_and_sleep, models[name], colds[name]) for name in models}
+    running = {name: Ranks(1, _sync_and_sleep, models[name], colds[name], {}) for name in models}
     mixed = "nvfp4, mxfp8 and bf16"
-    running[WITHOUT_LAYOUTS] = Ranks(1, _sync_and_sleep, models[mixed], colds[mixed], False)
+    running[WITHOUT_LAYOUTS] = Ranks(1, _sync_and_sleep, models[mixed], colds[mixed], {}, False)
     yield running
     for ranks in running.values():
         ranks.processes[0].kill()
@@ -64,12 +70,32 @@ def syncs(tmp_path_factory):
 @pytest.mark.parametrize("model", [*MODELS, WITHOUT_LAYOUTS])
 def test_syncs_from_a_dummy_start_equal_a_cold_load(syncs, model):
     """A, B and A from BF16, the same from the checkpoints, and B after sleep level 2: in bytes and output."""
-    ((from_bf16, from_checkpoints),) = syncs[model].results()
-    assert from_checkpoints.exact and set(from_bf16.converted.values()) == {"quantized"}
-    for report in (from_bf16, from_checkpoints):
+    for report in syncs[model].results()[0]:
         notes = report.engines[0].notes
         print("MEASURED", model, report, notes)
         if model == WITHOUT_LAYOUTS:
             assert not report.verified and "own post-processing" in notes[0]
         else:
-            assert report.verified or "Humming" in notes[0]  # vLLM prefers that kernel where it is installed
+            assert report.verified or "Humming" in notes[0]
+
+
+def test_mxfp4_on_marlin_equals_a_cold_load(tmp_path):
+    versions = Versions.of(tmp_path, "mxfp4")
+    reports = alone(_sync_and_sleep, versions, versions.cold_loads(**MARLIN), MARLIN)
+    assert all(report.verified for report in reports)
+
+
+def _connect_is_refused(versions):
+    weights = {name: tensor.to(DEVICE) for name, tensor in versions.plain("a").items()}
+    bridge = Bridge(TensorSource(weights), [VllmLLM(versions.dummy_engine(enforce_eager=True).llm)])
+    with pytest.raises(RefusedError, match=r"HummingMxFp4.*--linear-backend marlin --moe-backend marlin"):
+        bridge.connect()
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("humming"), reason="needs vLLM's Humming kernels")
+def test_mxfp4_on_humming_whose_shapes_depend_on_the_weights_is_refused(tmp_path):
+    alone(_connect_is_refused, Versions.of(tmp_path, "mxfp4"))
+
+
+def test_marlins_shuffle_and_its_comparison_equal_torch():
+    alone(triton_equals_torch, "cuda")

@@ -164,11 +164,10 @@ def _differing(one, other):
 
 
 def _misread(layout, loaded):
-    """The keys in which a sync's read-back differs from `loaded`. It must cover every byte."""
+    """The keys in which a sync's read-back differs from `loaded`. It must cover every key."""
     parts = list(layout.read_back(loaded))
-    for key, tensor in loaded.items():
-        assert torch.equal(torch.cat([_raw(part.given) for part in parts if part.key == key]), _raw(tensor))
-    return [part.key for part in parts if not torch.equal(_raw(part.found), _raw(part.given))]
+    assert {part.key for part in parts} == loaded.keys()
+    return [part.key for part in parts if part.differs]
 
 
 def _start(build, spelling):
@@ -213,7 +212,7 @@ def _check(build, spelling):
 
     # The last byte is padding, if there is any.
     for key, tensor in live.items():
-        for place in (0, len(_raw(tensor)) - 1, int(torch.randint(tensor.nbytes, ()))):
+        for place in (0, tensor.nbytes // 2, tensor.nbytes - 1, int(torch.randint(tensor.nbytes, ()))):
             layout.pack(loaded)
             _raw(tensor)[place] ^= 1 << int(torch.randint(8, ()))
             assert _misread(layout, loaded), f"a flipped bit in byte {place} of {key} went unnoticed"
@@ -319,29 +318,44 @@ def _launches():
             yield plain, tiled, tiling, lookup, undo
 
 
-def _triton_equals_torch():
+def triton_equals_torch(device):
     from fp8sync.adapters.vllm.worker.kernel_layouts import marlin_gpu, marlin_tiles
 
-    for plain, tiled, *rest in _launches():
-        expected = plain.clone(), tiled.clone()
-        marlin_tiles._move_with_torch(*expected, *rest)
-        marlin_gpu.move(plain, tiled, *rest)
-        assert torch.equal(plain, expected[0]) and torch.equal(tiled, expected[1]), rest
+    for plain, tiled, tiling, table, undo in _launches():
+        found = [each.to(device, copy=True) for each in (plain, tiled)]
+        marlin_tiles._move_with_torch(plain, tiled, tiling, table, undo)
+        marlin_gpu.move(*found, tiling, None if table is None else table.to(device), undo)
+        assert torch.equal(found[0].cpu(), plain) and torch.equal(found[1].cpu(), tiled), (tiling, undo)
+        if undo and tiling in marlin_tiles.VALUES.values():
+            _assert_a_flipped_bit_differs(*found, tiling)
+
+
+def _assert_a_flipped_bit_differs(plain, tiled, tiling):
+    from fp8sync.adapters.vllm.worker.kernel_layouts import marlin_gpu
+
+    assert not marlin_gpu.differs(plain, tiled, tiling)
+    for place, bit in [(0, 0x01), (tiled.numel() - 1, 0x80), (tiled.numel() // 3, 0x10)]:
+        tiled.view(-1)[place] ^= bit
+        assert marlin_gpu.differs(plain, tiled, tiling), (tiling, place)
+        tiled.view(-1)[place] ^= bit
 
 
 def test_the_triton_kernel_equals_torch_in_the_interpreter():
-    alone(_triton_equals_torch, environment={"TRITON_INTERPRET": "1"})
+    with cpu_triton.process(cpu_triton.interpret) as interpreted:
+        interpreted(triton_equals_torch, "cpu")
 
 
 def _compile():
     from fp8sync.adapters.vllm.worker.kernel_layouts import marlin_gpu
 
     cpu_triton.compile_for_hopper()
-    for arguments in _launches():
-        marlin_gpu.move(*arguments)
+    for plain, tiled, tiling, table, undo in _launches():
+        marlin_gpu.move(plain, tiled, tiling, table, undo)
+        if undo and table is None:
+            marlin_gpu.differs(plain, tiled, tiling)
     return [len(kernel.asm["cubin"]) for kernel in cpu_triton.compiled]
 
 
 def test_the_triton_kernel_compiles_for_hopper():
     sizes = alone(_compile)
-    assert len(sizes) == 16 and all(sizes)
+    assert len(sizes) == 22 and all(sizes)

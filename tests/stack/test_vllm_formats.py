@@ -224,6 +224,29 @@ def test_a_kernel_with_no_layout_or_a_wrong_one_goes_through_vllms_post_processi
     assert "MarlinExperts" in note and "own post-processing" in note
 
 
+def _shaped_by_its_scales(versions):
+    """As Humming does in MXFP4. Only the second of the rehearsal's random weights have this range of scales."""
+    cpu_formats.install()
+    from vllm.model_executor.kernels.linear import MarlinMxFp4LinearKernel
+
+    post_process = MarlinMxFp4LinearKernel.process_weights_after_loading
+
+    def with_a_second_scale(kernel, layer):
+        spread = layer.weight_scale.view(torch.uint8).aminmax()
+        post_process(kernel, layer)
+        layer.second_scale = torch.ones(2 if (spread.min, spread.max) == (118, 126) else 1)
+
+    MarlinMxFp4LinearKernel.process_weights_after_loading = with_a_second_scale
+    engine = InProcess(versions.folder / "a", {}, load_format="auto")
+    with pytest.raises(RefusedError, match="second_scale again in the same form"):
+        Bridge(TensorSource(versions.plain("b")), [VllmLLM(engine.llm)]).connect()
+
+
+@exhaustive
+def test_a_kernel_that_chooses_its_shapes_by_the_weights_is_refused_on_connecting(tmp_path):
+    alone(_shaped_by_its_scales, Versions.of(tmp_path, "mxfp4"))
+
+
 def _on_flashinfer(versions, name):
     """FlashInfer's real post-processing swaps gate and up, and derives scales that only its kernel object holds."""
     from vllm.model_executor.layers.fused_moe.experts.flashinfer_cutlass_moe import FlashInferExperts

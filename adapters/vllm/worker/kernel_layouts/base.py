@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fp8sync.adapters.vllm.worker.kernel_layouts.comparing import differ
 from fp8sync.bridge.formats import Format
 
 
 class ReadBack(NamedTuple):
-    """All or part of one tensor of the loaded form, as the live tensors have it and as it was given."""
+    """Whether the live tensors have all or part of one tensor of the loaded form otherwise than it was given."""
 
     key: str
-    found: torch.Tensor
-    given: torch.Tensor
+    differs: torch.Tensor  # a flag on the device
 
 
 class KernelLayout(abc.ABC):
@@ -24,7 +24,7 @@ class KernelLayout(abc.ABC):
     shapes and types that `create_weights` gave them. It includes the activation scales.
 
     A sync lands and verifies the loaded form, in the layer's own storage where it fits. It then copies that to
-    scratch memory, calls `pack`, and compares what `read_back` gives. Once for each kind of layer, it holds the live
+    scratch memory, calls `pack`, and checks the flags of `read_back`. Once for each kind of layer, it holds the live
     bytes against vLLM's own post-processing, and uses that from then on if they differ.
     """
 
@@ -51,6 +51,6 @@ class KernelLayout(abc.ABC):
         """The loaded form, read back from the live tensors. A key that is left out counts as not verified."""
 
     def read_back(self, loaded: Mapping[str, torch.Tensor]) -> Iterator[ReadBack]:
-        """After `pack(loaded)`: what `unpack` gives. A layout may give it in parts, to need less memory."""
+        """After `pack(loaded)`: compare with what `unpack` gives. A layout may go in parts, to need less memory."""
         for key, found in self.unpack().items():
-            yield ReadBack(key, found, loaded[key])
+            yield ReadBack(key, differ(found, loaded[key]))

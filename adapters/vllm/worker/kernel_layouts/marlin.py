@@ -1,6 +1,6 @@
 """Marlin's layout of MXFP8, NVFP4 and MXFP4, for linear layers and experts: what vLLM runs on Hopper."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -50,7 +50,8 @@ class Marlin(PlanewiseLayout):
     def pack_matrix(self, matrix: Matrix, loaded: Mapping[str, torch.Tensor]) -> torch.Tensor | None:
         values = as_stack(loaded[matrix.values])
         live_values = self._tiled(matrix, matrix.live_values)
-        for experts in self.portions(matrix):  # padding makes a copy
+        is_padded = values.shape != live_values.shape
+        for experts in self.portions(matrix) if is_padded else [slice(None)]:  # padding makes a copy
             self._shuffle(matrix, values[experts], live_values[experts], self._tiling)
         if matrix.bias in loaded:
             self._pack_bias(matrix, loaded[matrix.bias])
@@ -65,6 +66,13 @@ class Marlin(PlanewiseLayout):
 
     def unpack_values(self, matrix: Matrix, experts: slice) -> torch.Tensor:
         return self._unshuffle(matrix, matrix.values, self._tiled(matrix, matrix.live_values)[experts], self._tiling)
+
+    def compare_values(self, matrix: Matrix, given: torch.Tensor) -> Iterator[torch.Tensor]:
+        tiled = self._tiled(matrix, matrix.live_values)
+        if given.shape == tiled.shape:  # with no padding
+            yield marlin_tiles.differs(given, tiled, self._tiling)
+        else:
+            yield from super().compare_values(matrix, given)
 
     def unpack_others(self, matrix: Matrix, given: Mapping[str, torch.Tensor] | None) -> dict[str, torch.Tensor]:
         found = {}

@@ -19,6 +19,7 @@ def _move(
     plain: tl.tensor,
     tiled: tl.tensor,
     table: tl.tensor,
+    flag: tl.tensor,
     rows: tl.int32,
     width: tl.int32,
     TILE_WIDTH: tl.constexpr,
@@ -27,7 +28,10 @@ def _move(
     NIBBLES: tl.constexpr,
     UNDO: tl.constexpr,
 ) -> None:
-    """Move a few tiles that lie side by side. Both ends are read and written in long runs."""
+    """Move a few tiles that lie side by side. Both ends are read and written in long runs.
+
+    With a `flag`, nothing is moved: it is set if `plain` is not what undoing gives.
+    """
     TILES: tl.constexpr = _WIDTH // TILE_WIDTH
     TILE_BYTES: tl.constexpr = _ROWS * TILE_WIDTH
     across = (width + _WIDTH - 1) // _WIDTH
@@ -51,7 +55,10 @@ def _move(
     if NIBBLES:
         low, high = tl.split(tl.reshape(elements, (_ROWS * _WIDTH, 2)))
         elements = low | (high << 4)
-    if UNDO:
+    if flag is not None:
+        unequal = tl.reshape(elements, (_ROWS, _WIDTH)) != tl.load(in_plain, col < width, 0)  # both are 0 outside
+        tl.store(flag, 1, tl.max(unequal.to(tl.int32)) != 0)
+    elif UNDO:
         tl.store(in_plain, tl.reshape(elements, (_ROWS, _WIDTH)), col < width)
     else:
         tl.store(in_tiled, tl.reshape(elements, (TILES, TILE_BYTES)), tile_left < width)
@@ -65,6 +72,17 @@ def _constants(tiling: Tiling, undo: bool) -> dict[str, Any]:
 
 
 def move(plain: torch.Tensor, tiled: torch.Tensor, tiling: Tiling, table: torch.Tensor | None, undo: bool) -> None:
+    _, rows, width = plain.shape
+    _move[_grid(plain)](plain, tiled, table, None, rows, width, **_constants(tiling, undo))
+
+
+def differs(plain: torch.Tensor, tiled: torch.Tensor, tiling: Tiling) -> torch.Tensor:
+    _, rows, width = plain.shape
+    flag = torch.zeros((), dtype=torch.int32, device=plain.device)
+    _move[_grid(plain)](plain, tiled, None, flag, rows, width, **_constants(tiling, undo=True))
+    return flag.bool()
+
+
+def _grid(plain: torch.Tensor) -> tuple[int, int]:
     matrices, rows, width = plain.shape
-    grid = (rows // TILE_ROWS * ceil_div(width, _WIDTH.value), matrices)
-    _move[grid](plain, tiled, table, rows, width, **_constants(tiling, undo))
+    return rows // TILE_ROWS * ceil_div(width, _WIDTH.value), matrices

@@ -65,11 +65,27 @@ def unshuffle(plain: torch.Tensor, tiled: torch.Tensor, tiling: Tiling, table: t
     _move(plain, tiled, tiling, table, undo=True)
 
 
-def _move(plain: torch.Tensor, tiled: torch.Tensor, tiling: Tiling, table: torch.Tensor | None, undo: bool) -> None:
+def differs(plain: torch.Tensor, tiled: torch.Tensor, tiling: Tiling) -> torch.Tensor:
+    """Whether `unshuffle` would change `plain`. On a GPU this needs no memory for the result."""
+    _require_tiles(plain, tiled, tiling)
+    if plain.is_cuda:
+        from fp8sync.adapters.vllm.worker.kernel_layouts import marlin_gpu
+
+        return marlin_gpu.differs(plain, tiled, tiling)
+    found = torch.empty_like(plain)
+    unshuffle(found, tiled, tiling)
+    return (found != plain).any()
+
+
+def _require_tiles(plain: torch.Tensor, tiled: torch.Tensor, tiling: Tiling) -> None:
     _, rows, width = plain.shape
     is_whole = rows % TILE_ROWS == 0 and width % tiling.width == 0 and plain.numel() == tiled.numel()
     if not (is_whole and plain.is_contiguous() and tiled.is_contiguous()):
         raise ValueError(f"{list(plain.shape)} and {list(tiled.shape)} are not the same contiguous Marlin tiles")
+
+
+def _move(plain: torch.Tensor, tiled: torch.Tensor, tiling: Tiling, table: torch.Tensor | None, undo: bool) -> None:
+    _require_tiles(plain, tiled, tiling)
     if plain.is_cuda:
         # Torch would take several passes, with a division for each digit of each byte.
         from fp8sync.adapters.vllm.worker.kernel_layouts import marlin_gpu

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fp8sync.adapters.vllm.worker.kernel_layouts.base import KernelLayout, ReadBack
+from fp8sync.adapters.vllm.worker.kernel_layouts.comparing import differ
 from fp8sync.adapters.vllm.worker.kernel_layouts.global_scales import GlobalScales, global_scales
 from fp8sync.adapters.vllm.worker.kernel_layouts.padded import as_stack, spoiled
 from fp8sync.bridge.formats import Format
@@ -128,11 +129,15 @@ class PlanewiseLayout(KernelLayout):
 
     def read_back(self, loaded: Mapping[str, torch.Tensor]) -> Iterator[ReadBack]:
         for key, found in self._unpack_all_but_values().items():
-            yield ReadBack(key, found, loaded[key])
+            yield ReadBack(key, differ(found, loaded[key]))
         for matrix in self.matrices:
-            given = as_stack(loaded[matrix.values])
-            for experts in self.portions(matrix):
-                yield ReadBack(matrix.values, self.unpack_values(matrix, experts), given[experts])
+            for differs in self.compare_values(matrix, as_stack(loaded[matrix.values])):
+                yield ReadBack(matrix.values, differs)
+
+    def compare_values(self, matrix: Matrix, given: torch.Tensor) -> Iterator[torch.Tensor]:
+        """For each part of the stack, whether its live values differ from the `given` ones."""
+        for experts in self.portions(matrix):
+            yield differ(self.unpack_values(matrix, experts), given[experts])
 
     def _as_loaded(self, raw: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """These bytes in the types and shapes of the loaded form."""

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from fp8sync.adapters.vllm.worker.kernel_layouts import KernelLayout
+from fp8sync.adapters.vllm.worker.kernel_layouts.comparing import differ
 from fp8sync.adapters.vllm.worker.layers import rerun
 from fp8sync.adapters.vllm.worker.layers.loaded import Layer
 
@@ -116,9 +117,9 @@ class Packed(Filler):
         loaded = self._in_scratch(activation_scales)
         self._layout.pack(loaded)
         self._has_packed = True
-        flags = [(part.key, rerun.differ(part.found, part.given)) for part in self._layout.read_back(loaded)]
-        self.verified = {key for key, _ in flags}
-        return [flag for _, flag in flags]
+        parts = list(self._layout.read_back(loaded))
+        self.verified = {part.key for part in parts}
+        return [part.differs for part in parts]
 
     def recall(self) -> None:
         found = self._layout.unpack() if self._has_packed else {}
@@ -138,4 +139,4 @@ class PostProcessed(Filler):
             pairs = rerun.pairs(self.layer.module, made)
         for live, result in pairs:
             live.copy_(result)
-        return [rerun.differ(live, result) for live, result in pairs]  # live tensors might overlap
+        return [differ(live, result) for live, result in pairs]  # live tensors might overlap

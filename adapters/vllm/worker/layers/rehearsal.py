@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fp8sync.adapters.vllm.worker.kernel_layouts import LAYOUTS, KernelLayout
+from fp8sync.adapters.vllm.worker.kernel_layouts.comparing import differ
 from fp8sync.adapters.vllm.worker.layers import activations, rerun
 from fp8sync.adapters.vllm.worker.layers.fillers import Direct, Filler, Packed, PostProcessed
 from fp8sync.adapters.vllm.worker.layers.loaded import Layer
@@ -47,7 +48,7 @@ def rehearse(layer: Layer, device: torch.device) -> Way:
         with rerun.post_processed(layer, _random(layer, device, 1), device) as trial:
             rerun.pairs(layer.module, trial)  # a kernel may choose its tensors' shapes by their values
             ours, theirs = rerun.tensors_of(trial), rerun.tensors_of(expected)
-            constants = [key for key in ours.keys() - layer.loaded.keys() if not rerun.differ(ours[key], theirs[key])]
+            constants = [key for key in ours.keys() - layer.loaded.keys() if not differ(ours[key], theirs[key])]
             for make in _candidates(layer):
                 try:
                     filler = make(dataclasses.replace(layer, module=trial), device)
@@ -77,7 +78,7 @@ def _equals(filler: Filler, loaded: Mapping[str, torch.Tensor], expected: Any) -
     layer = filler.layer
     filler.land(loaded)
     faults = filler.fill({key: loaded[key] for key in layer.activation_scales})
-    faults += [rerun.differ(*pair) for pair in rerun.pairs(layer.module, expected)]
+    faults += [differ(*pair) for pair in rerun.pairs(layer.module, expected)]
     return not any(faults)
 
 

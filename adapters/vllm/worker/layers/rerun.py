@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from vllm.model_executor.model_loader.reload import meta
 
+from fp8sync.adapters.vllm.worker.kernel_layouts.comparing import bits
 from fp8sync.adapters.vllm.worker.layers.loaded import Layer
 from fp8sync.adapters.vllm.worker.rectangles import NotInPlace
 
@@ -17,7 +18,6 @@ _FOR_ROUTING = {*meta.SKIP_TENSORS, "hash_indices_table", "routing_sink"} - {"bi
 _MADE_BY_POST_PROCESSING = re.compile(r"moe_kernel|moe_quant_config|.*_precision_config")
 _SCRATCH = re.compile(r"[._](workspace|buffer|lock|prepare_finalize)s?\d*($|[._])")  # kernels make these as they run
 _DEPTH = 4  # of the objects in which kernels wrap their weights
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 @contextlib.contextmanager
@@ -122,21 +122,3 @@ def _parts(value: Any) -> Mapping[Any, Any]:
     for name in _STORES:
         parts |= parts.pop(name, {})
     return parts
-
-
-def bits(tensor: torch.Tensor) -> torch.Tensor:
-    """A view that can be written, and compared bit for bit."""
-    view = tensor.data.view(_INTEGERS[tensor.element_size()])
-    return view.as_strided(
-        [size if step else 1 for size, step in zip(view.shape, view.stride(), strict=True)], view.stride()
-    )
-
-
-def differ(one: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
-    """Whether any bit does. The answer stays on the device, so that nothing waits for it."""
-    if one.shape != other.shape or one.element_size() != other.element_size():
-        return torch.tensor(True, device=one.device)
-    word = torch.int64.itemsize
-    if all(t.is_contiguous() and t.numel() and t.nbytes % word == t.data_ptr() % word == 0 for t in (one, other)):
-        one, other = (t.data.view(-1).view(torch.uint8).view(torch.int64) for t in (one, other))  # a smaller result
-    return (bits(one) != bits(other)).any()
