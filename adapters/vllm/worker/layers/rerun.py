@@ -7,7 +7,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+from vllm.config import get_current_vllm_config
 from vllm.model_executor.model_loader.reload import meta
+from vllm.utils.torch_utils import set_default_torch_dtype
 
 from fp8sync.adapters.vllm.worker.kernel_layouts.comparing import bits
 from fp8sync.adapters.vllm.worker.layers.loaded import Layer
@@ -33,7 +35,8 @@ def post_processed(layer: Layer, loaded: Mapping[str, torch.Tensor], device: tor
             parameter.__class__ = record.__class__
             parameter.__dict__ = record.__dict__.copy()
             module._parameters[key] = parameter
-        with torch.no_grad(), device:
+        # vLLM's loader has these defaults too.
+        with torch.no_grad(), device, set_default_torch_dtype(get_current_vllm_config().model_config.dtype):
             module.quant_method.process_weights_after_loading(module)
         yield module
     finally:
