@@ -186,7 +186,7 @@ class _Extents:
     """How far buffers reach in their storage, and where that is."""
 
     storage_bytes: list[int] = field(default_factory=list)
-    offsets: list[int] = field(default_factory=list)
+    offsets: list[object] = field(default_factory=list)
     sizes: list[int] = field(default_factory=list)
     devices: set[torch.device] = field(default_factory=set)
 
