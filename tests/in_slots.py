@@ -50,18 +50,19 @@ class Rig:
 
 
 @contextlib.contextmanager
-def _connected(device, format, **options):
+def _connected(device, format):
     rig = Rig(device, format)
     rig.train()
-    with (
-        ipc_driver.installed(device) as driver,
-        mock.patch.object(bands, "WINDOW_BYTES", 40_000),
-        mock.patch.object(planner, "MOST_QUANTIZED_VALUES", 1),
-        Receiver(ShardSink(list(rig.engine.values()))) as receiver,
-        Bridge(ShardSource(rig.trainer), [Remote(receiver.address)], **options) as bridge,
-        mock.patch.object(bands.Band, "fill", side_effect=AssertionError("went through the window")),
-    ):
-        yield rig, driver, bridge
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        driver = ipc_driver.install(monkeypatch, device)
+        monkeypatch.setattr(bands, "WINDOW_BYTES", 40_000)
+        monkeypatch.setattr(planner, "MOST_QUANTIZED_VALUES", 1)
+        with (
+            Receiver(ShardSink(list(rig.engine.values()))) as receiver,
+            Bridge(ShardSource(rig.trainer), [Remote(receiver.address)]) as bridge,
+        ):
+            monkeypatch.setattr(bands.Band, "fill", mock.Mock(side_effect=AssertionError("went through the window")))
+            yield rig, driver, bridge
 
 
 def check_syncs(device, format):

@@ -1,8 +1,6 @@
 """A stand-in for the CUDA driver's sharing of memory, with which both ends of the link can be in one process."""
 
-import contextlib
 import itertools
-from unittest import mock
 
 import msgspec
 import torch
@@ -60,16 +58,14 @@ class Driver:
         return kinds
 
 
-@contextlib.contextmanager
-def installed(device="cpu"):
+def install(monkeypatch, device="cpu"):
+    """Returns the driver."""
     driver, numbers, here = Driver(device), itertools.count(), site.here
-    names = [name for name in vars(Driver) if not name.startswith("_") and hasattr(cuda_ipc, name)]
+    for name in (name for name in vars(Driver) if not name.startswith("_") and hasattr(cuda_ipc, name)):
+        monkeypatch.setattr(cuda_ipc, name, getattr(driver, name))
 
     def on_one_gpu(device):
         return msgspec.structs.replace(here(device), process=str(next(numbers)), gpu="0", reach=("0",))
 
-    with (
-        mock.patch.multiple(cuda_ipc, **{name: getattr(driver, name) for name in names}),
-        mock.patch.object(site, "here", on_one_gpu),
-    ):
-        yield driver
+    monkeypatch.setattr(site, "here", on_one_gpu)
+    return driver

@@ -73,7 +73,8 @@ def test_two_engines_get_the_oracles_bytes(options, method):
 
 def test_cuda_ipc_takes_from_the_window_what_no_kernel_can_make_in_its_slots(monkeypatch):
     monkeypatch.setattr(site, "here", REAL_SITE)
-    with ipc_driver.installed(), Rollout() as rollout:
+    ipc_driver.install(monkeypatch)
+    with Rollout() as rollout:
         assert Bridge(TensorSource(weights(0)), [Remote(rollout.address)], link="cuda_ipc").sync().verified
     oracle.assert_same(rollout.tensors, oracle.quantize_all(weights(0)))
 

@@ -14,9 +14,8 @@ from tests.rigs import Collector
 
 
 @pytest.fixture
-def driver():
-    with ipc_driver.installed() as driver:
-        yield driver
+def driver(monkeypatch):
+    return ipc_driver.install(monkeypatch)
 
 
 def test_memory_that_stays_is_mapped_once_and_memory_that_moves_goes_through_slots(driver):
