@@ -8,6 +8,7 @@ import pytest
 
 from fp8sync.adapters.tensors import TensorSource
 from fp8sync.bridge import Bridge, InputError, Remote, SyncError, SyncTimeout
+from fp8sync.bridge.report import Stopwatch
 from tests import oracle
 from tests.core.test_bridge import become
 from tests.rigs import Collector, on_ranks
@@ -50,6 +51,19 @@ def test_an_engine_that_is_slow_to_plan_holds_up_no_other(tmp_path):
             bridge.add(slow)
             assert not bridge.sync().failed
         assert_serves(slow, 0), assert_serves(quick, 0)
+
+
+def test_a_phase_counts_the_calls_own_time_and_that_of_the_slowest_engine():
+    def stopwatch(seconds):
+        with mock.patch("fp8sync.bridge.report.time", mock.Mock(perf_counter=mock.Mock(side_effect=[0, 0, seconds]))):
+            clock = Stopwatch()
+            with clock.phase("prepare"):
+                return clock
+
+    call = stopwatch(4)
+    for seconds in (2, 1):
+        call.include(stopwatch(seconds))
+    assert call.phases["prepare"] == 6
 
 
 def test_with_require_all_one_failure_is_raised_on_every_rank():
