@@ -28,6 +28,9 @@ class Tested(NamedTuple):
             return None
         return f"fp8sync is tested with {self.package} {tested}, and {installed} is installed"
 
+    def is_installed(self) -> bool:
+        return self.doubt() is None
+
     def require(self) -> None:
         """For a package that is patched: in another version, a patch could be passed by in silence."""
         if doubt := self.doubt():
@@ -49,6 +52,7 @@ def _numbers(version: str) -> tuple[int, ...]:
 
 
 VLLM = Tested("vllm", "0.24", "0.35")
+OLD_VLLM = Tested("vllm", "0.24", "0.34")  # these take fewer spellings of the formats
 MEGATRON_BRIDGE = Tested("megatron-bridge", "0.5.1", "0.6")
 TRL = Tested("trl", "1.20", "1.20")
 VERL = Tested("verl", "0.9.1", "0.9.1")

@@ -92,7 +92,8 @@ def _blockwise_as_it_is(specs: Sequence[TensorSpec], ignore: Sequence[str], choi
     """Layers that are in blockwise FP8 stay so unless the user asks otherwise, whatever vLLM can run."""
     if choice not in _DEFAULTS:
         return {}
-    groups, formats, _ = stored_layers(specs)
+    layers = stored_layers(specs)
+    groups, formats = layers.groups, layers.formats
     asked = IgnoreList(ignore)
     return {
         name: format

@@ -16,11 +16,17 @@ from fp8sync.bridge.formats import TensorSpec
 
 
 def quantization_config_of(
-    model_dir: str, ignore: Sequence[str] = (), *, format: str | None = None, only: str | None = None
+    model_dir: str,
+    ignore: Sequence[str] = (),
+    *,
+    format: str | None = None,
+    only: str | None = None,
+    for_old_vllm: bool = False,
 ) -> dict[str, Any]:
     """The `quantization_config` for an engine of this model. `ignore` names more modules to keep unquantized.
 
     With no `format`, a model that is quantized in another way than blockwise FP8 keeps its own config.
+    `for_old_vllm` chooses spellings that vLLM 0.24 takes.
     """
     choice = Choice.of(format, only)
     location = hub.locate(model_dir)
@@ -41,7 +47,7 @@ def quantization_config_of(
     if own and choice.format is None:
         return served_layers(specs, ignore, choice, trusts_storage=True).added_to(own)
     layers = served_layers(specs, [*ignore, *model.ignored.entries], choice)
-    result = layers.config(unseen)
+    result = layers._replace(is_for_old_vllm=for_old_vllm).config(unseen)
     if model.scale_fmt and "weight_block_size" in result:
         result["scale_fmt"] = model.scale_fmt
     return result

@@ -23,17 +23,19 @@ def quantization_config(
     format: str | None = None,
     only: str | None = None,
     as_stored: bool = False,
+    for_old_vllm: bool = False,
 ) -> dict[str, Any]:
     """For a live source (on all its ranks at once), or for a list of tensors.
 
     Quantized layers stay so, in their own format or in `format`, and so do those that are not. If none is quantized,
     all are, by default to `fp8-block`. With `only="experts"` the rest is left out. So are layers that match `ignore`
     or that vLLM cannot run in the format, with all that is fused to them. `as_stored` describes the tensors as they
-    are, whatever vLLM can run.
+    are, whatever vLLM can run. `for_old_vllm` chooses spellings that vLLM 0.24 takes.
     """
     choice = Choice.of(format, only)
     specs = gather_specs(source) if isinstance(source, Source) else source
-    return (stored_layers(specs) if as_stored else served_layers(specs, ignore, choice)).config()
+    layers = stored_layers(specs) if as_stored else served_layers(specs, ignore, choice)
+    return layers._replace(is_for_old_vllm=for_old_vllm).config()
 
 
 def stored_layers(specs: Sequence[TensorSpec]) -> Layers:

@@ -30,6 +30,7 @@ class Layers(NamedTuple):
     groups: Mapping[str, Group]
     formats: Mapping[str, Format]
     is_gpt_oss: bool = False
+    is_for_old_vllm: bool = False  # one before 0.35
 
     @property
     def method(self) -> str:
@@ -40,6 +41,9 @@ class Layers(NamedTuple):
         experts = {name: _kind(format) for name, format in self.formats.items() if holds_experts(self.groups[name])}
         if self.is_gpt_oss and kinds == {MXFP4} and MXFP4.transposed() in self.formats.values():
             return "mxfp4"
+        # vLLM 0.24 only emulates Quark's MXFP4. In ModelOpt's spelling it fails on MXFP8, and on many tied heads.
+        if self.is_for_old_vllm:
+            return "compressed-tensors"
         if kinds == {MXFP4} and all(hidden_size(self.groups[name]) % _QUARK_HIDDEN == 0 for name in experts):
             return "quark"
         if kinds == {MXFP8}:

@@ -21,3 +21,6 @@ class Fp8SyncServer(vLLMHttpServer):
     def _apply_quantization(self) -> tuple[str | None, dict[str, Any]]:
         """The settings above have the `quantization_config`. verl's own knows no towers, nor shapes that do not fit."""
         return None, {}
+
+    def _get_worker_extension_cls(self) -> str:
+        return "fp8sync.adapters.verl.extension.Fp8SyncExtension"

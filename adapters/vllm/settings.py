@@ -7,6 +7,7 @@ from typing import Any
 from fp8sync.adapters.checkpoint import CheckpointSource
 from fp8sync.adapters.models.engine_config import quantization_config_of
 from fp8sync.adapters.models.quantization import quantization_config
+from fp8sync.adapters.versions import OLD_VLLM
 from fp8sync.bridge.errors import InputError
 from fp8sync.bridge.formats import TensorSpec
 from fp8sync.bridge.interfaces import Source
@@ -26,16 +27,17 @@ def engine_settings(
 
     `model` is a folder, a hub id, or a source; with a source, call it on all its ranks. With no `format`, a
     quantized model keeps its own, and others get `fp8-block`. `only="experts"` leaves the rest unquantized, and
-    `ignore` names more modules to keep so.
+    `ignore` names more modules to keep so. The config is spelled for the vLLM that is installed here, if any is.
     """
     if isinstance(model, CheckpointSource):  # its config tells what its tensors do not, such as calibrated activations
         model = model.folder if (model.folder / "config.json").is_file() else model
     if not isinstance(model, os.PathLike | Source | Sequence):
         raise InputError(f"{type(model).__name__} is no folder, hub id or source: wrap a model in ModuleSource")
+    is_old = OLD_VLLM.is_installed()
     if isinstance(model, str | os.PathLike):
-        quantization = quantization_config_of(os.fspath(model), ignore, format=format, only=only)
+        quantization = quantization_config_of(os.fspath(model), ignore, format=format, only=only, for_old_vllm=is_old)
     else:
-        quantization = quantization_config(model, ignore, format=format, only=only)
+        quantization = quantization_config(model, ignore, format=format, only=only, for_old_vllm=is_old)
     return {
         "load_format": "dummy",
         "hf_overrides": {"quantization_config": quantization},

@@ -1,4 +1,4 @@
-"""Stand-ins that let vLLM 0.35 serve the formats besides blockwise FP8 on a CPU, with the kernels that Hopper gets.
+"""Stand-ins that let vLLM serve the formats besides blockwise FP8 on a CPU, with the kernels that Hopper gets.
 
 Those are CUTLASS and Triton for FP8, and Marlin for the rest. Their classes and post-processing stay vLLM's own. Only
 the arithmetic is replaced, by code that decodes the live tensors through the attributes that the real kernels read.
@@ -54,8 +54,8 @@ def _linear_kernels():
         return (product if bias is None else product + bias).to(out_dtype)
 
     def marlin(_, layer, x, bias=None):
-        weight = _marlin_weight(layer.weight, layer.weight_scale, getattr(layer, "weight_global_scale", None))
-        product = functional.linear(x.float(), weight[:, : x.shape[-1]], _marlin_bias(bias))
+        weight = marlin_weight(layer.weight, layer.weight_scale, getattr(layer, "weight_global_scale", None))
+        product = functional.linear(x.float(), weight[:, : x.shape[-1]], marlin_bias(bias))
         return product[..., : layer.output_size_per_partition].to(x.dtype)
 
     _custom_ops.scaled_fp8_quant, _custom_ops.cutlass_scaled_mm = scaled_fp8_quant, cutlass_scaled_mm
@@ -92,8 +92,8 @@ def _experts_kernels():
         weights = []
         for values, scales, overall in ((w1, self.w1_scale, self.g1_alphas), (w2, self.w2_scale, self.g2_alphas)):
             overall = [None] * len(values) if overall is None else overall
-            weights.append([_marlin_weight(*each) for each in zip(values, scales, overall, strict=True)])
-        biases = None if self.w1_bias is None else [_marlin_bias(self.w1_bias), _marlin_bias(self.w2_bias)]
+            weights.append([marlin_weight(*each) for each in zip(values, scales, overall, strict=True)])
+        biases = None if self.w1_bias is None else [marlin_bias(self.w1_bias), marlin_bias(self.w2_bias)]
         _mix(weights, biases, **arguments)
 
     MarlinExperts.apply = marlin
@@ -141,13 +141,13 @@ def _unshuffled(tensor, order):
     return tensor.reshape(-1, len(order))[:, torch.tensor(order).argsort()].reshape(tensor.shape)
 
 
-def _marlin_bias(bias):
+def marlin_bias(bias):
     from vllm.model_executor.layers.quantization.utils.marlin_utils import get_scale_perms
 
     return None if bias is None else _unshuffled(bias.float(), get_scale_perms()[1])
 
 
-def _marlin_weight(values, scales, overall):
+def marlin_weight(values, scales, overall):
     """One matrix, padding included, from the tensors that Marlin reads."""
     from vllm.model_executor.layers.quantization.utils.marlin_utils import get_scale_perms
 

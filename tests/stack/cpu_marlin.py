@@ -14,10 +14,11 @@ def install():
     _custom_ops.gptq_marlin_repack = repack
 
 
-def repack(b_q_weight, size_k, size_n, num_bits):
+def repack(b_q_weight, size_k, size_n, num_bits, perm=(), is_a_8bit=False):
     """`b_q_weight` is int32 [size_k / values in a word, size_n], with the first value in the lowest bits."""
     from vllm.model_executor.layers.quantization.utils.marlin_utils_test import marlin_weights
 
+    assert not len(perm) and not is_a_8bit  # vLLM 0.24 passes these
     assert b_q_weight.dtype == torch.int32
     assert b_q_weight.shape == (size_k * num_bits // 32, size_n)
     assert size_k % 16 == 0 and size_n % 64 == 0, "the operator takes only whole tiles"

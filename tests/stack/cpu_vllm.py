@@ -20,9 +20,7 @@ def install():
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
     # Where the processor has these, vLLM would repack weights with compiled operators.
     torch.cpu._is_avx512_bf16_supported = torch.cpu._is_amx_tile_supported = lambda: False
-    import vllm
-
-    old = vllm.__version__.startswith("0.24")
+    old = is_024()
     if old:
         _platform_of_024()
     _platform()
@@ -33,6 +31,12 @@ def install():
     _batches_of_024(operators) if old else _batches_of_035(operators)
     _fp8_kernels()
     _models()
+
+
+def is_024():
+    import vllm
+
+    return vllm.__version__.startswith("0.24")
 
 
 def _nothing(*_, **__):
@@ -226,6 +230,10 @@ def skip_forward_passes():
             return original(worker)
 
     CPUWorker.compile_or_warm_up_model = without_running
+    if is_024():  # it also warms up to measure its memory
+        from vllm.v1.worker.cpu_model_runner import CPUModelRunner
+
+        CPUModelRunner.warming_up_model = _nothing
 
 
 def use_moe_backend(name):

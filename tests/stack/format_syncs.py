@@ -13,6 +13,12 @@ from tests.stack.engines import InProcess, assert_same_ranks, cold_loads
 SMALL = {"hidden_size": 256, "intermediate_size": 256, "moe_intermediate_size": 128, "num_attention_heads": 2}
 
 
+def write_bf16(folder, family="qwen3_moe", **changes):
+    """By default one layer is dense, and one has experts."""
+    settings = SMALL | ({"mlp_only_layers": [0], "attention_bias": True} if family == "qwen3_moe" else {})
+    tiny.write(folder, family, **settings | changes)
+
+
 class Versions(NamedTuple):
     """The folder holds the BF16 checkpoint `bf16`, and the quantized `a` and `b`."""
 
@@ -21,9 +27,8 @@ class Versions(NamedTuple):
 
     @classmethod
     def of(cls, folder, choice, family="qwen3_moe", **changes):
-        """`choice` is as for `quantized.quantize`. By default one layer is dense, and one has experts."""
-        settings = SMALL | ({"mlp_only_layers": [0], "attention_bias": True} if family == "qwen3_moe" else {})
-        tiny.write(folder / "bf16", family, **settings | changes)
+        """`choice` is as for `quantized.quantize`."""
+        write_bf16(folder / "bf16", family, **changes)
         return cls.from_bf16(folder, lambda tensors: quantized.quantize(tensors, choice))
 
     @classmethod

@@ -5,12 +5,15 @@ import functools
 
 import torch
 
+from tests.stack import cpu_vllm
+
 
 @functools.cache
 def install():
     """Call it after `cpu_vllm.install()`, in a process whose engine only loads weights."""
-    _sparse_attention()
-    _linear_attention()
+    if not cpu_vllm.is_024():  # it has no MLA for the CPU
+        _sparse_attention()
+        _linear_attention()
     _unquantized_experts()
     _experts_without_a_gate()
     _compiled_activations()
@@ -66,12 +69,15 @@ def _experts_without_a_gate():
 
 def _compiled_activations():
     """Their layers look the operators up when they are built."""
-    for name in ("gelu_new", "gelu_fast", "gelu_quick"):
+    for name in ("gelu_new", "gelu_fast", "gelu_quick", "gelu_and_mul", "gelu_tanh_and_mul"):
         setattr(torch.ops._C, name, None)
 
 
 def _towers_without_a_processor():
     """The engine builds its towers, but takes no images, for which it would need a tokenizer and a processor."""
     from vllm.config import ModelConfig
+    from vllm.multimodal import MULTIMODAL_REGISTRY
 
     ModelConfig._supports_multimodal_inputs = lambda _: False
+    if cpu_vllm.is_024():
+        MULTIMODAL_REGISTRY.supports_multimodal_inputs = lambda _: False

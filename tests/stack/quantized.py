@@ -79,6 +79,12 @@ SPELLINGS = {
 }  # fmt: skip
 
 
+def spelling_for(format, config):
+    """The name of the first spelling of `format` that has this config's method."""
+    wanted = format, config["quant_method"]
+    return next(name for name, each in SPELLINGS.items() if (each.format, each.config["quant_method"]) == wanted)
+
+
 def quantize(tensors, choice):
     """Returns the checkpoint's tensors and its quantization_config.
 

@@ -1,5 +1,6 @@
 """Stock vLLM loads each export, and computes what transformers computes with the oracle's decoding of it."""
 
+import functools
 import shutil
 
 import pytest
@@ -8,6 +9,8 @@ from safetensors.torch import load_file, save_file
 
 from fp8sync.adapters.checkpoint import CheckpointSource, export_checkpoint
 from fp8sync.adapters.tensors import TensorSource
+from fp8sync.adapters.vllm import VllmLLM, engine_settings
+from fp8sync.bridge import Bridge
 from tests import oracle, oracle_formats
 from tests.stack import architectures, cpu_formats, engines, gpu_only, processes, tiny
 
@@ -63,12 +66,12 @@ def _write_decoded(original, exported):
     return folder, formats - {None}
 
 
-def _generate(folder):
+def _generate(engine):
     """vLLM's tokens, and for each the log-probabilities of the likeliest ones."""
     from vllm import SamplingParams
 
     sampling = SamplingParams(temperature=0, max_tokens=12, logprobs=20, detokenize=False, ignore_eos=True)
-    (result,) = engines.InProcess(folder).llm.generate({"prompt_token_ids": PROMPT}, sampling, use_tqdm=False)
+    (result,) = engine.llm.generate({"prompt_token_ids": PROMPT}, sampling, use_tqdm=False)
     return list(result.outputs[0].token_ids), result.outputs[0].logprobs
 
 
@@ -82,16 +85,17 @@ def _gap(tokens, steps, folder):
     )
 
 
-def _compare(original, exported):
+def _compare(original, exported, start):
     cpu_formats.install()
     gpu_only.install()
     decoded, formats = _write_decoded(original, exported)
-    served = _generate(exported)
+    served = _generate(start(exported))
     return formats, _gap(*served, decoded), _gap(*served, original)
 
 
-def assert_served_as_decoded(original, exported, formats):
-    found, to_decoded, to_original = processes.alone(_compare, original, exported)
+def assert_served_as_decoded(original, exported, formats, start=engines.InProcess):
+    """`start(exported)` returns the engine."""
+    found, to_decoded, to_original = processes.alone(_compare, original, exported, start)
     print(f"{formats}: {to_decoded:.4f} from the decoded weights, {to_original:.4f} from the original ones")
     assert found == formats
     if any(format.startswith("fp8") for format in formats):  # vLLM also rounds their activations to FP8
@@ -124,8 +128,7 @@ def test_an_export_is_served_as_its_decoded_weights(tmp_path, glm, format, optio
     assert_served_as_decoded(glm, tmp_path / "out", {format})
 
 
-@exhaustive
-@pytest.mark.parametrize(
+two_formats = pytest.mark.parametrize(
     ("experts", "others"),
     [
         ("nvfp4", "mxfp8"),
@@ -135,14 +138,38 @@ def test_an_export_is_served_as_its_decoded_weights(tmp_path, glm, format, optio
         ("fp8-block", "mxfp8"),
     ],
 )
-def test_a_trainer_with_two_formats_keeps_both(tmp_path, glm, experts, others):
+
+
+def _export_in_two_formats(folder, original, experts, others):
     tensors = {}
     for format in (experts, others):
-        export_checkpoint(CheckpointSource(glm), tmp_path / format, format=format)
-        stored = load_file(tmp_path / format / "model.safetensors")
+        export_checkpoint(CheckpointSource(original), folder / format, format=format)
+        stored = load_file(folder / format / "model.safetensors")
         tensors |= {name: each for name, each in stored.items() if (".experts." in name) == (format == experts)}
-    export_checkpoint(TensorSource(tensors), tmp_path / "out", base=glm)
-    assert_served_as_decoded(glm, tmp_path / "out", {experts, others})
+    export_checkpoint(TensorSource(tensors), folder / "out", base=original)
+    return folder / "out"
+
+
+@exhaustive
+@two_formats
+def test_a_trainer_with_two_formats_keeps_both(tmp_path, glm, experts, others):
+    assert_served_as_decoded(glm, _export_in_two_formats(tmp_path, glm, experts, others), {experts, others})
+
+
+def _synced(original, exported):
+    source = TensorSource(load_file(exported / "model.safetensors"))
+    engine = engines.InProcess(original, engine_settings(source)["hf_overrides"]["quantization_config"])
+    with Bridge(source, [VllmLLM(engine.llm)]) as bridge:
+        assert set(bridge.sync().converted.values()) <= {"cast", "tensor scale inverted"}
+    return engine
+
+
+@exhaustive
+@pytest.mark.oldest_versions
+@two_formats
+def test_a_sync_of_two_formats_is_served_as_its_decoded_weights(tmp_path, glm, experts, others):
+    exported = _export_in_two_formats(tmp_path, glm, experts, others)
+    assert_served_as_decoded(glm, exported, {experts, others}, functools.partial(_synced, glm))
 
 
 @exhaustive

@@ -31,9 +31,9 @@ def with_verl(*arguments, **more):
     return done.stdout
 
 
-def run(folder, ranks, modes, *overrides, converted="quantized"):
-    rl.write_model(folder)
-    output = with_verl("-m", "tests.stack.verl_run", folder, ranks, modes, *overrides, **ON_A_CPU)
+def run(folder, ranks, modes, *overrides, converted="quantized", family="qwen3", **environment):
+    rl.write_model(folder, family)
+    output = with_verl("-m", "tests.stack.verl_run", folder, ranks, modes, *overrides, **ON_A_CPU, **environment)
     results = json.loads((folder / "results.json").read_text())
     assert list(results) == modes.split(",")
     for mode, updates in results.items():
@@ -66,6 +66,23 @@ def test_two_fsdp1_ranks_with_a_replica_on_each(tmp_path):
 @pytest.mark.exhaustive
 def test_two_fsdp2_ranks_with_lora_into_a_separate_replica(tmp_path):
     run(tmp_path, 2, "separate", "actor.strategy=fsdp2", "model.lora_rank=4", "model.lora_alpha=8", converted="merged")
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("family", "options", "pattern", "spelling"),
+    [
+        ("qwen3_moe", "format:nvfp4,only:experts", "experts", "nvfp4 compressed"),
+        ("qwen3", "format:mxfp8", "proj", "mxfp8 compressed"),
+        ("qwen3_moe", "format:mxfp4", "proj", "mxfp4"),
+        ("qwen3_moe", "format:fp8-tensor", "proj", "fp8-tensor"),
+        ("qwen3_moe", "format:fp8-channel", "proj", "fp8-channel"),
+    ],
+)
+def test_another_format_equals_a_cold_load_after_each_update(tmp_path, family, options, pattern, spelling):
+    overrides = "actor.strategy=fsdp2", f"rollout.checkpoint_engine.engine_kwargs.fp8sync={{{options}}}"
+    run(tmp_path, 1, "colocated,separate", *overrides, family=family, ALL_FORMATS="1")
+    with_verl("-m", "tests.stack.verl_cold_loads", tmp_path, pattern, spelling)
 
 
 def test_another_version_of_verl_is_refused_only_by_those_who_choose_fp8sync():

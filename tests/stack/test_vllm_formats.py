@@ -45,7 +45,8 @@ def _assert_verified(reports):
     "choice",
     [
         *("fp8-tensor", "fp8-channel", "mxfp8"),
-        *map(_rarely, ("nvfp4", "mxfp4", "fp8-channel Quark", "mxfp8 compressed", "nvfp4 compressed", "mxfp4 Quark")),
+        pytest.param("nvfp4", marks=[exhaustive, pytest.mark.oldest_versions]),
+        *map(_rarely, ("mxfp4", "fp8-channel Quark", "mxfp8 compressed", "nvfp4 compressed", "mxfp4 Quark")),
     ],
 )
 def test_each_sync_equals_a_cold_load(tmp_path, choice):
@@ -125,7 +126,9 @@ def test_glm_4_in_quarks_mxfp4_with_padded_experts_and_exclusions(tmp_path):
 
 
 @exhaustive
-@pytest.mark.parametrize("sizes", [{}, TP2, EP2], ids=["alone", "TP", "EP"])
+@pytest.mark.parametrize(
+    "sizes", [pytest.param({}, marks=pytest.mark.oldest_versions), TP2, EP2], ids=["alone", "TP", "EP"]
+)
 def test_gpt_oss(tmp_path, sizes):
     """Its stacks are transposed, its experts have biases, and Marlin pads both of their sides."""
     architectures.write(tmp_path / "bf16", "gpt_oss", hidden_size=320, intermediate_size=160)

@@ -6,6 +6,9 @@ import sys
 import pytest
 import torch
 
+from fp8sync.adapters.checkpoint import CheckpointSource
+from fp8sync.adapters.vllm import VllmLLM, engine_settings
+from fp8sync.bridge import Bridge
 from tests import oracle
 from tests.stack import architectures, zoo
 from tests.stack.processes import alone
@@ -33,6 +36,40 @@ def test_a_transformers_model_goes_in_place(model_type):
 
 def test_glm5_next_goes_in_place_from_a_checkpoint():
     assert str(zoo.judge("glm5_next", source="checkpoint")) == zoo.IN_PLACE
+
+
+@pytest.mark.oldest_versions
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("model_type", "format"), [("ernie4_5", "nvfp4"), ("qwen3_vl_moe", "mxfp8")])
+def test_a_tied_head_and_transposed_stacks_in_other_formats(model_type, format):
+    assert str(zoo.judge(model_type, format=format)) == zoo.IN_PLACE
+
+
+def _differences_after_a_swap(folder, format):
+    zoo.allow_on_cpu()
+    config = engine_settings(folder, format)["hf_overrides"]["quantization_config"]
+    engine = zoo.start_engine(folder, config, all_formats=True)
+    Bridge(CheckpointSource(folder), [VllmLLM(engine.llm)]).sync()
+    reference = torch.load(folder / "reference.pt")
+    assert zoo.decoded_differences(zoo.model_of(engine), reference) == []
+    names = [name for name in reference if name.endswith(("qkv_proj.weight", "w2_weight"))]
+    for name in names:
+        reference[name][..., :2, :] = reference[name][..., :2, :].flip(-2)
+    return names, zoo.decoded_differences(zoo.model_of(engine), reference)
+
+
+def _save_reference(folder):
+    zoo.allow_on_cpu()
+    architectures.write(folder, "qwen3_moe")
+    torch.save(zoo.load_reference(folder), folder / "reference.pt")
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("format", ["nvfp4", "fp8-channel"])
+def test_the_comparison_of_other_formats_sees_two_rows_that_trade_places(tmp_path, format):
+    alone(_save_reference, tmp_path)
+    changed, found = alone(_differences_after_a_swap, tmp_path, format)
+    assert found == changed and len(changed) > 2
 
 
 def test_the_script_counts_its_verdicts():

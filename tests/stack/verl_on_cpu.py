@@ -51,13 +51,16 @@ def _use_gloo():
 
 
 def _prepare_server():
-    from tests.stack import cpu_vllm
+    from tests.stack import cpu_formats, cpu_vllm
     from tests.stack.inspection import Inspector
 
     cpu_vllm.install()
+    if os.environ.get("ALL_FORMATS"):
+        cpu_formats.install()
     from verl.workers.rollout.vllm_rollout.utils import vLLMColocateWorkerExtension as Extension
 
     Extension.inspect_save = Inspector.inspect_save
+    Extension.inspect_save_bits = Inspector.inspect_save_bits
     Extension.inspect_poison = Inspector.inspect_poison
 
 

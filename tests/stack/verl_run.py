@@ -6,7 +6,9 @@ A mode is `colocated`, with a replica on each rank, or `separate`. tests/stack/t
 """
 
 import asyncio
+import functools
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -86,14 +88,19 @@ async def update_and_check(folder, manager, trainer, step):
     servers = [replica.server_handle for replica in manager.replicas]
     await manager.sleep_replicas()
     ray.get([server.collective_rpc.remote("inspect_poison") for server in servers])  # as a GPU's sleep would
-    ray.get([worker.__ray_call__.remote(change_weights, step, folder / "due.pt") for worker in trainer.workers])
+    saved = folder / f"weights-{step}.pt"
+    ray.get([worker.__ray_call__.remote(change_weights, step, saved) for worker in trainer.workers])
     metrics = await manager.update_weights(step)
-    due = rl.due_from(torch.load(folder / "due.pt"))
+    due = rl.due_from(torch.load(saved))
     for server in servers:
-        served = rl.served(
-            lambda path, s=server: ray.get(s.collective_rpc.remote("inspect_save", args=(path,))), folder
-        )
-        oracle.assert_same(served, due)
+
+        def inspect(what, path, server=server):
+            ray.get(server.collective_rpc.remote(f"inspect_{what}", args=(str(path),)))
+
+        if os.environ.get("ALL_FORMATS"):  # the test holds these against cold loads
+            inspect("save_bits", folder / f"bits-{step}.json")
+        else:
+            oracle.assert_same(rl.served(functools.partial(inspect, "save"), folder), due)
         answer = await asyncio.wait_for(server.generate.remote([5, 6, 7], {"max_tokens": 3}, f"at {step}"), 120)
         assert answer.token_ids and answer.extra_fields["global_steps"] == step
     report = ray.get(trainer.workers[0].__ray_call__.remote(last_report))

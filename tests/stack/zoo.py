@@ -1,6 +1,6 @@
 """Syncs each architecture that transformers and vLLM share, tiny, and holds the engine against vLLM's own loader.
 
-    python -m tests.stack.zoo [MODEL_TYPE...] [--jobs N] [--markdown]
+    python -m tests.stack.zoo [MODEL_TYPE...] [--format F] [--jobs N] [--markdown]
 
 It prints a line for each, and exits with 1 if any is wrong. It needs the environment that tests/stack/run sets up.
 """
@@ -25,11 +25,11 @@ import torch
 
 from fp8sync.adapters.checkpoint import CheckpointSource
 from fp8sync.adapters.torch import ModuleSource
-from fp8sync.adapters.vllm import VllmLLM
-from fp8sync.bridge import Bridge, SyncError
+from fp8sync.adapters.vllm import VllmLLM, engine_settings
+from fp8sync.bridge import Bridge, InputError, SyncError
 from fp8sync.cli.main import main as fp8sync_command
 from tests import oracle
-from tests.stack import architectures, cpu_vllm, engines, gpu_only, processes
+from tests.stack import architectures, cpu_vllm, decoding, engines, gpu_only, processes
 
 IN_PLACE = "in place"
 RELOAD = "reload"
@@ -64,17 +64,18 @@ def model_types():
     return sorted(shared.union(VISION_LANGUAGE))
 
 
-def judge(model_type, source="module", engine=None, quiet=False, **changes):
+def judge(model_type, source="module", engine=None, quiet=False, format=None, **changes):
     """The verdict on one architecture, reached in processes of its own.
 
     `source` is "module" or "checkpoint". `engine` holds more keywords for `LLM`; `changes` go to the model's config.
+    `format` names one besides blockwise FP8.
     """
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, "model")
         reference = Path(scratch, "reference.pt")
         if failure := _apart(quiet, _prepare, folder, reference, model_type, changes):
             return Verdict(SKIPPED, failure.why)
-        verdict = _apart(quiet, _sync, folder, reference, source, engine or {})
+        verdict = _apart(quiet, _sync, folder, reference, source, engine or {}, format)
         if verdict.outcome == SKIPPED and _apart(quiet, _starts_plainly, folder, engine or {}) is True:
             return Verdict(REFUSED, f"with fp8sync's settings, {verdict.why}")
         return verdict
@@ -120,24 +121,34 @@ def _prepare(folder, reference, model_type, changes):
     return None
 
 
-def _sync(folder, reference, source, options):
+def _quantization(folder, format):
+    if format:
+        return engine_settings(folder, format)["hf_overrides"]["quantization_config"]
     status, output, complaint = run_config(folder)
     if status:
-        return Verdict(REFUSED, f"by fp8sync config: {complaint}")
+        raise InputError(complaint)
+    return json.loads(output)
+
+
+def _sync(folder, reference, source, options, format):
     try:
-        engine = start_engine(folder, json.loads(output), **options)
+        quantization = _quantization(folder, format)
+    except InputError as error:
+        return Verdict(REFUSED, f"by fp8sync config: {error}")
+    # An engine that runs on transformers' own classes changes how they are built, so the trainer comes first.
+    model = architectures.load(folder) if source == "module" else None
+    try:
+        engine = start_engine(folder, quantization, all_formats=bool(format), **options)
     except Exception as error:
         return Verdict(SKIPPED, f"the engine does not start: {_brief(error)}")
-    sources = {
-        "module": lambda: ModuleSource(architectures.load(folder)),
-        "checkpoint": lambda: CheckpointSource(folder),
-    }
     try:
-        with Bridge(sources[source](), [VllmLLM(engine.llm)]) as bridge:
+        weights = CheckpointSource(folder) if model is None else ModuleSource(model)
+        with Bridge(weights, [VllmLLM(engine.llm)]) as bridge:
             report = bridge.sync()
     except SyncError as error:
         return Verdict(REFUSED, str(error))
-    if wrong := differences(model_of(engine), torch.load(reference)):
+    compare = decoded_differences if format else differences
+    if wrong := compare(model_of(engine), torch.load(reference)):
         return Verdict(WRONG, f"{len(wrong)} tensors, such as {wrong[0]}")
     reloaded = any("reload" in note for note in report.engines[0].notes)
     return Verdict(RELOAD if reloaded else IN_PLACE)
@@ -230,6 +241,16 @@ def differences(model, reference):
     return wrong
 
 
+def decoded_differences(model, reference):
+    """As `differences`, for the other formats: quantized weights must decode to nearly those in `reference`."""
+    wrong = []
+    for name, expected in reference.items():
+        owner, _, key = name.rpartition(".")
+        if not decoding.is_close(model.get_submodule(owner), key, expected):
+            wrong.append(name)
+    return wrong
+
+
 def _is_quantized(expected, data, scales):
     """Whether `data` and `scales` are the oracle's for `expected`, which is a matrix or a stack of them."""
     if data.shape != expected.shape:
@@ -246,6 +267,7 @@ def main():
     parser.add_argument("--jobs", type=int, default=1, help="how many architectures to take at a time")
     parser.add_argument("--markdown", action="store_true", help="print a table")
     parser.add_argument("--source", choices=["module", "checkpoint"], default="module")
+    parser.add_argument("--format", help="one besides blockwise FP8")
     parser.add_argument("--verbose", action="store_true", help="show the libraries' output, and whole reasons")
     arguments = parser.parse_args()
 
@@ -255,7 +277,7 @@ def main():
     forking = multiprocessing.get_context("fork")
     processes._context = lambda environment: forking
     chosen = arguments.model_types or model_types()
-    judge_one = functools.partial(judge, source=arguments.source, quiet=not arguments.verbose)
+    judge_one = functools.partial(judge, source=arguments.source, format=arguments.format, quiet=not arguments.verbose)
     counts = Counter()
     if arguments.markdown:
         print("| Model type | Result |\n|---|---|", flush=True)

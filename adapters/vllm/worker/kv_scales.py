@@ -32,6 +32,13 @@ def layers_of(model: Any) -> list[Any]:
     return [module for module in model.modules() if hasattr(module, "_k_scale")]
 
 
+def keep_in_buffers(model: Any) -> None:
+    """vLLM 0.24 makes parameters of compressed-tensors' scales, and sleep level 2 keeps only buffers."""
+    for layer in layers_of(model):
+        for name in layer._parameters.keys() & _COPIES:
+            layer.register_buffer(name, layer._parameters.pop(name).data)
+
+
 def reset(model: Any) -> None:
     """Replace the dummy loader's random scales by those of a checkpoint that has none."""
     for layer in layers_of(model):
@@ -93,7 +100,7 @@ class KvScales:
             if not hasattr(layer, "k_scale"):  # vLLM 0.26 deletes the parameters once it has read them
                 layer.quant_method.create_weights(layer)
             _assign(layer, values)
-            layer.quant_method.process_weights_after_loading(layer)
+            _post_process_in_place(layer)
             changed = before != (layer._k_scale_float, layer._v_scale_float, layer._q_scale_float)
             if changed and uses_graphs and layer.attn_backend.get_name() != _READS_TENSORS_ONLY:
                 layer._k_scale_float, layer._v_scale_float, layer._q_scale_float = before  # so the next sync fails too
@@ -101,3 +108,11 @@ class KvScales:
                     f"the KV-cache scales of {layer.layer_name} have changed, but its CUDA graphs hold the old ones: "
                     f"start the engine with --attention-backend {_READS_TENSORS_ONLY} or --enforce-eager"
                 )
+
+
+def _post_process_in_place(layer: Any) -> None:
+    """In vLLM 0.24, compressed-tensors replaces the layer's copies. CUDA graphs would go on reading the old ones."""
+    copies = {name: layer._buffers[name] for name in layer._buffers.keys() & _COPIES}
+    layer.quant_method.process_weights_after_loading(layer)
+    for name in layer._parameters.keys() & copies.keys():
+        layer.register_buffer(name, copies[name].copy_(layer._parameters.pop(name)))

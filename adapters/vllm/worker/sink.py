@@ -51,6 +51,7 @@ class VllmSink(Sink):
         self._claims = m.Claims()
         self._own_config = configs.EngineConfig(vllm_config.model_config)
         self._planned_for: Request | None = None
+        kv_scales.keep_in_buffers(self._models.both())
         if self.starts_on_dummy_weights:
             kv_scales.reset(self._models.both())
         attention = kv_scales.layers_of(self._models.both())

@@ -16,6 +16,8 @@ PORTION_BYTES = 64 << 20  # of the experts' values that are worked on at a time
 # The methods and schemes whose post-processing is their kernel's, and `global_scales`.
 _LINEAR_METHODS = {
     "ModelOptLinearMethod",
+    "ModelOptNvFp4LinearMethod",  # in vLLM 0.24, as is the next
+    "ModelOptNvFp4W4A16LinearMethod",
     "CompressedTensorsW4A4Fp4",
     "CompressedTensorsW4A4Mxfp4",
     "CompressedTensorsW8A8Mxfp8",
@@ -75,10 +77,12 @@ class PlanewiseLayout(KernelLayout):
             if key in loaded
         ]
         rearranged = {key for matrix in self.matrices for key in self.rearranged(matrix)}
-        self._small = [key for key in loaded if key not in rearranged]
+        small = [key for key in loaded if key not in rearranged]
+        self._small = [key for key in small if getattr(module, key, None) is not None]
+        self._dropped = [key for key in small if key not in self._small]  # by vLLM 0.24, once it has derived others
         self._given: Mapping[str, torch.Tensor] | None = None
         self._scalars: list[GlobalScales] = []
-        self._replaced: dict[str, torch.Tensor] = {}  # the given scalars whose live places hold derived ones
+        self._replaced: dict[str, torch.Tensor] = {}  # given scalars that are dropped, or replaced by derived ones
 
     def rearranged(self, matrix: Matrix) -> list[str]:
         """The keys that `pack_matrix` takes care of."""
@@ -110,6 +114,7 @@ class PlanewiseLayout(KernelLayout):
         self._given = loaded
         self._scalars = []
         small = {key: loaded[key] for key in self._small}
+        self._replaced = {key: loaded[key].clone() for key in self._dropped}
         for matrix in self.matrices:
             gain = self.pack_matrix(matrix, loaded)
             if self.format.tensor_scale:

@@ -27,10 +27,19 @@ class Keeper(NamedTuple):
 def are_needed(layer: Layer) -> bool:
     """Some weight-only methods have parameters for them all the same."""
     method = method_of(layer.module)
-    is_weight_only = (
-        getattr(method, "use_a16", False) or getattr(getattr(method, "spec", None), "activation", 1) is None
+    return bool(layer.activation_scales) and not (
+        _is_weight_only(method) or getattr(method, "per_token_activation", False)
     )
-    return bool(layer.activation_scales) and not (is_weight_only or getattr(method, "per_token_activation", False))
+
+
+def _is_weight_only(method: Any) -> bool:
+    if hasattr(method, "use_a16"):
+        return bool(method.use_a16)
+    if hasattr(method, "nvfp4_backend"):  # in vLLM 0.24, compressed-tensors' experts remember only their kernel
+        return bool(method.nvfp4_backend.name == "MARLIN")
+    if hasattr(method, "spec"):
+        return getattr(method.spec, "activation", True) is None
+    return type(method).__name__ == "ModelOptNvFp4W4A16LinearMethod"
 
 
 def uniform(layer: Layer, value: float) -> dict[str, torch.Tensor]:

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from vllm.model_executor.model_loader import reload
 
 from fp8sync.adapters.vllm.worker.kernel_layouts import Arrangement, arrangement
 from fp8sync.adapters.vllm.worker.kernel_layouts.arrangements import require_no_router
@@ -81,8 +80,6 @@ def _layers_of(model: Any) -> Iterator[Layer]:
     modules = {module: name for name, module in model.named_modules() if has_another_format(module)}
     if not modules:
         return
-    if not hasattr(reload, "start_reload"):
-        raise RefusedError(f"only blockwise FP8 works on this vLLM: the engine's {min(modules.values())} needs 0.35")
     for name in modules.values():
         require_no_router(name)
     # Such a model cannot go through vLLM's reload, so the layers that would have to are post-processed one by one too.

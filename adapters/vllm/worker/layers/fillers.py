@@ -3,7 +3,7 @@
 import abc
 import math
 from collections.abc import Collection, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -25,10 +25,15 @@ class Landing(NamedTuple):
     def live(self) -> torch.Tensor:
         if self.own is not None:
             return self.own
-        parameter = getattr(self.layer.module, self.key)
+        parameter = _live_tensor(self.layer, self.key)
         view = torch.empty(0, dtype=self.layer.loaded[self.key].dtype, device=parameter.device)
         offset = parameter.storage_offset() * parameter.element_size() // view.element_size()
         return view.set_(parameter.untyped_storage(), offset, (math.prod(self.shape),), (1,)).view(self.shape)
+
+
+def _live_tensor(layer: Layer, key: str) -> Any:
+    """None if post-processing has dropped it. vLLM 0.24 renames compressed-tensors' 4-bit values."""
+    return getattr(layer.module, key if hasattr(layer.module, key) else key.removesuffix("_packed"), None)
 
 
 def _landings(layer: Layer, device: torch.device) -> dict[str, Landing]:
@@ -40,7 +45,7 @@ def _landings(layer: Layer, device: torch.device) -> dict[str, Landing]:
             continue
         shape = (layer.tensor_scales[key],) if key in layer.tensor_scales else tuple(record.shape)
         due = torch.empty(shape, dtype=record.dtype, device="meta")
-        live = getattr(layer.module, key, None)
+        live = _live_tensor(layer, key)
         own = None
         if live is not None and live.device == device and _room_in(live) >= due.nbytes and live.data_ptr() not in taken:
             taken.add(live.data_ptr())

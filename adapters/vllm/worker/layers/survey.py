@@ -42,6 +42,7 @@ class _Survey(Trace):
     ) -> None:
         self.found: dict[str, Packing] = {}  # by the name without the expert's number
         self._formats = formats
+        self._is_gpt_oss = any(type(module).__name__.startswith("GptOss") for module in model.modules())
         super().__init__(model, offered, pulse)
 
     def _prepare(self) -> None:
@@ -56,9 +57,7 @@ class _Survey(Trace):
         self.reads[spec.name].append(view)
         is_transposed = view.stride[-1:] != (1,)
         # GPT-OSS's unquantized stacks are [experts, in, out], and its packed ones [experts, out, in].
-        is_flipped = (
-            type(target.module).__name__ == "GptOssRoutedExperts" and len(spec.shape) == 3 and not is_transposed
-        )
+        is_flipped = self._is_gpt_oss and len(spec.shape) == 3 and not is_transposed
         format = self._formats[target.module, target.key]
         in_format = spec_in(format.transposed() if is_transposed or is_flipped else format, spec)
         self.found[_EXPERT.sub("", spec.name)] = Packing(

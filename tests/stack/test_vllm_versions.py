@@ -1,0 +1,102 @@
+"""The formats besides blockwise FP8 on each tested vLLM, in the spellings that `engine_settings` chooses for it."""
+
+from unittest import mock
+
+import pytest
+import torch
+
+from fp8sync.adapters.tensors import TensorSource
+from fp8sync.adapters.vllm import VllmLLM, engine_settings
+from fp8sync.bridge import Bridge, VerificationError
+from tests.stack import cpu_vllm, quantized, zoo
+from tests.stack.engines import assert_same_ranks
+from tests.stack.format_syncs import Versions, a_b_a, write_bf16
+from tests.stack.processes import alone
+
+pytestmark = pytest.mark.oldest_versions
+TP2 = {"tensor_parallel_size": 2}
+EP2 = TP2 | {"enable_expert_parallel": True}
+
+
+def _rarely(*values):
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
+
+
+def _versions(folder, format, only):
+    """Checkpoints by the oracle, and the config with which fp8sync would start an engine for them."""
+    write_bf16(folder / "bf16")
+    config = engine_settings(folder / "bf16", format, only=only)["hf_overrides"]["quantization_config"]
+    choice = {r"\.experts\." if only else "": quantized.spelling_for(format, config)}
+    return Versions.from_bf16(folder, lambda tensors: quantized.quantize(tensors, choice))._replace(config=config)
+
+
+def _from_both(versions, colds, sizes):
+    engine = versions.dummy_engine(**sizes)
+    return [a_b_a(engine, version, colds)[-1] for version in (versions.plain, versions.quantized)]
+
+
+@pytest.mark.parametrize(
+    ("format", "only", "sizes"),
+    [
+        ("mxfp8", None, {}),
+        *(_rarely(format, None, {}) for format in ("fp8-tensor", "fp8-channel", "nvfp4", "mxfp4")),
+        *(_rarely(format, "experts", {}) for format in ("fp8-tensor", "fp8-channel", "mxfp8", "nvfp4", "mxfp4")),
+        *(_rarely(format, None, TP2) for format in ("fp8-tensor", "fp8-channel", "mxfp8", "nvfp4", "mxfp4")),
+        *(_rarely(format, None, EP2) for format in ("fp8-tensor", "fp8-channel", "mxfp8", "nvfp4")),
+    ],
+)
+def test_each_sync_equals_a_cold_load_and_is_verified_in_the_kernels_memory(tmp_path, format, only, sizes):
+    versions = _versions(tmp_path, format, only)
+    from_bf16, from_checkpoints = alone(_from_both, versions, versions.cold_loads(**sizes), sizes)
+    assert from_checkpoints.exact and set(from_bf16.converted.values()) == {"quantized"}
+    assert all(".experts." in name for name in from_bf16.converted) == bool(only)
+    for report in (from_bf16, from_checkpoints):
+        assert (report.verified, report.left_out, report.engines[0].notes) == (True, [], ())
+
+
+def _with_a_flipped_bit(versions, colds, key):
+    from fp8sync.adapters.vllm.worker.kernel_layouts import Marlin
+
+    engine = versions.dummy_engine()
+    pack = Marlin.pack
+
+    def flipping(layout, loaded):
+        pack(layout, loaded)
+        if hasattr(layout.module, key):
+            layout.live(key).view(-1).view(torch.uint8)[1] ^= 4
+
+    with Bridge(TensorSource(versions.plain("b")), [VllmLLM(engine.llm)]) as bridge:
+        with mock.patch.object(Marlin, "pack", flipping), pytest.raises(VerificationError, match="kernel's layout"):
+            bridge.sync()
+        bridge.sync()
+    assert_same_ranks(engine.inspect("bits"), colds["b"][0])
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("key", ["weight_global_scale", "w2_weight_scale_2", "w13_weight"])
+def test_a_flipped_bit_is_noticed_in_what_vllm_derives_or_renames(tmp_path, key):
+    versions = Versions.of(tmp_path, "nvfp4 compressed" if key == "w13_weight" else "nvfp4")
+    alone(_with_a_flipped_bit, versions, versions.cold_loads(generate=False), key)
+
+
+def _kv_scales(versions):
+    cpu_vllm.skip_forward_passes()
+    with mock.patch("vllm.v1.attention.backends.cpu_attn._get_attn_isa", return_value="vec"):  # FP8 needs AVX-512
+        engine = versions.dummy_engine(kv_cache_dtype="fp8")
+    model = zoo.model_of(engine)
+    attention = model.model.layers[1].self_attn.attn
+    captured = attention._k_scale.data, attention._v_scale.data  # as a CUDA graph holds them
+    for key, value in (0.25, 0.5), (2.0, 0.125):
+        scales = {f"model.layers.{n}.self_attn.k_scale": torch.tensor([key]) for n in range(2)}
+        scales |= {f"model.layers.{n}.self_attn.v_scale": torch.tensor([value]) for n in range(2)}
+        with Bridge(TensorSource(versions.plain("a") | scales), [VllmLLM(engine.llm)]) as bridge:
+            bridge.sync()
+        assert [scale.item() for scale in captured] == [key, value]
+        assert attention._k_scale.data_ptr() == captured[0].data_ptr()
+        kept_in_sleep = {name.rpartition(".")[2] for name, _ in model.named_buffers()}
+        assert {"_q_scale", "_k_scale", "_v_scale"} <= kept_in_sleep
+
+
+@pytest.mark.exhaustive
+def test_compressed_tensors_kv_scales_stay_in_buffers_at_their_addresses(tmp_path):
+    alone(_kv_scales, Versions.of(tmp_path, "fp8-channel"))
