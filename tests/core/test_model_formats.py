@@ -16,6 +16,7 @@ from fp8sync.adapters.models.families import describe
 from fp8sync.adapters.models.parallel import RolloutSizes, TrainerSizes
 from fp8sync.adapters.models.quantization import quantization_config
 from fp8sync.adapters.models.shapes import SHAPES
+from fp8sync.adapters.tensors import TensorSource
 from fp8sync.adapters.vllm import engine_settings
 from fp8sync.bridge import Bridge, InputError, Receiver, Remote
 from fp8sync.bridge.formats import BF16, FP8, MXFP4, NVFP4, SCHEMES, TensorSpec
@@ -98,6 +99,18 @@ def test_mixed_precision_in_modelopts_own_file(tmp_path):
     kept = engine_settings(CheckpointSource(folder), only="experts")["hf_overrides"]["quantization_config"]
     assert kept["quant_method"] == "modelopt" and kept["quantization"]["quantized_layers"] == mixed["quantized_layers"]
     assert "model.layers.1.self_attn.qkv_proj" in kept["quantization"]["exclude_modules"]
+
+
+@pytest.mark.parametrize(
+    ("version", "methods"),
+    [("0.24.0", ["compressed-tensors"] * 3), ("0.35.0", ["modelopt", "modelopt", "quark"])],
+)
+def test_the_settings_are_spelled_for_the_installed_vllm(tmp_path, monkeypatch, version, methods):
+    monkeypatch.setattr("importlib.metadata.version", {"vllm": version}.get)
+    tensors = {"model.layers.0.mlp.down_proj.weight": torch.ones(128, 128).bfloat16()}
+    for model in (save(tmp_path / "model", tensors), TensorSource(tensors)):
+        settings = [engine_settings(model, format) for format in ("fp8-block", "mxfp8", "nvfp4", "mxfp4")]
+        assert [each["hf_overrides"]["quantization_config"]["quant_method"] for each in settings] == ["fp8", *methods]
 
 
 def test_gpt_oss_is_exported_as_it_is_published_and_passes_whole(tmp_path):
