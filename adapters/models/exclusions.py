@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping
 
-from fp8sync.adapters.models.fusion import FUSED, Group
+from fp8sync.adapters.models.fusion import FUSED, Group, holds_experts
 from fp8sync.adapters.models.obstacles import TOWER
 
 # vLLM looks a layer up by its own name for it. Mostly it translates the list; these it does not.
@@ -19,7 +19,9 @@ def exclusion_list(
     method: str, plain: Mapping[str, Group], quantized: Mapping[str, Group], more: Iterable[str] = ()
 ) -> list[str]:
     """The list for the `plain` groups and `more` modules, as vLLM's class for this `quant_method` matches it."""
-    names = [each for name, group in plain.items() for each in _names_of(name, group, by_parts=method == "fp8")]
+    # Some models with experts, such as Qwen3-MoE, tell vLLM too late or never what their fused layers are made of.
+    by_parts = method == "fp8" and not any(map(holds_experts, [*plain.values(), *quantized.values()]))
+    names = [each for name, group in plain.items() for each in _names_of(name, group, by_parts=by_parts)]
     if "lm_head" not in quantized:
         names.append("lm_head")  # a tied head has no tensor
     names = list(dict.fromkeys([*names, *more]))
@@ -47,7 +49,7 @@ def _names_of(fused: str, group: Group, *, by_parts: bool) -> list[str]:
     names = list(group)
     last = fused.rpartition(".")[2]
     is_complete = last in ("qkv_proj", "gate_up_proj") and len(group) == len(FUSED[last])
-    # vLLM finds a language model's two commonest fused layers by their parts, and others only by their own names.
+    # vLLM finds a dense language model's two commonest fused layers by their parts, and others only by their own names.
     if not (by_parts and is_complete) or TOWER.search(fused):
         names.append(fused)
     return names + [alias for name in names for alias in aliases(name)]

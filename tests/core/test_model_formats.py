@@ -113,6 +113,13 @@ def test_the_settings_are_spelled_for_the_installed_vllm(tmp_path, monkeypatch, 
         assert [each["hf_overrides"]["quantization_config"]["quant_method"] for each in settings] == ["fp8", *methods]
 
 
+@pytest.mark.parametrize("format", ["fp8-block", "fp8-tensor"])
+def test_beside_experts_the_fused_layers_are_excluded_by_their_own_names_too(format):
+    excluded = quantization_config(TensorSource(weights()), format=format, only="experts")["ignored_layers"]
+    assert {f"model.layers.0.mlp.{name}_proj" for name in ("gate", "up", "gate_up")} <= set(excluded)
+    assert "model.layers.1.self_attn.qkv_proj" in excluded
+
+
 def test_gpt_oss_is_exported_as_it_is_published_and_passes_whole(tmp_path):
     generator = torch.Generator().manual_seed(0)
     shapes = {

@@ -8,7 +8,7 @@ import torch
 from fp8sync.adapters.tensors import TensorSource
 from fp8sync.adapters.vllm import VllmLLM, engine_settings
 from fp8sync.bridge import Bridge, VerificationError
-from tests.stack import cpu_vllm, quantized, zoo
+from tests.stack import quantized, zoo
 from tests.stack.engines import assert_same_ranks
 from tests.stack.format_syncs import Versions, a_b_a, write_bf16
 from tests.stack.processes import alone
@@ -26,8 +26,16 @@ def _versions(folder, format, only):
     """Checkpoints by the oracle, and the config with which fp8sync would start an engine for them."""
     write_bf16(folder / "bf16")
     config = engine_settings(folder / "bf16", format, only=only)["hf_overrides"]["quantization_config"]
-    choice = {r"\.experts\." if only else "": quantized.spelling_for(format, config)}
-    return Versions.from_bf16(folder, lambda tensors: quantized.quantize(tensors, choice))._replace(config=config)
+    spelling = quantized.spelling_for(format, config)
+    choice = {r"\.experts\." if only else "": spelling}
+
+    def quantize(tensors):
+        result, own = quantized.quantize(tensors, choice)
+        if only:  # vLLM 0.35 does not find this family's dense MLP by its parts
+            own[quantized.SPELLINGS[spelling].exclusions].append("model.layers.0.mlp.gate_up_proj")
+        return result, own
+
+    return Versions.from_bf16(folder, quantize)._replace(config=config)
 
 
 def _from_both(versions, colds, sizes):
@@ -80,7 +88,7 @@ def test_a_flipped_bit_is_noticed_in_what_vllm_derives_or_renames(tmp_path, key)
 
 
 def _kv_scales(versions):
-    cpu_vllm.skip_forward_passes()
+    zoo.allow_on_cpu()
     with mock.patch("vllm.v1.attention.backends.cpu_attn._get_attn_isa", return_value="vec"):  # FP8 needs AVX-512
         engine = versions.dummy_engine(kv_cache_dtype="fp8")
     model = zoo.model_of(engine)
