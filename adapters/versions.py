@@ -29,6 +29,7 @@ class Tested(NamedTuple):
         return f"fp8sync is tested with {self.package} {tested}, and {installed} is installed"
 
     def is_installed(self) -> bool:
+        """Whether the installed version is one of these."""
         return self.doubt() is None
 
     def require(self) -> None:

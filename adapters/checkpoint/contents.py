@@ -93,12 +93,11 @@ def _blockwise_as_it_is(specs: Sequence[TensorSpec], ignore: Sequence[str], choi
     if choice not in _DEFAULTS:
         return {}
     layers = stored_layers(specs)
-    groups, formats = layers.groups, layers.formats
     asked = IgnoreList(ignore)
     return {
         name: format
-        for name, format in formats.items()
-        if format.scheme is FP8.scheme and not any(module in asked for module in groups[name])
+        for name, format in layers.formats.items()
+        if format.scheme is FP8.scheme and not any(module in asked for module in layers.groups[name])
     }
 
 

@@ -9,7 +9,9 @@ from tests import oracle
 from tests.stack import cpu_formats
 
 # The largest error of a row, relative to its length. A row from another place is off by about 1.4.
-_ROW_ERROR = {8: 0.06, 4: 0.25}
+_FP8_ROW_ERROR = 0.06
+_FP4_ROW_ERROR = 0.25
+_MXFP8_BLOCK_BYTES = 32  # under one scale; the 4-bit formats have fewer
 
 
 def is_close(module, key, expected):
@@ -26,9 +28,10 @@ def is_close(module, key, expected):
     decoded = _unpadded(module, stem, _marlin(module, stem) if is_marlin else _fp8(module, stem), expected.shape[-2:])
     if decoded.shape != expected.shape:
         return False
-    bits = 8 if not is_marlin or getattr(module, f"{stem}weight_scale").numel() * 8 == live.numel() else 4
+    is_fp8 = not is_marlin or live.nbytes == getattr(module, f"{stem}weight_scale").numel() * _MXFP8_BLOCK_BYTES
     errors = (decoded - expected.float()).norm(dim=-1)
-    return bool((errors <= _ROW_ERROR[bits] * expected.float().norm(dim=-1)).all())
+    allowed = _FP8_ROW_ERROR if is_fp8 else _FP4_ROW_ERROR
+    return bool((errors <= allowed * expected.float().norm(dim=-1)).all())
 
 
 def _marlin(module, stem):

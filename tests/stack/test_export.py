@@ -174,7 +174,7 @@ def test_a_sync_of_two_formats_is_served_as_its_decoded_weights(tmp_path, glm, e
 
 @exhaustive
 def test_only_the_experts_of_a_qwen3_moe_that_has_a_dense_layer(tmp_path):
-    """vLLM 0.35 does not find that layer's gate and up by their own names, and would load BF16 as FP8."""
+    """vLLM 0.35 does not find that layer's `gate_up_proj` by its parts, and would load BF16 as FP8."""
     tiny.write(tmp_path / "model", "qwen3_moe", mlp_only_layers=[0])
     export_checkpoint(CheckpointSource(tmp_path / "model"), tmp_path / "out", format="fp8-block", only="experts")
     _, to_decoded, _ = processes.alone(_compare, tmp_path / "model", tmp_path / "out", engines.InProcess)

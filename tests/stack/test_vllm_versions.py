@@ -12,14 +12,9 @@ from tests.stack import quantized, zoo
 from tests.stack.engines import assert_same_ranks
 from tests.stack.format_syncs import Versions, a_b_a, write_bf16
 from tests.stack.processes import alone
+from tests.stack.test_vllm_formats import EP2, TP2, _from_both, _rarely
 
 pytestmark = pytest.mark.oldest_versions
-TP2 = {"tensor_parallel_size": 2}
-EP2 = TP2 | {"enable_expert_parallel": True}
-
-
-def _rarely(*values):
-    return pytest.param(*values, marks=pytest.mark.exhaustive)
 
 
 def _versions(folder, format, only):
@@ -36,11 +31,6 @@ def _versions(folder, format, only):
         return result, own
 
     return Versions.from_bf16(folder, quantize)._replace(config=config)
-
-
-def _from_both(versions, colds, sizes):
-    engine = versions.dummy_engine(**sizes)
-    return [a_b_a(engine, version, colds)[-1] for version in (versions.plain, versions.quantized)]
 
 
 @pytest.mark.parametrize(
@@ -60,6 +50,19 @@ def test_each_sync_equals_a_cold_load_and_is_verified_in_the_kernels_memory(tmp_
     assert all(".experts." in name for name in from_bf16.converted) == bool(only)
     for report in (from_bf16, from_checkpoints):
         assert (report.verified, report.left_out, report.engines[0].notes) == (True, [], ())
+
+
+def _from_checkpoints(versions, colds):
+    return a_b_a(versions.dummy_engine(), versions.quantized, colds)[-1]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("choice", ["fp8-tensor ModelOpt", "fp8-channel ModelOpt", "nvfp4 W4A4"])
+def test_modelopts_linear_layers_equal_a_cold_load(tmp_path, choice):
+    """vLLM 0.24 has a method of its own for each."""
+    versions = Versions.of(tmp_path, choice, "qwen3")
+    report = alone(_from_checkpoints, versions, versions.cold_loads())
+    assert (report.exact, report.verified, report.left_out, report.engines[0].notes) == (True, True, [], ())
 
 
 def _with_a_flipped_bit(versions, colds, key):

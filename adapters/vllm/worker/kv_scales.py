@@ -33,7 +33,10 @@ def layers_of(model: Any) -> list[Any]:
 
 
 def keep_in_buffers(model: Any) -> None:
-    """vLLM 0.24 makes parameters of compressed-tensors' scales, and sleep level 2 keeps only buffers."""
+    """Turn the layers' copies of the scales into buffers, which sleep level 2 keeps.
+
+    vLLM 0.24 makes parameters of them for compressed-tensors.
+    """
     for layer in layers_of(model):
         for name in layer._parameters.keys() & _COPIES:
             layer.register_buffer(name, layer._parameters.pop(name).data)
@@ -111,8 +114,13 @@ class KvScales:
 
 
 def _post_process_in_place(layer: Any) -> None:
-    """In vLLM 0.24, compressed-tensors replaces the layer's copies. CUDA graphs would go on reading the old ones."""
+    """Run the layer's post-processing, and keep its copies of the scales where CUDA graphs read them.
+
+    In vLLM 0.24, compressed-tensors replaces them with new parameters.
+    """
     copies = {name: layer._buffers[name] for name in layer._buffers.keys() & _COPIES}
     layer.quant_method.process_weights_after_loading(layer)
     for name in layer._parameters.keys() & copies.keys():
-        layer.register_buffer(name, copies[name].copy_(layer._parameters.pop(name)))
+        replacement = layer._parameters.pop(name)
+        copies[name].copy_(replacement)
+        layer.register_buffer(name, copies[name])

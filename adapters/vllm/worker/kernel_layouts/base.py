@@ -11,7 +11,7 @@ from fp8sync.bridge.formats import Format
 
 
 class ReadBack(NamedTuple):
-    """Whether the live tensors have all or part of one tensor of the loaded form otherwise than it was given."""
+    """The result of comparing one tensor of the loaded form, or a part of it, with what the live tensors hold."""
 
     key: str
     differs: torch.Tensor  # a flag on the device

@@ -51,7 +51,8 @@ class Marlin(PlanewiseLayout):
         values = as_stack(loaded[matrix.values])
         live_values = self._tiled(matrix, matrix.live_values)
         is_padded = values.shape != live_values.shape
-        for experts in self.portions(matrix) if is_padded else [slice(None)]:  # padding makes a copy
+        portions = self.portions(matrix) if is_padded else [slice(None)]  # padding makes a copy
+        for experts in portions:
             self._shuffle(matrix, values[experts], live_values[experts], self._tiling)
         if matrix.bias in loaded:
             self._pack_bias(matrix, loaded[matrix.bias])

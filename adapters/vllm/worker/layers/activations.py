@@ -27,12 +27,12 @@ class Keeper(NamedTuple):
 def are_needed(layer: Layer) -> bool:
     """Some weight-only methods have parameters for them all the same."""
     method = method_of(layer.module)
-    return bool(layer.activation_scales) and not (
-        _is_weight_only(method) or getattr(method, "per_token_activation", False)
-    )
+    scales_each_token = getattr(method, "per_token_activation", False)
+    return bool(layer.activation_scales) and not (_is_weight_only(method) or scales_each_token)
 
 
 def _is_weight_only(method: Any) -> bool:
+    """Whether its kernel leaves the activations unquantized. Each kind of method records that in another way."""
     if hasattr(method, "use_a16"):
         return bool(method.use_a16)
     if hasattr(method, "nvfp4_backend"):  # in vLLM 0.24, compressed-tensors' experts remember only their kernel

@@ -32,8 +32,10 @@ class Landing(NamedTuple):
 
 
 def _live_tensor(layer: Layer, key: str) -> Any:
-    """None if post-processing has dropped it. vLLM 0.24 renames compressed-tensors' 4-bit values."""
-    return getattr(layer.module, key if hasattr(layer.module, key) else key.removesuffix("_packed"), None)
+    """The live tensor for a key of the loaded form, or None if post-processing has dropped it."""
+    if not hasattr(layer.module, key):
+        key = key.removesuffix("_packed")  # vLLM 0.24 renames compressed-tensors' 4-bit values
+    return getattr(layer.module, key, None)
 
 
 def _landings(layer: Layer, device: torch.device) -> dict[str, Landing]:
