@@ -93,7 +93,8 @@ def compare(rows: Rows) -> Rows:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("framework", choices=FRAMEWORKS)
-    parser.add_argument("--routes", nargs="+", default=["stock", "fp8sync"], help="verl also has megatron-fp8")
+    more_routes = "verl also has megatron-fp8 and nvfp4-experts"
+    parser.add_argument("--routes", nargs="+", default=["stock", "fp8sync"], help=more_routes)
     parser.add_argument("--shape", choices=full_size.SHAPES, default="qwen3-30b-a3b")
     parser.add_argument("--layers", type=at_least(1), default=4)
     parser.add_argument("--steps", type=at_least(5), default=6)

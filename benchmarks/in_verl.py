@@ -12,7 +12,7 @@ from examples import verl_grpo
 from tests.stack.engines import ROOT
 from tests.stack.processes import GPU
 
-ENGINES = {"stock": "fp8", "fp8sync": "fp8", "megatron-fp8": "fp8"}  # by route
+ENGINES = {"stock": "fp8", "fp8sync": "fp8", "megatron-fp8": "fp8", "nvfp4-experts": "nvfp4"}  # by route
 
 # These overrides all go under actor_rollout_ref.
 EVERY_ROUTE = [
@@ -51,10 +51,15 @@ MEGATRON_FP8 = [
     "actor.optim.override_optimizer_config.fp8_recipe=blockwise",
     *(f"actor.megatron.override_transformer_config.{each}" for each in TRANSFORMER_CONFIG),
 ]
+NVFP4_EXPERTS = [
+    "rollout.checkpoint_engine.engine_kwargs.fp8sync={format:nvfp4,only:experts}",
+    *(["rollout.engine_kwargs.vllm.moe_backend=marlin"] if GPU else []),
+]
 BY_ROUTE = {
     "stock": [*FSDP2, "rollout.checkpoint_engine.backend=naive"],  # the example has the switch on
     "fp8sync": FSDP2,
     "megatron-fp8": MEGATRON_FP8,
+    "nvfp4-experts": [*FSDP2, *NVFP4_EXPERTS],
 }
 
 
@@ -95,7 +100,7 @@ def _environment(route: str, step_log: Path, sync_log: Path) -> dict[str, str]:
         environment["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"  # verl sets it only if it starts Ray itself
         modules.append("benchmarks.unmasked")
     if not GPU:
-        environment |= ON_A_CPU | {"OMP_NUM_THREADS": "1"}
+        environment |= ON_A_CPU | {"OMP_NUM_THREADS": "1", "ALL_FORMATS": "1" if ENGINES[route] == "nvfp4" else ""}
         environment.pop("CUDA_VISIBLE_DEVICES", None)  # Ray is told of a GPU that is only a number
         modules.append(ON_A_CPU["VERL_USE_EXTERNAL_MODULES"])
     return environment | {"VERL_USE_EXTERNAL_MODULES": ",".join(modules)}
@@ -105,7 +110,7 @@ def run(route: str, model: Path, steps: int, step_log: Path, sync_log: Path) -> 
     """Train in a process that has a Ray cluster of its own, and reaches no other machine."""
     from tests.stack import ray_cluster
 
-    if not GPU and route != "fp8sync":
+    if not GPU and route in ("stock", "megatron-fp8"):
         raise RuntimeError(f"verl's route {route} needs a GPU")
     command = [*ray_cluster.loopback_only(), sys.executable, "-m", __name__, route, model, str(steps), step_log.parent]
     environment = _environment(route, step_log, sync_log)

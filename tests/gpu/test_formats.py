@@ -79,6 +79,16 @@ def test_syncs_from_a_dummy_start_equal_a_cold_load(syncs, model):
             assert report.verified or "Humming" in notes[0]
 
 
+@pytest.mark.oldest_versions
+@pytest.mark.parametrize("format", ["fp8-tensor", "fp8-channel", "mxfp8", "nvfp4", "mxfp4"])
+def test_an_engine_as_fp8sync_starts_it_equals_a_cold_load_and_is_verified(tmp_path, format):
+    """The spelling depends on vLLM's version."""
+    kernels = {} if format.startswith("fp8") else MARLIN
+    versions = Versions.as_started(tmp_path, format)
+    for report in alone(_sync_and_sleep, versions, versions.cold_loads(**kernels), kernels):
+        assert (report.verified, report.left_out, report.engines[0].notes) == (True, [], ())
+
+
 def test_mxfp4_on_marlin_equals_a_cold_load(tmp_path):
     versions = Versions.of(tmp_path, "mxfp4")
     reports = alone(_sync_and_sleep, versions, versions.cold_loads(**MARLIN), MARLIN)

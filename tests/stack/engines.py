@@ -15,6 +15,7 @@ from pathlib import Path
 import requests
 import torch
 
+from fp8sync.adapters.versions import OLD_VLLM
 from fp8sync.adapters.vllm import SCHEDULER, VllmServer
 from tests.commands import free_port
 from tests.stack import cpu_formats, cpu_vllm
@@ -38,7 +39,8 @@ def settings(quantization=None, **changes):
     if GPU:
         common |= {"gpu_memory_utilization": 0.03, "attention_backend": "TRITON_ATTN"}
         common |= {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}}
-        common |= {"kernel_config": {"enable_jit_warmup": False}}
+        if not OLD_VLLM.is_installed():
+            common |= {"kernel_config": {"enable_jit_warmup": False}}
     else:
         common |= {"enforce_eager": True, "block_size": 32, "compilation_config": {"custom_ops": ["none"]}}
         common |= {"gpu_memory_utilization": 0.05}

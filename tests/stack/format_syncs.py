@@ -5,7 +5,7 @@ from typing import NamedTuple
 from safetensors.torch import load_file
 
 from fp8sync.adapters.tensors import TensorSource
-from fp8sync.adapters.vllm import VllmLLM
+from fp8sync.adapters.vllm import VllmLLM, engine_settings
 from fp8sync.bridge import Bridge
 from tests.stack import quantized, tiny
 from tests.stack.engines import InProcess, assert_same_ranks, cold_loads
@@ -30,6 +30,22 @@ class Versions(NamedTuple):
         """`choice` is as for `quantized.quantize`."""
         write_bf16(folder / "bf16", family, **changes)
         return cls.from_bf16(folder, lambda tensors: quantized.quantize(tensors, choice))
+
+    @classmethod
+    def as_started(cls, folder, format, only=None):
+        """Checkpoints by the oracle, and the config with which fp8sync would start the installed vLLM for them."""
+        write_bf16(folder / "bf16")
+        config = engine_settings(folder / "bf16", format, only=only)["hf_overrides"]["quantization_config"]
+        spelling = quantized.spelling_for(format, config)
+        choice = {r"\.experts\." if only else "": spelling}
+
+        def quantize(tensors):
+            result, own = quantized.quantize(tensors, choice)
+            if only:  # vLLM 0.35 does not find this family's dense MLP by its parts
+                own[quantized.SPELLINGS[spelling].exclusions].append("model.layers.0.mlp.gate_up_proj")
+            return result, own
+
+        return cls.from_bf16(folder, quantize)._replace(config=config)
 
     @classmethod
     def from_bf16(cls, folder, quantize):

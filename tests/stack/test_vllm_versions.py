@@ -6,31 +6,15 @@ import pytest
 import torch
 
 from fp8sync.adapters.tensors import TensorSource
-from fp8sync.adapters.vllm import VllmLLM, engine_settings
+from fp8sync.adapters.vllm import VllmLLM
 from fp8sync.bridge import Bridge, VerificationError
-from tests.stack import quantized, zoo
+from tests.stack import zoo
 from tests.stack.engines import assert_same_ranks
-from tests.stack.format_syncs import Versions, a_b_a, write_bf16
+from tests.stack.format_syncs import Versions, a_b_a
 from tests.stack.processes import alone
 from tests.stack.test_vllm_formats import EP2, TP2, _from_both, _rarely
 
 pytestmark = pytest.mark.oldest_versions
-
-
-def _versions(folder, format, only):
-    """Checkpoints by the oracle, and the config with which fp8sync would start an engine for them."""
-    write_bf16(folder / "bf16")
-    config = engine_settings(folder / "bf16", format, only=only)["hf_overrides"]["quantization_config"]
-    spelling = quantized.spelling_for(format, config)
-    choice = {r"\.experts\." if only else "": spelling}
-
-    def quantize(tensors):
-        result, own = quantized.quantize(tensors, choice)
-        if only:  # vLLM 0.35 does not find this family's dense MLP by its parts
-            own[quantized.SPELLINGS[spelling].exclusions].append("model.layers.0.mlp.gate_up_proj")
-        return result, own
-
-    return Versions.from_bf16(folder, quantize)._replace(config=config)
 
 
 @pytest.mark.parametrize(
@@ -44,7 +28,7 @@ def _versions(folder, format, only):
     ],
 )
 def test_each_sync_equals_a_cold_load_and_is_verified_in_the_kernels_memory(tmp_path, format, only, sizes):
-    versions = _versions(tmp_path, format, only)
+    versions = Versions.as_started(tmp_path, format, only)
     from_bf16, from_checkpoints = alone(_from_both, versions, versions.cold_loads(**sizes), sizes)
     assert from_checkpoints.exact and set(from_bf16.converted.values()) == {"quantized"}
     assert all(".experts." in name for name in from_bf16.converted) == bool(only)
