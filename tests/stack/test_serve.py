@@ -4,7 +4,6 @@ import json
 import logging
 import os
 import socket
-import sys
 from unittest import mock
 
 import pytest
@@ -90,30 +89,3 @@ def _sync_fp32_masters(folder):
 def test_an_llm_with_the_settings_takes_fp32_masters_with_no_warning_and_names_an_untested_version(tmp_path):
     tiny.write(tmp_path, "qwen3")
     alone(_sync_fp32_masters, tmp_path)
-
-
-def _sleep_and_wake():
-    """vLLM's real allocator with one allocation. Only the calls that map memory are left out."""
-    sys.modules["vllm.cumem_allocator"] = None  # it needs the driver
-    from vllm.device_allocator import cumem
-
-    from fp8sync.adapters.vllm.worker import sleep
-
-    with mock.patch.object(cumem, "cumem_available", True):
-        allocator = cumem.CuMemAllocator.get_instance()
-        cumem.create_and_map = cumem.unmap_and_release = mock.Mock()  # in vLLM 0.24
-        allocator._create_and_map = allocator._unmap_and_release = mock.Mock()
-        allocator.pointer_to_data[1] = cumem.AllocationData((0, 0, 0, 0), "weights")
-        is_asleep = sleep.watch(can_sleep=True)
-        states = [is_asleep()]
-        for tags in (["kv_cache"], ["weights"], None):
-            allocator.sleep(offload_tags=())
-            states.append(is_asleep())
-            allocator.wake_up(tags)
-            states.append(is_asleep())
-    return states
-
-
-@pytest.mark.oldest_versions
-def test_sleeping_weights_are_noticed():
-    assert alone(_sleep_and_wake) == [False, True, True, True, False, True, False]

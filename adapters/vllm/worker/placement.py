@@ -56,6 +56,10 @@ class Models:
     def both(self) -> torch.nn.Module:
         return torch.nn.ModuleList([self.target] if self.draft is None else [self.target, self.draft])
 
+    def refilled_after_sleep(self) -> list[torch.Tensor]:
+        """A sync writes the parameters, or refuses if it lacks a lost one. vLLM saves the target's buffers."""
+        return [*self.both().parameters(), *self.target.buffers()]
+
     def draft_parameters(self) -> dict[str, torch.Tensor]:
         """The draft's own parameters, without those that it shares with its target."""
         if self.draft is None:

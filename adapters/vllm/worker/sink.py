@@ -12,7 +12,7 @@ from fp8sync.adapters.versions import VLLM
 from fp8sync.adapters.views import indexed_device
 from fp8sync.adapters.vllm import SCHEDULER
 from fp8sync.adapters.vllm.guard_flags import Marker, path_for
-from fp8sync.adapters.vllm.worker import configs, kv_scales, sleep
+from fp8sync.adapters.vllm.worker import configs, kv_scales, sleep, sleep_backup
 from fp8sync.adapters.vllm.worker.placement import InPlace, Models, Request, place
 from fp8sync.adapters.vllm.worker.reload import run_reload
 from fp8sync.adapters.vllm.worker.untrained import Untrained
@@ -41,9 +41,10 @@ class VllmSink(Sink):
         self.starts_on_dummy_weights = self._models.start_on_dummy_weights
         self._config = vllm_config
         self._runner = runner
-        self._are_weights_asleep = sleep.watch(
-            vllm_config.model_config.enable_sleep_mode and self.device.type == "cuda"
-        )
+        can_sleep = vllm_config.model_config.enable_sleep_mode and self.device.type == "cuda"
+        self._are_weights_asleep = sleep.watch(can_sleep)
+        if can_sleep:
+            sleep_backup.install(self._models.refilled_after_sleep, self._are_weights_asleep)
         self._marker: Marker | None = None
         self._marker_path = path_for(vllm_config)  # now: vLLM draws another instance id once it has started
         self._in_place: InPlace | None = None  # None on the reload path

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-_TAG = "weights"
+WEIGHTS_TAG = "weights"
 
 
 def watch(can_sleep: bool) -> Callable[[], bool]:
@@ -15,7 +15,7 @@ def watch(can_sleep: bool) -> Callable[[], bool]:
     allocator = cumem.CuMemAllocator.get_instance()
     if not hasattr(cumem.AllocationData, "is_asleep"):
         return _follow_calls(allocator)
-    return lambda: any(each.is_asleep and each.tag == _TAG for each in allocator.pointer_to_data.values())
+    return lambda: any(each.is_asleep and each.tag == WEIGHTS_TAG for each in allocator.pointer_to_data.values())
 
 
 def _follow_calls(allocator: Any) -> Callable[[], bool]:
@@ -31,7 +31,7 @@ def _follow_calls(allocator: Any) -> Callable[[], bool]:
     def noting_wake_up(tags: list[str] | None = None) -> None:
         nonlocal is_asleep
         wake_up(tags)
-        is_asleep &= tags is not None and _TAG not in tags
+        is_asleep &= tags is not None and WEIGHTS_TAG not in tags
 
     allocator.sleep = noting_sleep
     allocator.wake_up = noting_wake_up
