@@ -57,7 +57,11 @@ class Models:
         return torch.nn.ModuleList([self.target] if self.draft is None else [self.target, self.draft])
 
     def refilled_after_sleep(self) -> list[torch.Tensor]:
-        """A sync writes the parameters, or refuses if it lacks a lost one. vLLM saves the target's buffers."""
+        """The tensors that need no backup through sleep level 2.
+
+        The next sync writes the parameters, or refuses if it lacks a lost one.
+        vLLM saves the target's buffers itself.
+        """
         return [*self.both().parameters(), *self.target.buffers()]
 
     def draft_parameters(self) -> dict[str, torch.Tensor]:

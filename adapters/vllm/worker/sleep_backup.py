@@ -17,6 +17,7 @@ def install(refilled: Callable[[], Iterable[torch.Tensor]], are_weights_asleep: 
     from vllm.device_allocator import cumem
 
     allocator = cumem.CuMemAllocator.get_instance()
+    # A vLLM whose `sleep` takes this argument keeps the kernels' tensors itself.
     if "discardable" in inspect.signature(type(allocator).sleep).parameters:
         return
     sleep, wake_up = allocator.sleep, allocator.wake_up
