@@ -17,7 +17,7 @@ BLOCK = 512
 LOST = 0xEE
 
 
-def _allocator(**memory_by_tag):
+def _allocator(**memories_by_tag):
     sys.modules["vllm.cumem_allocator"] = None  # it needs the driver
     from vllm.device_allocator import cumem
 
@@ -31,9 +31,10 @@ def _allocator(**memory_by_tag):
     allocator = cumem.CuMemAllocator.get_instance()
     cumem.create_and_map = allocator._create_and_map = mock.Mock()  # vLLM 0.24 has functions, and 0.35 methods
     cumem.unmap_and_release = allocator._unmap_and_release = unmap
-    for tag, memory in memory_by_tag.items():
-        handle = (0, memory.nbytes, memory.data_ptr(), 0)
-        allocator.pointer_to_data[memory.data_ptr()] = cumem.AllocationData(handle, tag)
+    for tag, memories in memories_by_tag.items():
+        for memory in memories:
+            handle = (0, memory.nbytes, memory.data_ptr(), 0)
+            allocator.pointer_to_data[memory.data_ptr()] = cumem.AllocationData(handle, tag)
     return allocator
 
 
@@ -41,7 +42,7 @@ def _sleep_and_wake():
     from fp8sync.adapters.vllm.worker import sleep
 
     weights = torch.zeros(BLOCK, dtype=torch.uint8)
-    allocator = _allocator(weights=weights)
+    allocator = _allocator(weights=[weights])
     is_asleep = sleep.watch(can_sleep=True)
     states = [is_asleep()]
     for tags in (["kv_cache"], ["weights"], None):
@@ -60,7 +61,7 @@ def _segment(memory, states):
     """As torch's snapshot describes it."""
     start = memory.data_ptr()
     blocks = [{"address": start + index * BLOCK, "size": BLOCK, "state": state} for index, state in enumerate(states)]
-    return {"address": start, "blocks": blocks}
+    return {"address": start, "total_size": memory.nbytes, "blocks": blocks}
 
 
 def _sleep_with_a_backup():
@@ -71,7 +72,7 @@ def _sleep_with_a_backup():
     parameter, strides, freed = (torch.from_numpy(block) for block in weights.numpy())  # a storage for each
     live = "active_allocated"
     torch.cuda.memory_snapshot = lambda: [_segment(weights, [live, live, "inactive"]), _segment(cache, [live])]
-    allocator = _allocator(weights=weights, kv_cache=cache)
+    allocator = _allocator(weights=[weights], kv_cache=[cache])
     sleep_backup.install(lambda: [parameter], sleep.watch(can_sleep=True))
 
     def contents():
@@ -101,5 +102,39 @@ def _install_changes_nothing():
     assert (allocator.sleep, allocator.wake_up) == before
 
 
-def test_level_2_keeps_a_kernels_tensors_unless_vllm_does_that_itself():
-    alone(_sleep_with_a_backup if OLD_VLLM.is_installed() else _install_changes_nothing)
+def _sleep_with_room_for_one_workspace():
+    """The first stays mapped, and the second is copied."""
+    from fp8sync.adapters.vllm.worker import sleep, sleep_backup
+
+    sleep_backup.MAX_BYTES_LEFT_MAPPED = BLOCK
+    memories = unused, parameter, first, second = [torch.zeros(BLOCK, dtype=torch.uint8) for _ in range(4)]
+    segments = [_segment(memory, ["inactive" if memory is unused else "active_allocated"]) for memory in memories]
+    torch.cuda.memory_snapshot = lambda: segments
+    allocator = _allocator(weights=memories)
+    sleep_backup.install(lambda: [parameter], sleep.watch(can_sleep=True))
+
+    def contents():
+        return [memory.unique().item() for memory in memories]
+
+    def mapped_again():
+        handles = [call.args[0] for call in allocator._create_and_map.mock_calls]
+        allocator._create_and_map.reset_mock()
+        return sorted(address for _, _, address, _ in handles)
+
+    for value in (1, 2):
+        for memory in memories:
+            memory.fill_(value)
+        allocator.sleep(offload_tags=())
+        assert contents() == [LOST, LOST, value, LOST]
+        allocator.wake_up(["weights"])
+        assert contents() == [LOST, LOST, value, value]
+        assert mapped_again() == sorted(memory.data_ptr() for memory in (unused, parameter, second))
+    allocator.sleep(offload_tags=("weights",))
+    assert contents() == [LOST] * 4, "the allocator has lost track of an allocation"
+    allocator.wake_up()
+    assert first.unique().item() == 2
+
+
+@pytest.mark.parametrize("scene", [_sleep_with_a_backup, _sleep_with_room_for_one_workspace])
+def test_level_2_keeps_a_kernels_tensors_unless_vllm_does_that_itself(scene):
+    alone(scene if OLD_VLLM.is_installed() else _install_changes_nothing)
