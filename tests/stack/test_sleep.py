@@ -107,7 +107,8 @@ def _sleep_with_room_for_one_workspace():
     from fp8sync.adapters.vllm.worker import sleep, sleep_backup
 
     sleep_backup.MAX_BYTES_LEFT_MAPPED = BLOCK
-    memories = unused, parameter, first, second = [torch.zeros(BLOCK, dtype=torch.uint8) for _ in range(4)]
+    memories = [torch.zeros(BLOCK, dtype=torch.uint8) for _ in range(4)]
+    unused, parameter, first, second = memories
     segments = [_segment(memory, ["inactive" if memory is unused else "active_allocated"]) for memory in memories]
     torch.cuda.memory_snapshot = lambda: segments
     allocator = _allocator(weights=memories)

@@ -11,7 +11,7 @@ import torch
 
 from fp8sync.adapters.vllm.worker.sleep import WEIGHTS_TAG
 
-# Room for a kernel's workspace. Copying one of 32 MiB back from the host would add 10 ms or more to each wake.
+# Room for a kernel's workspace. Copying one of 32 MiB back from the host would add about 10 ms to each wake.
 MAX_BYTES_LEFT_MAPPED = 64 << 20
 
 
@@ -42,7 +42,7 @@ def install(refilled: Callable[[], Iterable[torch.Tensor]], are_weights_asleep: 
 
 
 class _Backup:
-    """What one sleep keeps. Both dicts are by address on the GPU."""
+    """Keeps tensors from one sleep to the next wake. Each dict's keys are addresses on the GPU."""
 
     def __init__(self, allocator: Any, libcudart: Any) -> None:
         self._allocations: dict[int, Any] = allocator.pointer_to_data  # vLLM unmaps and maps exactly these
@@ -56,8 +56,10 @@ class _Backup:
         for segment in self._segments_of_weights():
             # torch lists every tensor here, whichever object holds it.
             sizes = {block["address"]: block["size"] for block in segment["blocks"] if block["state"] != "inactive"}
-            if sizes and skipped.isdisjoint(sizes) and segment["total_size"] <= room:
+            holds_only_kept_tensors = bool(sizes) and skipped.isdisjoint(sizes)
+            if holds_only_kept_tensors and segment["total_size"] <= room:
                 room -= segment["total_size"]
+                # Out of vLLM's dict, it is neither unmapped by the sleep nor mapped again by the wake.
                 self._left_mapped[segment["address"]] = self._allocations.pop(segment["address"])
                 continue
             for address in sizes.keys() - skipped:
@@ -65,6 +67,7 @@ class _Backup:
                 self._libcudart.cudaMemcpy(self._on_host[address].data_ptr(), address, sizes[address])
 
     def restore(self) -> None:
+        """Hand the mapped allocations back to vLLM, and copy the other tensors to their old addresses."""
         self._allocations.update(self._left_mapped)
         self._left_mapped.clear()
         for address, copy in self._on_host.items():
