@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from types import TracebackType
 from typing import Self
@@ -23,6 +24,7 @@ from fp8sync.transport.errors import TransportError
 log = logging.getLogger("fp8sync")
 _TICK = 0.05
 _TRAINER_TIMEOUTS = 1.5  # longer than the trainer's own wait, whose error says more
+_MOST_READ_AHEAD = 64  # messages
 
 
 class Receiver:
@@ -45,6 +47,7 @@ class Receiver:
         self._state = RankState(sink, borrows, progress)
         self._session: Session | None = None
         self._last_leader: bytes | None = None  # the first rank of the newest session, ended or not
+        self._read_ahead: deque[Envelope] = deque()  # taken in during a step, and not yet answered
         self._stop = threading.Event()
         self._thread: threading.Thread | None = None
         self._serving = False
@@ -103,7 +106,7 @@ class Receiver:
 
     def _turn(self) -> None:
         """Answer one message, or check on the trainer."""
-        envelope = self._listener.receive(_TICK)
+        envelope = self._read_ahead.popleft() if self._read_ahead else self._listener.receive(_TICK)
         try:
             if envelope is not None and (reply := self._answer(envelope)) is not None:
                 self._listener.send(envelope.peer, reply)
@@ -151,11 +154,23 @@ class Receiver:
         return reply
 
     def _stand_by(self) -> None:
-        """For waits inside a step, which have their own deadlines. Raises if a trainer rank has gone."""
+        """For waits inside a step, which have their own deadlines. Raises if the trainer has gone or given up."""
         assert self._session is not None
         self._session.heard = time.monotonic()
         self._session.pulse()
         self._check_on_trainer(self._session)
+        self._look_for_goodbye(self._session)
+
+    def _look_for_goodbye(self, session: Session) -> None:
+        """A trainer that has given up waits for the answer, and what the step waits for may never come."""
+        for _ in range(_MOST_READ_AHEAD - len(self._read_ahead)):
+            envelope = self._listener.receive(0)
+            if envelope is None:
+                break
+            if not isinstance(envelope.message, m.Alive):  # a long wait would fill the queue with these
+                self._read_ahead.append(envelope)
+        if any(isinstance(message, m.Goodbye) and peer in session.ranks for peer, message, _ in self._read_ahead):
+            raise SessionOver("the trainer has ended the session")
 
     def _check_on_trainer(self, session: Session) -> None:
         if gone := self._listener.gone(session.ranks):

@@ -53,7 +53,7 @@ class RankState:
 
 
 class Session:
-    """One trainer's use of this rank. `stand_by` is called during waits, and raises if the trainer has gone."""
+    """One trainer's use of this rank. `stand_by` is called during waits, and raises if the trainer has left."""
 
     def __init__(self, state: RankState, hello: m.Hello, leader: bytes, pulse: Pulse, stand_by: Pulse) -> None:
         self.token = hello.session

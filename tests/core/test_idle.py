@@ -278,3 +278,18 @@ def test_an_idle_engine_that_the_caller_pauses_lends_early_and_a_busy_one_has_it
             engine.ranks[0].sink.busy = True
             engine.asked.clear()
             assert engine.calls_of_a_sync(bridge, 2) == ["lend", "clear_caches", "lend"]
+
+
+@pytest.mark.parametrize("is_busy", [False, True])
+def test_after_a_failed_loan_the_receivers_do_not_wait_out_their_timeout(engine, caplog, is_busy):
+    for rank in engine.ranks:
+        rank.sink.busy = is_busy
+    with Bridge(TensorSource(oracle.small_model(0)), [engine], timeout=3) as bridge:
+        bridge.sync()
+        failing = mock.patch.object(engine, "lend", side_effect=PeerError("the GPU is full"))
+        with failing, pytest.raises(PeerError, match="the GPU is full"):
+            bridge.sync()
+        assert caplog.text.count("the trainer has ended the session") == len(engine.ranks)
+        assert "stayed busy" not in caplog.text
+        assert not is_busy or engine.calls[-1] == "resume"
+        assert bridge.sync().engines[0].version == 2
