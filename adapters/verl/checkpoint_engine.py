@@ -1,6 +1,7 @@
 """The checkpoint engine that verl makes in each trainer worker, and in each worker beside a separate rollout."""
 
 import asyncio
+import functools
 from collections.abc import AsyncIterator, Iterable
 from typing import Any
 
@@ -13,6 +14,7 @@ from fp8sync.adapters.torch import ModuleSource
 from fp8sync.adapters.verl import BACKEND, patches
 from fp8sync.adapters.verl.replica import Replica
 from fp8sync.bridge import Bridge, InputError, Options, Source, SyncReport
+from fp8sync.bridge.links.cuda_ipc import LARGEST_SLOTS
 
 # verl stops and resumes the replicas itself, and resumes them all, updated or not.
 _FIXED_OPTIONS = {"pause": "caller", "require_all": True}
@@ -21,6 +23,7 @@ _FIXED_OPTIONS = {"pause": "caller", "require_all": True}
 class Fp8SyncCheckpointEngine(CheckpointEngine):
     """The trainer's workers write straight into vLLM's.
 
+    `bucket_size` is the GPU memory, in bytes, that verl's own update would take for its buffer.
     `format`, `only` and `ignore` are for the server. The other `options` are the bridge's.
     """
 
@@ -40,6 +43,8 @@ class Fp8SyncCheckpointEngine(CheckpointEngine):
         self._options = options | _FIXED_OPTIONS
         if Options.of(self._options).in_flight == "continue":
             raise InputError('in_flight="continue" does not work with verl, which ends all requests before an update')
+        # Slots are sized from the free memory, of which there seems to be more while the weights still wake.
+        self._may_overlap_waking = bucket_size >= LARGEST_SLOTS.nbytes
         self._worker: Any = None
         self._source: Source | None = None
         self._colocated = _Rollout()
@@ -55,10 +60,26 @@ class Fp8SyncCheckpointEngine(CheckpointEngine):
         patches.skip_gather(worker.actor.engine)
         if getattr(worker, "rollout", None) is not None:
             patches.replace_update(worker.rollout, self._update_colocated)
+            if self._may_overlap_waking:
+                patches.replace_waking_weights(worker.rollout, self._start_waking_weights)
+
+    @functools.cached_property
+    def _colocated_replicas(self) -> list[Replica]:
+        """The one on this worker's GPU, if this worker is the one that calls it."""
+        return self._replicas_of(_servers_of(self._worker.rollout))
+
+    def _replicas_of(self, servers: list[Any]) -> list[Replica]:
+        config = self._worker.config.rollout
+        workers = config.tensor_model_parallel_size * config.pipeline_model_parallel_size * config.data_parallel_size
+        return [Replica(server, workers) for server in servers]
+
+    def _start_waking_weights(self) -> None:
+        for replica in self._colocated_replicas:
+            replica.start_waking_weights()
 
     async def _update_colocated(self, global_steps: int | None) -> None:
-        """verl has woken the weights. It will offload the trainer, and then wake the KV cache."""
-        await self._sync(self._colocated, _servers_of(self._worker.rollout), global_steps)
+        """The weights are awake, or waking. After this, verl offloads the trainer and wakes the KV cache."""
+        await self._sync(self._colocated, self._colocated_replicas, global_steps)
 
     def prepare(self) -> dict[str, Any]:
         """verl calls this and the next three before and after each update of a separate rollout."""
@@ -83,7 +104,7 @@ class Fp8SyncCheckpointEngine(CheckpointEngine):
         """The bridge stays connected."""
 
     async def send_weights(self, weights: object, global_steps: int | None = None) -> dict[str, float]:
-        report = await self._sync(self._separate, self._separate_servers, global_steps)
+        report = await self._sync(self._separate, self._replicas_of(self._separate_servers), global_steps)
         trainer = self._worker.actor.engine
         if trainer.is_param_offload_enabled:
             trainer.to("cpu", model=True, optimizer=False, grad=False)
@@ -94,17 +115,15 @@ class Fp8SyncCheckpointEngine(CheckpointEngine):
         return
         yield  # makes this a generator
 
-    async def _sync(self, rollout: "_Rollout", servers: list[Any], global_steps: int | None) -> SyncReport:
-        """Collective. `servers` are those that this rank calls."""
+    async def _sync(self, rollout: "_Rollout", replicas: list[Replica], global_steps: int | None) -> SyncReport:
+        """Collective. `replicas` are those that this rank calls."""
         trainer = self._worker.actor.engine
         if _is_megatron(trainer) and trainer.is_param_offload_enabled:  # FSDP's shards are read from the host
             trainer.to(get_device_name(), model=True, optimizer=False, grad=False)
         self._source = self._source or _source_of(trainer)
-        config = self._worker.config.rollout
-        workers = config.tensor_model_parallel_size * config.pipeline_model_parallel_size * config.data_parallel_size
-        bridge = rollout.bridge(self._source, [Replica(server, workers) for server in servers], self._options)
+        bridge = rollout.bridge(self._source, replicas, self._options)
         # The replicas serve nothing until this returns, so they can learn the step meanwhile.
-        told = [] if global_steps is None else [server.set_global_steps.remote(global_steps) for server in servers]
+        told = [] if global_steps is None else [replica.set_step(global_steps) for replica in replicas]
         self.report = bridge.sync(step=global_steps)
         if trainer.is_param_offload_enabled:
             bridge.release()

@@ -42,6 +42,19 @@ def replace_update(adapter: Any, update: Callable[[int | None], Awaitable[object
     adapter.update_weights = update_weights
 
 
+def replace_waking_weights(adapter: Any, start_waking: Callable[[], None]) -> None:
+    """verl waits for the engine's weights to wake before it starts an update. Have it call `start_waking` and go on."""
+    stock_resume = adapter.resume
+
+    async def resume(tags: list[str]) -> None:
+        if tags == ["weights"]:
+            start_waking()
+        else:
+            await stock_resume(tags)
+
+    adapter.resume = resume
+
+
 def extend_vllm_replicas() -> None:
     """Have replicas with this back end start servers that take syncs. vLLM is imported only when one is made."""
     load_stock = RolloutReplicaRegistry._registry["vllm"]

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import ray
+
 from fp8sync.adapters.vllm import VllmActor
 from fp8sync.adapters.vllm.discovery import Announcement
 
@@ -15,6 +17,21 @@ class Replica(VllmActor):
     def __init__(self, server: Any, workers: int) -> None:
         super().__init__(server)
         self._worker_count = workers
+        self._waking: ray.ObjectRef | None = None  # the last call of `wake_up`
+
+    def start_waking_weights(self) -> None:
+        """Returns at once. A sync can be prepared meanwhile: it reaches the workers only once they are awake."""
+        self._waking = self._actor.wake_up.remote(tags=["weights"])
+
+    def set_step(self, step: int) -> ray.ObjectRef:
+        """Start telling the server which step it is to label its answers with."""
+        return self._actor.set_global_steps.remote(step)
+
+    def _rpc(self, info: dict[str, Any], timeout: float) -> None:
+        if self._waking is not None:
+            with self._explaining_errors("wake_up", timeout):
+                ray.get(self._waking, timeout=timeout)
+        super()._rpc(info, timeout)
 
     def _count_workers(self, worker: Announcement, timeout: float) -> int | None:
         return self._worker_count

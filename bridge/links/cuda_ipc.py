@@ -22,6 +22,7 @@ from fp8sync.transport import cuda_ipc
 from fp8sync.transport.cuda_ipc import Allocation
 from fp8sync.transport.errors import TransportError
 
+LARGEST_SLOTS = Slots(2, 1 << 30)
 _GRANT_ROW_BYTES = 3 * 8  # a tile's allocation, its offset there, and its stride
 _LARGEST_OFFSET = 1 << 44  # so that no sum of a peer's numbers can overflow
 _SHARE_OF_FREE = 2  # the engine, and other ranks on this GPU, may need memory during the sync too
@@ -70,7 +71,7 @@ class _Seen(NamedTuple):
 
 
 class _Sender(Packer):
-    most = Slots(2, 1 << 30)
+    most = LARGEST_SLOTS
 
     def __init__(self, peer: Peer, tiles: Tiles, budget: Budget) -> None:
         super().__init__(peer, tiles, budget)

@@ -55,7 +55,8 @@ MEGATRON = ("actor.strategy=megatron", "actor.megatron.forward_only=True")
 
 
 def test_megatron_colocated_and_separate(tmp_path):
-    run(tmp_path, 1, "colocated,separate", *MEGATRON)
+    small_bucket = "rollout.checkpoint_engine.update_weights_bucket_megabytes=512"  # the sync then waits for the wake
+    run(tmp_path, 1, "colocated,separate", *MEGATRON, small_bucket)
 
 
 @pytest.mark.exhaustive

@@ -13,6 +13,7 @@ import sys
 from pathlib import Path
 
 import hydra
+import pytest
 import ray
 import torch
 import verl
@@ -24,6 +25,7 @@ from verl.utils.model import convert_weight_keys
 from verl.workers.engine_workers import ActorRolloutRefWorker
 from verl.workers.rollout.replica import get_rollout_replica_class
 
+from fp8sync.bridge import Bridge
 from tests import oracle
 from tests.stack import ray_cluster, rl, verl_on_cpu
 
@@ -73,6 +75,45 @@ def last_report(fused_worker):
     return worker.checkpoint_engine.report
 
 
+def announce_syncs(_worker, folder):
+    """In a trainer worker: leave a file when a sync starts."""
+    sync = Bridge.sync
+
+    def announced(bridge, **keywords):
+        (folder / "syncing").touch()
+        return sync(bridge, **keywords)
+
+    Bridge.sync = announced
+
+
+def wake_slowly(server, folder, overlaps):
+    """In a server: the weights take a while to wake, and all that is written before then is lost."""
+    wake_up = server.engine.wake_up
+
+    async def wake_up_to_noise(tags):
+        await wake_up(tags=tags)
+        if tags != ["weights"]:
+            return
+        while overlaps and not (folder / "syncing").exists():
+            await asyncio.sleep(0.05)
+        await asyncio.sleep(1)
+        assert (folder / "syncing").exists() == overlaps, "the sync did not wait for the wake"
+        if (folder / "full").exists():
+            raise MemoryError("the GPU is full")
+        await server.engine.collective_rpc("inspect_poison")
+
+    server.engine.wake_up = wake_up_to_noise
+
+
+async def fail_to_wake(folder, manager):
+    (folder / "syncing").unlink()
+    (folder / "full").touch()
+    await manager.sleep_replicas()
+    with pytest.raises(ray.exceptions.RayTaskError, match="the GPU is full"):
+        await manager.update_weights(0)
+    (folder / "full").unlink()
+
+
 async def start_replicas(config, trainer, mode):
     ranks = range(trainer.world_size) if mode == "colocated" else [trainer.world_size]
     replicas = [
@@ -90,6 +131,7 @@ async def update_and_check(folder, manager, trainer, step):
     ray.get([server.collective_rpc.remote("inspect_poison") for server in servers])  # as a GPU's sleep would
     saved = folder / f"weights-{step}.pt"
     ray.get([worker.__ray_call__.remote(change_weights, step, saved) for worker in trainer.workers])
+    (folder / "syncing").unlink(missing_ok=True)
     metrics = await manager.update_weights(step)
     due = rl.due_from(torch.load(saved))
     for server in servers:
@@ -116,14 +158,21 @@ async def main(folder, ranks, modes, overrides):
     if config.actor.strategy == "megatron":
         ray.get([each.__ray_call__.remote(verl_on_cpu.allow_megatron) for each in trainer.workers])
     trainer.init_model()
+    ray.get([each.__ray_call__.remote(announce_syncs, folder) for each in trainer.workers])
     started = await asyncio.gather(*(start_replicas(config, trainer, mode) for mode in modes))
     results = {}
     for number, (mode, replicas) in enumerate(zip(modes, started, strict=True)):
         settings = omega_conf_to_dataclass(config.rollout.checkpoint_engine)
         if mode == "colocated":
             settings.backend = "naive"  # as verl's trainers do
+            overlaps = settings.update_weights_bucket_megabytes >= 2048
+            ray.get([each.server_handle.__ray_call__.remote(wake_slowly, folder, overlaps) for each in replicas])
         manager = CheckpointEngineManager(settings, trainer, replicas)
-        results[mode] = [await update_and_check(folder, manager, trainer, 10 * number + step) for step in range(3)]
+        update = functools.partial(update_and_check, folder, manager, trainer)
+        results[mode] = [await update(10 * number), await update(10 * number + 1)]
+        if mode == "colocated":
+            await fail_to_wake(folder, manager)
+        results[mode].append(await update(10 * number + 2))
     (folder / "results.json").write_text(json.dumps(results))
     for replica in (replica for replicas in started for replica in replicas):
         ray.get(replica.server_handle.__ray_call__.remote(lambda server: server.engine.shutdown()))

@@ -1,5 +1,7 @@
 """The handle on a vLLM engine inside a Ray actor."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 from fp8sync.adapters.vllm.client.base import RPC, VllmEngine
@@ -81,8 +83,16 @@ class VllmActor(VllmEngine):
         """Call a method of the actor, and wait for its result."""
         import ray
 
-        try:
+        with self._explaining_errors(method, timeout):
             return ray.get(getattr(self._actor, method).remote(*arguments, **keywords), timeout=timeout)
+
+    @contextlib.contextmanager
+    def _explaining_errors(self, method: str, timeout: float) -> Iterator[None]:
+        """Turn Ray's errors into fp8sync's, which name the engine and the method."""
+        import ray
+
+        try:
+            yield
         except ray.exceptions.GetTimeoutError:
             raise SyncTimeout(f"{self.name} timed out: no answer to {method} for {timeout:g} s") from None
         except ray.exceptions.RayError as error:
