@@ -43,7 +43,8 @@ class Fp8SyncCheckpointEngine(CheckpointEngine):
         self._options = options | _FIXED_OPTIONS
         if Options.of(self._options).in_flight == "continue":
             raise InputError('in_flight="continue" does not work with verl, which ends all requests before an update')
-        # Slots are sized from the free memory, of which there seems to be more while the weights still wake.
+        # Slots are sized from the free memory. During a wake, that includes memory that the weights are about to take.
+        # A bucket as large as the largest slots says that the GPU has room for both.
         self._may_overlap_waking = bucket_size >= LARGEST_SLOTS.nbytes
         self._worker: Any = None
         self._source: Source | None = None
@@ -65,7 +66,10 @@ class Fp8SyncCheckpointEngine(CheckpointEngine):
 
     @functools.cached_property
     def _colocated_replicas(self) -> list[Replica]:
-        """The one on this worker's GPU, if this worker is the one that calls it."""
+        """The replica on this worker's GPU, or none if another worker calls it.
+
+        It is cached, since the handle that starts a wake must be the one that the bridge holds.
+        """
         return self._replicas_of(_servers_of(self._worker.rollout))
 
     def _replicas_of(self, servers: list[Any]) -> list[Replica]:

@@ -28,6 +28,7 @@ class Replica(VllmActor):
         return self._actor.set_global_steps.remote(step)
 
     def _rpc(self, info: dict[str, Any], timeout: float) -> None:
+        """Wait for the wake, then call the workers. Each write needs such a call, so none reaches sleeping weights."""
         if self._waking is not None:
             with self._explaining_errors("wake_up", timeout):
                 ray.get(self._waking, timeout=timeout)

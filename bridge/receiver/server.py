@@ -25,6 +25,7 @@ log = logging.getLogger("fp8sync")
 _TICK = 0.05
 _TRAINER_TIMEOUTS = 1.5  # longer than the trainer's own wait, whose error says more
 _MOST_READ_AHEAD = 64  # messages
+_AFTER_GOODBYE = "the trainer has ended the session"
 
 
 class Receiver:
@@ -129,7 +130,7 @@ class Receiver:
                 return self._greet(peer, message)
             case m.Goodbye():
                 if session:
-                    self._end(SessionOver("the trainer has ended the session"), spare=peer)
+                    self._end(SessionOver(_AFTER_GOODBYE), spare=peer)
                 return self.status
             case m.Pausing() | m.Resumed() if peer == self._last_leader:  # a resume may follow the session's end
                 self._state.owes_resume = isinstance(message, m.Pausing) and message.owed
@@ -162,7 +163,10 @@ class Receiver:
         self._look_for_goodbye(self._session)
 
     def _look_for_goodbye(self, session: Session) -> None:
-        """A trainer that has given up waits for the answer, and what the step waits for may never come."""
+        """Take in the messages that have come, for `_turn` to answer later. Raises if one is the trainer's `Goodbye`.
+
+        Without this, a step whose loan never comes would wait out its timeout, and the trainer with it.
+        """
         for _ in range(_MOST_READ_AHEAD - len(self._read_ahead)):
             envelope = self._listener.receive(0)
             if envelope is None:
@@ -170,7 +174,7 @@ class Receiver:
             if not isinstance(envelope.message, m.Alive):  # a long wait would fill the queue with these
                 self._read_ahead.append(envelope)
         if any(isinstance(message, m.Goodbye) and peer in session.ranks for peer, message, _ in self._read_ahead):
-            raise SessionOver("the trainer has ended the session")
+            raise SessionOver(_AFTER_GOODBYE)
 
     def _check_on_trainer(self, session: Session) -> None:
         if gone := self._listener.gone(session.ranks):

@@ -30,6 +30,7 @@ from tests import oracle
 from tests.stack import ray_cluster, rl, verl_on_cpu
 
 ROLE = "actor_rollout"
+SMALLEST_BUCKET_THAT_OVERLAPS = 2048  # MiB; with less, a sync waits for the wake
 SMALL_AND_ON_A_CPU = """
     model.use_remove_padding=False model.override_config.attn_implementation=eager
     actor.ppo_micro_batch_size_per_gpu=1 rollout.log_prob_micro_batch_size_per_gpu=1
@@ -165,7 +166,7 @@ async def main(folder, ranks, modes, overrides):
         settings = omega_conf_to_dataclass(config.rollout.checkpoint_engine)
         if mode == "colocated":
             settings.backend = "naive"  # as verl's trainers do
-            overlaps = settings.update_weights_bucket_megabytes >= 2048
+            overlaps = settings.update_weights_bucket_megabytes >= SMALLEST_BUCKET_THAT_OVERLAPS
             ray.get([each.server_handle.__ray_call__.remote(wake_slowly, folder, overlaps) for each in replicas])
         manager = CheckpointEngineManager(settings, trainer, replicas)
         update = functools.partial(update_and_check, folder, manager, trainer)
