@@ -90,6 +90,7 @@ def announce_syncs(_worker, folder):
 def wake_slowly(server, folder, overlaps):
     """In a server: the weights take a while to wake, and all that is written before then is lost."""
     wake_up = server.engine.wake_up
+    one_wake_at_a_time = asyncio.Lock()  # else an update could end, and be checked, before its bytes are lost
 
     async def wake_up_to_noise(tags):
         await wake_up(tags=tags)
@@ -103,7 +104,11 @@ def wake_slowly(server, folder, overlaps):
             raise MemoryError("the GPU is full")
         await server.engine.collective_rpc("inspect_poison")
 
-    server.engine.wake_up = wake_up_to_noise
+    async def wake_up_in_turn(tags):
+        async with one_wake_at_a_time:
+            await wake_up_to_noise(tags)
+
+    server.engine.wake_up = wake_up_in_turn
 
 
 async def fail_to_wake(folder, manager):
