@@ -20,7 +20,7 @@ class Replica(VllmActor):
         self._waking: ray.ObjectRef | None = None  # the last call of `wake_up`
 
     def start_waking_weights(self) -> None:
-        """Returns at once. A sync can be prepared meanwhile: it reaches the workers only once they are awake."""
+        """Ask the server to wake its weights, and return at once, so that a sync can be prepared meanwhile."""
         self._waking = self._actor.wake_up.remote(tags=["weights"])
 
     def set_step(self, step: int) -> ray.ObjectRef:
