@@ -104,7 +104,7 @@ class Inflow:
 class Update:
     """Made once per session. Each update is `reset`, `open`, each sender's data and seal, `convert` and `let_go`.
 
-    In a staged update, the data and seals come before `open`.
+    In a staged update, the data and seals come before `open`, and live memory is first written in `convert`.
     """
 
     def __init__(self, offer: m.Offer, layout: Layout, sink: Sink, pulse: Pulse) -> None:
@@ -181,15 +181,11 @@ class Update:
             self._require_sealed()
 
     def open(self) -> None:
-        """Aim the routes at live memory or, if they were staged, copy them in."""
+        """Aim the routes at live memory, unless they were staged. Writes nothing: other ranks may yet refuse."""
         self._memory = self._conversions.locate()
-        for inflow in self.inflows.values():
-            live = inflow.tiles.bind(self._memory.addresses)
-            if self._staged:
-                kernels.copy(inflow.stage[1], live)
-                inflow.verify(live)
-            else:
-                inflow.target = live
+        if not self._staged:
+            for inflow in self.inflows.values():
+                inflow.target = inflow.tiles.bind(self._memory.addresses)
 
     def take_seat(self, seat: m.Seat) -> None:
         self._require_cohort().attach(seat)
@@ -204,9 +200,17 @@ class Update:
         return self._cohort
 
     def convert(self) -> dict[str, float]:
-        """All has arrived: fill what could not land in place. Returns the largest change in each re-gridded tensor."""
+        """All has arrived: copy a stage in, and fill what could not land in place.
+
+        Returns the largest change in each re-gridded tensor.
+        """
         self._require_sealed()
         assert self._memory is not None
+        if self._staged:
+            for inflow in self.inflows.values():
+                live = inflow.tiles.bind(self._memory.addresses)
+                kernels.copy(inflow.stage[1], live)
+                inflow.verify(live)
         return self._conversions.convert(self._memory, self._pulse)
 
     def find_rewritten(self) -> list[str]:
