@@ -158,7 +158,12 @@ def _as_built(model: Module) -> Any:
             part: Any = object.__new__(own_class(module))
             vars(part).update(vars(module))
             parts.append((own_name(model, path), part))
-    return SimpleNamespace(named_modules=lambda: parts, config=model.config, base_model_prefix=model.base_model_prefix)
+    return SimpleNamespace(
+        named_modules=lambda: parts,
+        modules=model.modules,
+        config=model.config,
+        base_model_prefix=model.base_model_prefix,
+    )
 
 
 def _changes_prefix(rule: Any) -> bool:
