@@ -10,7 +10,7 @@ import torch
 from torch.nn import functional
 
 from tests import oracle_formats
-from tests.stack import cpu_marlin
+from tests.stack import cpu_marlin, cpu_vllm
 
 _METHODS = "vllm.model_executor.layers."
 _COMPRESSED = "quantization.compressed_tensors.compressed_tensors_moe.compressed_tensors_moe_"
@@ -61,7 +61,7 @@ def _linear_kernels():
     _custom_ops.scaled_fp8_quant, _custom_ops.cutlass_scaled_mm = scaled_fp8_quant, cutlass_scaled_mm
     torch.ops._C.silu_and_mul_quant = silu_and_mul_quant
     for choices, kernel in (
-        (linear._POSSIBLE_FP8_KERNELS, linear.CutlassFP8ScaledMMLinearKernel),
+        (linear._POSSIBLE_FP8_KERNELS, cpu_vllm.linear_kernel("CutlassFp8LinearKernel")),
         (linear._POSSIBLE_MXFP8_KERNELS, linear.MarlinMxfp8LinearKernel),
         (linear._POSSIBLE_NVFP4_KERNELS, linear.MarlinNvFp4LinearKernel),
         (linear._POSSIBLE_MXFP4_KERNELS, linear.MarlinMxFp4LinearKernel),

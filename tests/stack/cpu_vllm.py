@@ -14,6 +14,11 @@ from torch.nn import functional
 
 from tests import oracle
 
+_NAMES_BEFORE_036 = {
+    "TritonFp8BlockLinearKernel": "TritonFp8BlockScaledMMKernel",
+    "CutlassFp8LinearKernel": "CutlassFP8ScaledMMLinearKernel",
+}
+
 
 def install():
     os.environ.update(VLLM_TARGET_DEVICE="cpu", VLLM_CPU_OMP_THREADS_BIND="nobind", TORCHDYNAMO_DISABLE="1")
@@ -37,6 +42,13 @@ def is_024():
     import vllm
 
     return vllm.__version__.startswith("0.24")
+
+
+def linear_kernel(name):
+    """The class that vLLM 0.36 has under this name."""
+    from vllm.model_executor.kernels import linear
+
+    return getattr(linear, name, None) or getattr(linear, _NAMES_BEFORE_036[name])
 
 
 def _nothing(*_, **__):
@@ -173,7 +185,7 @@ def _fp8_kernels():
     from vllm.model_executor.layers.fused_moe.oracle.fp8 import Fp8MoeBackend
     from vllm.model_executor.layers.quantization import fp8
 
-    class Linear(linear.TritonFp8BlockScaledMMKernel):
+    class Linear(linear_kernel("TritonFp8BlockLinearKernel")):
         @classmethod
         def is_supported(cls, *_):
             return True, None

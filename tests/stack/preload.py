@@ -1,6 +1,7 @@
 """The slow imports, done once in the process that the others fork from."""
 
 import gc
+import importlib.util
 import os
 
 os.environ.update(OMP_NUM_THREADS="1", TORCHDYNAMO_DISABLE="1", NVTE_TORCH_COMPILE="0")
@@ -9,8 +10,10 @@ from tests.stack import cpu_vllm
 
 cpu_vllm.install()  # first, since some versions of Megatron-Bridge import vLLM
 
-import deepspeed  # noqa: E402, F401
-import megatron.bridge  # noqa: E402, F401
+for trainer in ("deepspeed", "megatron.bridge"):
+    if importlib.util.find_spec(trainer.partition(".")[0]):  # a fresh install for TRL has neither
+        importlib.import_module(trainer)
+
 import vllm.entrypoints.llm  # noqa: E402
 import vllm.v1.worker.cpu_worker  # noqa: E402, F401
 

@@ -12,6 +12,11 @@ from fp8sync.bridge.formats import BLOCK
 # By the class that defines the post-processing. DeepGEMM's only re-encodes the values; on Hopper its kernel reads
 # any FP32 scales, and elsewhere it packs them into another type, which `arrangement` sees.
 _PLAIN_LINEAR = {
+    "Fp8BlockLinearKernel",
+    "DeepGemmFp8BlockLinearKernel",
+    "FlashInferFp8DeepGemmDynamicBlockLinearKernel",
+    "FlashInferTrtllmFp8BlockLinearKernel",
+    # Before vLLM 0.36.
     "Fp8BlockScaledMMLinearKernel",
     "CutlassFp8BlockScaledMMKernel",
     "DeepGemmFp8BlockScaledMMKernel",
