@@ -84,9 +84,8 @@ def _eight_bit(name: str, stored: Mapping[str, Stored]) -> TensorSpec:
         return _spelled(name, shape, MXFP8, ["", suffix], stored)
     if scale.dtype not in FLOATS:
         raise unsupported(name, f"FP8 with {scale.dtype} scales of the shape {list(scale.shape)}")
-    if scale.shape == (*stack, blocks(rows), blocks(cols)):
-        return TensorSpec(name, shape, replace(FP8, scale=scale.dtype), suffix)
-    if scale.shape == (*stack, blocks(rows), 1, blocks(cols), 1):  # ModelOpt's
+    as_in_modelopt = (*stack, blocks(rows), 1, blocks(cols), 1)
+    if scale.shape in ((*stack, blocks(rows), blocks(cols)), as_in_modelopt):
         return _spelled(name, shape, replace(FP8, scale=scale.dtype), ["", suffix], stored)
     if scale.shape in (stack, (*stack, 1), (*stack, 1, 1)):
         return _spelled(name, shape, replace(FP8_TENSOR, scale=scale.dtype), ["", suffix], stored)

@@ -73,7 +73,7 @@ def describe(model: Module, tensors: Mapping[str, Weight]) -> Saved:
         first, *others = (own_specs[move.source] for move in result.moves)
         if any(other.format != first.format for other in others):
             raise InputError(f"{name} is joined from tensors of different formats")
-        specs.append(TensorSpec(name, result.shape, first.format, first.scale_suffix))
+        specs.append(first.reshaped(name, result.shape))
     return Saved(specs, moves, learned.operands, convert, own_specs)
 
 

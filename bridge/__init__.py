@@ -1,6 +1,5 @@
 """Plans and runs syncs between any source and any sink. Knows no framework."""
 
-from fp8sync.bridge import moved
 from fp8sync.bridge.errors import (
     DivergedError,
     InputError,
@@ -77,5 +76,3 @@ __all__ = [
     "VerificationError",
     "status_of",
 ]
-
-moved.install()

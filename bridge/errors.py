@@ -4,7 +4,7 @@ import logging
 
 import msgspec
 
-from fp8sync.transport.errors import AddressError, PeerTimeout, TransportError
+from fp8sync.transport.errors import AddressError, PeerTimeout, TransportError, VersionError
 
 log = logging.getLogger("fp8sync")
 
@@ -46,7 +46,12 @@ _KINDS: dict[str, type[SyncError]] = {
     kind.__name__: kind
     for kind in (InputError, RefusedError, DivergedError, VerificationError, SyncTimeout, PeerError, SyncError)
 }
-_FROM_TRANSPORT = ((AddressError, InputError), (PeerTimeout, SyncTimeout), (TransportError, PeerError))
+_FROM_TRANSPORT = (
+    (AddressError, InputError),
+    (VersionError, RefusedError),
+    (PeerTimeout, SyncTimeout),
+    (TransportError, PeerError),
+)
 
 
 class Failure(msgspec.Struct, frozen=True, tag=True):

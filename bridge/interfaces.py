@@ -79,6 +79,14 @@ class Sink(abc.ABC):
     def hold_idle(self) -> None:  # noqa: B027
         """The engine is idle, and `begin` follows with no pause."""
 
+    def resume(self) -> bool:
+        """Put the engine back in service: the trainer that paused it is gone, and this rank is whole.
+
+        Returns whether the engine was paused. Until it was, this is called again for one timeout, since the trainer's
+        pause may still be on its way. It runs on the receiver's thread, and must not wait.
+        """
+        return False
+
     def meet(self, trainer: TrainerInfo) -> list[str]:
         """Called before `layout`. Raises RefusedError for a trainer of another model, and returns notes."""
         return []
@@ -116,6 +124,8 @@ class Engine(abc.ABC):
     name: str
     link: Link | None = None
     """Overrides the bridge's choice of link for this engine."""
+    secret: str | None = None
+    """The secret of its receivers, if that is not the bridge's. Read after `locate`."""
     networked = False
     """Whether to use TCP instead of shared memory even on one machine."""
     skips_idle_pause = False

@@ -20,13 +20,13 @@ import zmq
 from zmq.utils.monitor import recv_monitor_message
 
 from fp8sync.transport.address import Network, host_of
-from fp8sync.transport.errors import AddressError, PeerTimeout, TransportError
+from fp8sync.transport.errors import AddressError, PeerTimeout, TransportError, VersionError
 from fp8sync.transport.files import lock
 
 log = logging.getLogger("fp8sync")
 
 FAMILY = b"fp8sync/"
-PROTOCOL = FAMILY + b"1"
+PROTOCOL = FAMILY + b"2"
 MAX_MESSAGE_BYTES = 256 << 20
 _PROBE_SECONDS = 1.0  # ZeroMQ reports a lost connection a moment before it forgets the peer
 _LONGEST_VERSION = 32  # bytes of a stranger's header that an error may quote
@@ -63,7 +63,10 @@ def decode(decoder: msgspec.msgpack.Decoder, frames: list[memoryview]) -> tuple[
     """The message and payload in `frames`. Whatever they hold, the only error is TransportError."""
     version = bytes(frames[0][:_LONGEST_VERSION]).partition(b" ")[0] if frames else b""
     if version != PROTOCOL and version.startswith(FAMILY):
-        raise TransportError(f"the peer speaks {version!r} and this side {PROTOCOL!r}: install the same fp8sync")
+        theirs = version.decode(errors="replace")
+        raise VersionError(
+            f"the peer speaks {theirs} and this side {PROTOCOL.decode()}: upgrade both to the same release of fp8sync"
+        )
     if version != PROTOCOL or len(frames) not in (2, 3):
         raise TransportError("the peer does not speak fp8sync's protocol")
     head, body = frames[:2]

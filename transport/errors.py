@@ -9,5 +9,9 @@ class PeerTimeout(TransportError):
     """A wait ran out with no sign of progress."""
 
 
+class VersionError(TransportError):
+    """The peer has another version of the protocol."""
+
+
 class AddressError(TransportError, ValueError):
     """An address is malformed, taken, or not allowed without a secret."""

@@ -78,7 +78,7 @@ class Offer:
                     "when it saves: leave it as it was loaded"
                 )
         for name, spec in self._saved.own_specs.items():
-            if spec.format.block and (is_cut(weights[name]) or is_cut(weights[name + spec.scale_suffix])):
+            if spec.format.block and (is_cut(weights[name]) or is_cut(weights[spec.scale_name])):
                 raise InputError(f"{name} is FP8 and sharded: only unquantized weights may be")
 
     def _is_merged(self, saved_name: str) -> bool:
@@ -132,7 +132,7 @@ class Offer:
                 yield Held(spec, spec.box, Place(next(computed_buffers), 0, spec.box.cols * spec.format.itemsize))
             for move in self._saved.moves.get(spec.name, ()):
                 source = self._saved.own_specs[move.source]
-                scale = patches[move.source + source.scale_suffix][0].place if source.format.block else None
+                scale = patches[source.scale_name][0].place if source.format.block else None
                 for patch in touching(patches[move.source], move.box):
                     if held := moved(Held(source, patch.box, patch.place, scale), move, spec):
                         yield held

@@ -11,33 +11,28 @@ from fp8sync.bridge.errors import Failure, PeerError
 from fp8sync.bridge.threads import background
 from fp8sync.transport.address import Network, any_port
 from fp8sync.transport.channel import Dialer, Listener
+from fp8sync.transport.errors import VersionError
 
 _POLL_SECONDS = 0.005
 
 
 @dataclass
 class Call:
-    """The `init_info` of fp8sync's one RPC: with `loan` to lend the worker's thread, else to call back.
-
-    An older worker refuses a call with a field that it does not know, so send a new one only if it was announced.
-    """
+    """The `init_info` of fp8sync's one RPC: with `loan` to lend the worker's thread, else to call back."""
 
     loan: str = ""
     rendezvous: str = ""  # the address to call back
     token: str = ""  # tells this roll call's answers from those to an earlier one
     timeout: float = 60.0
     reload: bool = False
-    continues: bool = False  # running requests keep their KV cache over this loan's write; needs `can_continue`
+    continues: bool = False  # running requests keep their KV cache over this loan's write
 
     def as_dict(self) -> dict[str, Any]:
-        fields = asdict(self)
-        if not self.continues:
-            del fields["continues"]
-        return fields
+        return asdict(self)
 
 
 class Announcement(msgspec.Struct, frozen=True):
-    """What a worker says when it calls back. A new field needs a default, for older workers."""
+    """What a worker says when it calls back."""
 
     token: str
     rank: int
@@ -52,7 +47,6 @@ class Announcement(msgspec.Struct, frozen=True):
     coupled_replicas: int = 1  # data-parallel replicas that compute together, as those of a MoE model do
     has_siblings: bool = False  # it is one of several replicas, whose number only the front end knows
     balanced_outside: bool = False  # some of those have other front ends
-    can_continue: bool = False  # it knows `Call.continues`
 
 
 def unreached(fact: str) -> PeerError:
@@ -78,6 +72,7 @@ def roll_call(rpc: Callable[[Call], None], network: Network, timeout: float, rel
     listener = Listener(any_port(network.host), Announcement, network)
     token = secrets.token_hex(16)
     workers: dict[int, Announcement] = {}
+    strangers: list[VersionError] = []
     try:
         done = background(rpc, Call(rendezvous=listener.address, token=token, timeout=timeout, reload=reload))
         while not done.done():  # each worker waits for its answer inside the RPC, so none calls after that
@@ -85,12 +80,17 @@ def roll_call(rpc: Callable[[Call], None], network: Network, timeout: float, rel
             if envelope is None:
                 continue
             message = envelope.message
-            if isinstance(message, Announcement) and message.token == token:
+            if isinstance(message, VersionError):
+                strangers.append(message)
+                listener.send(envelope.peer, True)  # it cannot read this, and stops waiting
+            elif isinstance(message, Announcement) and message.token == token:
                 workers[message.rank] = message
                 listener.send(envelope.peer, True)
         done.result()
     finally:
         listener.close()
+    if strangers:
+        raise Failure.of(strangers[0]).error()
     for worker in workers.values():
         if worker.failure:
             raise worker.failure.error()

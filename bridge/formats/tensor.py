@@ -46,14 +46,12 @@ class FileTensor(NamedTuple):
 class TensorSpec(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
     """A whole tensor under its Hugging Face name. `shape` counts values, however they are packed.
 
-    A checkpoint keeps blockwise FP8's scales under `name + scale_suffix`. For the other formats, `spelling` has an
-    entry for each plane if they are not stored the usual way.
+    `spelling` has an entry for each plane if a checkpoint does not store them the usual way.
     """
 
     name: str
     shape: tuple[int, ...]
     format: Format
-    scale_suffix: str = "_scale_inv"
     spelling: tuple[Spelled, ...] = ()
 
     def __post_init__(self) -> None:
@@ -68,7 +66,7 @@ class TensorSpec(msgspec.Struct, frozen=True, array_like=True, omit_defaults=Tru
 
     def _is_well_spelled(self) -> bool:
         """Whether each plane has the usual number of elements. Powers of two may have a type of their own."""
-        usual = _usual_spelling(self.format, self.shape, self.scale_suffix)
+        usual = _usual_spelling(self.format, self.shape)
         if len(self.spelling) != len(usual):
             return False
         for plane, given, due in zip(self.planes, self.spelling, usual, strict=True):
@@ -101,8 +99,21 @@ class TensorSpec(msgspec.Struct, frozen=True, array_like=True, omit_defaults=Tru
     @property
     def file_tensors(self) -> list[FileTensor]:
         """Each plane as a checkpoint lists it. There, the matrices of a columnwise format lie transposed."""
-        spelling = self.spelling or _usual_spelling(self.format, self.shape, self.scale_suffix)
+        spelling = self.spelling or _usual_spelling(self.format, self.shape)
         return [FileTensor(self.name + each.suffix, each.shape, each.dtype) for each in spelling]
+
+    def reshaped(self, name: str, shape: tuple[int, ...]) -> "TensorSpec":
+        """Another tensor in this format, whose planes have the same suffixes and types as this one's."""
+        usual = _usual_spelling(self.format, shape) if self.spelling else ()
+        pairs = zip(self.spelling, usual, strict=True)
+        return TensorSpec(
+            name, shape, self.format, tuple(Spelled(own.suffix, due.shape, own.dtype) for own, due in pairs)
+        )
+
+    @property
+    def scale_name(self) -> str:
+        """The name of the blocks' scales in a checkpoint."""
+        return self.file_tensors[1].name
 
     @property
     def scale_shape(self) -> tuple[int, ...]:
@@ -142,7 +153,7 @@ _remembered = functools.lru_cache(maxsize=4096)
 
 
 @_remembered
-def _usual_spelling(format: Format, shape: tuple[int, ...], scale_suffix: str) -> tuple[Spelled, ...]:
+def _usual_spelling(format: Format, shape: tuple[int, ...]) -> tuple[Spelled, ...]:
     if format.block is None:
         return (Spelled("", shape, format.dtype),)
     spelling = []
@@ -150,8 +161,7 @@ def _usual_spelling(format: Format, shape: tuple[int, ...], scale_suffix: str) -
         rows, cols = map(ceil_div, shape[-2:], plane.block)
         sides = (cols, rows) if format.columnwise else (rows, cols)
         kept = len(sides) - general.block.count(WHOLE)  # a scale for a whole row or matrix has no dimension for that
-        suffix = scale_suffix if plane.role is Role.SCALE and format.scheme is FP8.scheme else plane.suffix
-        spelling.append(Spelled(suffix, (*shape[:-2], *sides[:kept]), plane.dtype))
+        spelling.append(Spelled(plane.suffix, (*shape[:-2], *sides[:kept]), plane.dtype))
     return tuple(spelling)
 
 

@@ -79,8 +79,7 @@ class _Sender(Packer):
         self._last_seen: _Seen | None = None
         self._unshareable: Table | None = None
         self._slot_memory: Allocation | None = None
-        # An older receiver cannot be told to let go of the slots, so they would never come back.
-        self._sharers = budget.shares_free_memory_with if m.UNMAPS_SLOTS in peer.features else None
+        self._sharers = budget.shares_free_memory_with
 
     async def attach(self, cargo: Cargo | None) -> None:
         if cargo is None:
@@ -89,7 +88,7 @@ class _Sender(Packer):
         if self._export is None:
             await super().attach(cargo)
             self._frames_to_make(cargo)  # the first call builds tables
-        elif self._export.untold and m.ATTACHES in self.peer.features:  # else the grant has the handles
+        elif self._export.untold:
             await self.peer.do(self._export.untold)
             self._export.untold = None
 
@@ -117,8 +116,7 @@ class _Sender(Packer):
             if frames := self._frames_to_make(cargo):
                 return await super().send(cargo, [Change(span, None) for span in frames], sent)
             return await super().send(cargo._replace(maker=None), changes, sent)
-        untold, self._export.untold = self._export.untold, None
-        self.peer.post(m.Grant(untold.handles, untold.table) if untold else m.Grant())
+        self.peer.post(m.Grant())
         sent(cargo.tiles.stream_bytes)
         return cargo.tiles.nbytes
 
@@ -182,19 +180,17 @@ class _Receiver(ReceiveEnd):
 
     def take(self, message: m.Grant | m.Frame, payload: memoryview | None, target: Target) -> None:
         if isinstance(message, m.Grant):
-            self._read_trainer(message, target(range(len(self.tiles))))
+            self._read_trainer(target(range(len(self.tiles))))
         else:
             self._read_slot(message, target(range(message.start, message.stop)))
         kernels.synchronize(self.tiles.device)
 
-    def _read_trainer(self, grant: m.Grant, table: Table) -> None:
-        self.attach(m.Attach(handles=grant.handles, table=grant.table))
+    def _read_trainer(self, table: Table) -> None:
         if self._source is None:
             raise PeerError("the sender's memory is not mapped")
         kernels.copy(self._source, table)
 
     def _read_slot(self, frame: m.Frame, table: Table) -> None:
-        self.attach(m.Attach(segment=frame.segment))
         span = range(frame.start, frame.stop)
         base, size = self._slot_memory or Allocation(0, 0)
         require_room(self.tiles, span, size - frame.offset)

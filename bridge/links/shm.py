@@ -45,8 +45,6 @@ class _Receiver(Unpacker):
         self._memory = shm.attach((message.segment or b"").decode(errors="replace"))
 
     def find(self, frame: m.Frame, payload: memoryview | None) -> tuple[int, int]:
-        if frame.segment is not None:
-            self.attach(m.Attach(segment=frame.segment))
         return self._memory.data_ptr() + frame.offset, len(self._memory) - frame.offset
 
     def close(self) -> None:

@@ -65,7 +65,7 @@ class Packer(SendEnd):
     async def attach(self, cargo: Cargo | None) -> None:
         if self.slots is None:
             self.slots, self._untold = self.allocate()
-        if self._untold is not None and m.ATTACHES in self.peer.features:  # else the first frame names them
+        if self._untold is not None:
             await self.peer.do(m.Attach(segment=self._untold))
             self._untold = None
 
@@ -77,8 +77,7 @@ class Packer(SendEnd):
             if patch is None:
                 offset = index % self.slots.number * self.slots.size
                 payload = self.pack(cargo, span, offset)
-                self.peer.post(m.Frame(span.start, span.stop, offset, self._untold), payload)
-                self._untold = None
+                self.peer.post(m.Frame(span.start, span.stop, offset), payload)
                 payload_bytes += cargo.tiles.payload(span)
             else:
                 self.peer.post(m.Patch(span.start, span.stop), patch)

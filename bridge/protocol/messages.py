@@ -15,24 +15,6 @@ Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 60)]
 Token = Annotated[str, msgspec.Meta(max_length=64)]
 MAX_TIMEOUT = 86400.0
 MIN_STAGING_BYTES, MAX_STAGING_BYTES = 1 << 20, 4 << 30
-
-
-# What a build can do beyond the first release of the protocol. Each side lists its own at the handshake.
-ROUNDS_FIRST = "rounds-first"  # the receiver rounds to `Terms.compute_dtype` before it quantizes
-TRANSPOSES = "transposes"  # the sender honours `Piece.transposed`
-CHECKS_CLAIMS = "checks-claims"  # the sender checks `Planned.claims`, and the receiver makes them
-ATTACHES = "attaches"  # the receiver takes `Attach` and `TakeSeat`
-TRACKS_PAUSES = "tracks-pauses"  # the receiver takes `Pausing`
-KEEPS_FILES = "keeps-files"  # the receiver takes `File`, and keeps those from one update to the next
-LENDS_EARLY = "lends-early"  # the receiver takes an early loan, and answers with `Ready.loan_is_over`
-OPENS_BEHIND_BEGIN = "opens-behind-begin"  # the receiver declines an `OpenIdle` at once if its `Ready` spoke against it
-UNMAPS_SLOTS = "unmaps-slots"  # the receiver honours `Unmap.slots`
-FORMATS = "formats"  # it knows the formats besides blockwise FP8, `Planned.pooled`, and `Scales`
-FEATURES = (
-    ROUNDS_FIRST, TRANSPOSES, CHECKS_CLAIMS, ATTACHES, TRACKS_PAUSES, KEEPS_FILES, LENDS_EARLY, UNMAPS_SLOTS, FORMATS,
-    OPENS_BEHIND_BEGIN,
-)  # fmt: skip
-
 EARLY_LOAN = "early-"  # starts the token of a loan that may come before the `Begin` that names it
 
 
@@ -70,8 +52,7 @@ class Hello(Message):
 class Welcome(Message):
     site: Site
     keeps_files: bool
-    features: tuple[str, ...] = ()
-    checks_config: bool = False  # its plan holds only for the config that it was shown
+    checks_config: bool  # its plan holds only for the config that it was shown
 
 
 class Terms(msgspec.Struct, frozen=True):
@@ -88,7 +69,6 @@ class TrainerInfo(msgspec.Struct, frozen=True):
 
     config: bytes | None = None  # the model's config.json, if the source has one
     accept_config: tuple[str, ...] = ()  # the keys in which it may differ from the engine's
-    features: tuple[str, ...] = ()
 
 
 class Claims(msgspec.Struct, frozen=True):
@@ -144,12 +124,10 @@ class Scales(Message):
 
 
 class Begin(Message):
-    """Starts an update. With `pausing`, it is also a `Pausing`."""
+    """Starts an update."""
 
     loan: Token
-    pausing: bool
-    files: dict[str, bytes]
-    sent_files: list[str] = []  # more of this version's files, which came as `File` messages in this session
+    files: list[str]  # the names of this version's files, which came as `File` messages in this session
 
 
 class File(Message):
@@ -175,7 +153,10 @@ class Drained(Message):
 
 
 class Attach(Message):
-    """Map the sender's slots, which `segment` names, or its own memory, as in a `Grant`."""
+    """Map the sender's slots, which `segment` names, or its own memory.
+
+    For the latter, `table` has an allocation, an offset and a stride for each tile.
+    """
 
     segment: bytes | None = None
     handles: list[bytes] = []
@@ -203,23 +184,17 @@ class Opened(Message):
 
 
 class Grant(Message):
-    """Read the route from the sender's memory. `table` has an allocation, offset and stride for each tile.
+    """Read the route from the sender's memory, as `Attach` has mapped it. Within a process, `token` names it."""
 
-    Without one, the last grant's holds. Within a process, `token` names the table instead.
-    """
-
-    handles: list[bytes] = []
-    table: bytes | None = None
     token: Token | None = None
 
 
 class Frame(Message):
-    """The tiles from `start` to `stop`, packed: in the payload, or at `offset` in memory that `segment` named."""
+    """The tiles from `start` to `stop`, packed: in the payload, or at `offset` in the sender's slots."""
 
     start: Count
     stop: Count
     offset: Count = 0
-    segment: bytes | None = None
 
 
 class Basis(Message):
@@ -281,10 +256,6 @@ class Commit(Message):
     step: int | None = None
 
 
-class Resumed(Message):
-    """`Pausing(owed=False)` with no answer."""
-
-
 class Unmap(Message):
     """Let go of the sender's own memory or, with `slots`, of its slots."""
 
@@ -296,7 +267,7 @@ class Goodbye(Message):
 
 
 Request = (
-    Alive | Query | Hello | Offer | Join | Begin | Open | Grant | Frame | Exchange | Seal | Finish | Commit | Resumed
+    Alive | Query | Hello | Offer | Join | Begin | Open | Grant | Frame | Exchange | Seal | Finish | Commit
     | OpenIdle | Basis | Patch | Unmap | Goodbye | File | Pausing | Draining | Attach | TakeSeat | Scales
 )  # fmt: skip
 Reply = Alive | Done | Status | Welcome | Planned | Wanted | Ready | Opened | Matches | Drained | Finished | Failure

@@ -3,7 +3,6 @@
 import contextlib
 import time
 from collections import deque
-from collections.abc import Collection
 from concurrent.futures import Future
 from typing import TypeVar
 
@@ -22,10 +21,9 @@ _HURRY_SECONDS = 0.05
 class Peer:
     """The receiver answers in order. A wait ends after `timeout` seconds in which it has said nothing."""
 
-    def __init__(self, address: str, network: Network, timeout: float, features: Collection[str] = ()) -> None:
+    def __init__(self, address: str, network: Network, timeout: float) -> None:
         self.channel = Dialer(address, m.Reply, network)
         self.timeout = timeout
-        self.features = features  # those of the receiver's build
         self.guard: Future | None = None  # if this call fails, there is no point in waiting on
         self._unconfirmed: deque[str] = deque()
         self._hurry_until = 0.0

@@ -21,9 +21,9 @@ class Files:
             raise RefusedError(f"the files beside the weights are over {MAX_MESSAGE_BYTES >> 20} MiB, or too many")
 
     def select(self, begin: m.Begin) -> None:
-        """Make those that `begin` has or names the current ones, and forget the rest."""
+        """Make those that `begin` names the current ones, and forget the rest."""
         known = self.current | {name: bytes(content) for name, content in self._arriving.items()}
         self._arriving = {}
-        if missing := [name for name in begin.sent_files if name not in known]:
+        if missing := [name for name in begin.files if name not in known]:
             raise PeerError(f"{missing[0][:300]!r} has not arrived")
-        self.current = {name: known[name] for name in begin.sent_files} | begin.files
+        self.current = {name: known[name] for name in begin.files}

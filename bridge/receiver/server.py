@@ -132,9 +132,9 @@ class Receiver:
                 if session:
                     self._end(SessionOver(_AFTER_GOODBYE), spare=peer)
                 return self.status
-            case m.Pausing() | m.Resumed() if peer == self._last_leader:  # a resume may follow the session's end
-                self._state.owes_resume = isinstance(message, m.Pausing) and message.owed
-                return m.Done(m.Pausing.__name__) if isinstance(message, m.Pausing) else None
+            case m.Pausing() if peer == self._last_leader:  # a resume may follow the session's end
+                self._state.owes_resume = message.owed
+                return m.Done(m.Pausing.__name__)
         return self._answer_in_session(session, envelope) if session else _answer_stranger(message)
 
     def _greet(self, peer: bytes, hello: m.Hello) -> m.Welcome:
@@ -142,7 +142,7 @@ class Receiver:
         pulse = Heartbeat(lambda: self._tell_all(m.Alive()), hello.timeout)
         self._session = Session(self._state, hello, peer, pulse, self._stand_by)
         self._last_leader = peer
-        return m.Welcome(site.here(self.sink.device), self.sink.keeps_files, m.FEATURES, self.sink.checks_config)
+        return m.Welcome(site.here(self.sink.device), self.sink.keeps_files, self.sink.checks_config)
 
     def _answer_in_session(self, session: Session, envelope: Envelope) -> object:
         if isinstance(envelope.message, TransportError):

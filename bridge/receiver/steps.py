@@ -147,7 +147,6 @@ class Session:
         self._update.comparison.require_equal()
         self._files.select(message)
         self.step = Step.BEGUN
-        self._state.owes_resume |= message.pausing
         self._state.loan.expect(message.loan)
         self._update.reset()
         ready = m.Ready(
@@ -235,7 +234,7 @@ class Rule(NamedTuple):
 _FIRST, _EACH = Sender.FIRST_RANK, Sender.EACH_RANK
 _TAKES_DATA = {Step.BEGUN, Step.OPEN}
 
-# The server itself answers `Query`, `Hello`, `Goodbye`, `Pausing` and `Resumed`, which need no session.
+# The server itself answers `Query`, `Hello`, `Goodbye` and `Pausing`, which need no session.
 RULES: dict[type, Rule] = {
     m.Offer: Rule(_FIRST, {Step.GREETED}, Session.plan),
     m.Join: Rule(_EACH, {Step.IDLE}, Session.join),

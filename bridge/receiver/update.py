@@ -2,15 +2,14 @@
 
 import functools
 import hashlib
-from collections.abc import Mapping
 
 import msgspec
 import numpy as np
 import torch
 
 from fp8sync.bridge import kernels, links
-from fp8sync.bridge.errors import PeerError, RefusedError, VerificationError, some
-from fp8sync.bridge.formats import FP8, Recipe
+from fp8sync.bridge.errors import PeerError, VerificationError, some
+from fp8sync.bridge.formats import Recipe
 from fp8sync.bridge.heartbeat import Pulse
 from fp8sync.bridge.interfaces import Sink
 from fp8sync.bridge.kernels.tiles import Table, Tiles
@@ -121,7 +120,6 @@ class Update:
         self._conversions = Conversions(
             layout, moves, Recipe(terms.power_of_two, terms.compute_dtype), sharing, compared
         )
-        _require_formats(offer, self._conversions.wanted)
         self.comparison = Comparison(self._conversions.wanted, self._conversions.places, sharing)
         self.inflows = {
             sender: Inflow(
@@ -242,14 +240,3 @@ class Update:
         self.let_go()
         for inflow in self.inflows.values():
             inflow.close()
-
-
-def _require_formats(offer: m.Offer, wanted: Mapping[int, list[m.Piece]]) -> None:
-    """An older trainer would take every request to quantize for one to blockwise FP8."""
-    if m.FORMATS in offer.trainer.features:
-        return
-    for pieces in wanted.values():
-        if piece := next((piece for piece in pieces if piece.format != FP8), None):
-            raise RefusedError(
-                f"the trainer's fp8sync is too old to quantize {piece.name} to {piece.format}: upgrade it"
-            )

@@ -113,7 +113,6 @@ class Connection:
         answers = await gather(self.peers[index].ask(request, m.Wanted) for index in served)
         for (index, endpoint), wanted in zip(served.items(), answers, strict=True):
             peer = self.peers[index]
-            peer.features = endpoint.features
             link = links.named(endpoint.links[self._rank])
             sharers = engines * len(served)
             kept = min(options.kept_staging_bytes // sharers, wanted.window)

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 from fp8sync.bridge.errors import Failure
 from fp8sync.bridge.links.base import Cargo, Member
 from fp8sync.bridge.links.forward import NcclForward
-from fp8sync.bridge.protocol import messages as m
 from fp8sync.bridge.sender.connection import Connection
 from fp8sync.bridge.sender.participants import Participants
 from fp8sync.bridge.sender.records import Tally, Trouble, Verdict
@@ -46,15 +45,12 @@ class Exchanges:
         """Give the engines that are left a communicator of their own, if they have none."""
         if not await self._renew_cohort():
             return
-        endpoints = [end for name in self._seated for end in self._rank.connections[name].wiring.endpoints]
-        # Older receivers join only when the exchange starts, and then so do all.
-        if all(m.ATTACHES in endpoint.features for endpoint in endpoints):
-            assert self._link is not None
-            try:
-                await self._rank.cohort.attach()
-            except Exception as error:
-                self._rank.close_cohort()  # at once, so that those who wait for this rank give up too
-                self._fail_together(self._seated, error, link=self._link.name)
+        assert self._link is not None
+        try:
+            await self._rank.cohort.attach()
+        except Exception as error:
+            self._rank.close_cohort()  # at once, so that those who wait for this rank give up too
+            self._fail_together(self._seated, error, link=self._link.name)
 
     async def run(self) -> int:
         """Move the data. Returns the bytes that have left this rank."""

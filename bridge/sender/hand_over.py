@@ -27,23 +27,19 @@ class HandOver:
         self.slots: SharedBuffer | None = None  # set once it is attached
         self.failure: Failure | None = None  # after one, frames are thrown away
         self._peer_of: dict[Flow, Peer] = {}
-        self._untold: dict[Flow, bytes] = {}  # the slots' name, where the first frame must carry it
 
     async def attach(self, slots: SharedBuffer) -> None:
         """Join for each sender, and have the receiver map the slots."""
         self._peer_of = dict(zip(self.flows, self.peers, strict=True))
         await gather(peer.ask(m.Join(flow.session, flow.sender), m.Wanted) for flow, peer in self._peer_of.items())
-        if m.ATTACHES in self.endpoint.features:
-            await gather(peer.do(m.Attach(segment=slots.name)) for peer in self.peers)
-        else:
-            self._untold = dict.fromkeys(self.flows, slots.name)
+        await gather(peer.do(m.Attach(segment=slots.name)) for peer in self.peers)
         self.slots = slots
 
     def post(self, frame: Frame, offset: int) -> None:
         """Tell the receiver that `frame` lies at `offset` in the slots."""
         if self.failure:
             return
-        message = m.Frame(frame.span.start, frame.span.stop, offset, self._untold.pop(frame.flow, None))
+        message = m.Frame(frame.span.start, frame.span.stop, offset)
         try:
             self._peer_of[frame.flow].post(message)
         except Exception as error:

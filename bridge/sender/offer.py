@@ -6,8 +6,8 @@ from typing import NamedTuple, cast
 import msgspec
 
 from fp8sync.bridge import links
-from fp8sync.bridge.errors import InputError, PeerError, RefusedError, some
-from fp8sync.bridge.formats import FP8, Recipe, forward_dtype
+from fp8sync.bridge.errors import InputError, PeerError, RefusedError
+from fp8sync.bridge.formats import Recipe
 from fp8sync.bridge.links.base import Pair
 from fp8sync.bridge.options import Options
 from fp8sync.bridge.plan.catalog import Catalog, build_catalog, without
@@ -57,10 +57,8 @@ class Offers:
         self, trainer: Trainer, welcomes: Sequence[m.Welcome], options: Options, circumstances: Circumstances
     ) -> None:
         self._trainer = trainer
-        self._welcomes = welcomes
         self._options = options
         self._circumstances = circumstances
-        self._require_formats()
         self._choices = [self._choose(welcome.site) for welcome in welcomes]
         self.messages = [self._offer(choices) for choices in self._choices]
 
@@ -94,7 +92,7 @@ class Offers:
             staging_bytes=options.kept_staging_bytes,
             compute_dtype=trainer.recipe.compute_dtype,
         )
-        info = m.TrainerInfo(self._circumstances.config, tuple(options.accept_config), m.FEATURES)
+        info = m.TrainerInfo(self._circumstances.config, tuple(options.accept_config))
         return m.Offer(trainer.encoded, [link.name for link in offered], near, terms, info)
 
     def wiring(self, session: str, plans: Sequence[m.Planned]) -> Wiring:
@@ -102,7 +100,6 @@ class Offers:
         catalog = self._trainer.catalog
         claims.require_whole_reads(catalog, plans)
         converted = summarize_ways(pair for plan in plans for pair in plan.converted.items())
-        self._require_rounding(converted)
         endpoints = [self._endpoint(index, plan) for index, plan in enumerate(plans)]
         unclaimed = set.intersection(*(set(plan.unclaimed) for plan in plans))
         left_out = [entry.spec.name for index, entry in enumerate(catalog.entries) if index in unclaimed]
@@ -117,7 +114,7 @@ class Offers:
             left_out=(*left_out, *self._trainer.left_out),
             notes=tuple(dict.fromkeys(notes)),
             ties={name: ties[name] for name in left_out if name in ties},
-            unverified=tuple(dict.fromkeys(name for plan in plans for name in self._unverified(plan))),
+            unverified=tuple(dict.fromkeys(name for plan in plans for name in plan.unverified)),
             pool=pool_for(catalog, _pooled(plans)),
         )
 
@@ -138,36 +135,7 @@ class Offers:
         far = [rank for rank in plan.inflows if by_rank[rank].link.is_forwarded]
         forwarder = Forwarder(near[0], by_rank[near[0]].link.name, far) if far else None
         address = self._circumstances.located.addresses[index]
-        return Endpoint(address, self._welcomes[index].features, used, plan.inflows, plan.twins, forwarder)
-
-    @staticmethod
-    def _unverified(plan: m.Planned) -> list[str]:
-        """An older receiver lists none, but does say what it converts."""
-        on_arrival = [name for name, way in plan.converted.items() if way != Way.QUANTIZE_AT_SOURCE.value]
-        return plan.unverified + on_arrival
-
-    def _require_formats(self) -> None:
-        """An older receiver knows no quantized format but blockwise FP8, and could not read the catalog."""
-        if all(m.FORMATS in welcome.features for welcome in self._welcomes):
-            return
-        for entry in self._trainer.catalog.entries:
-            format = entry.spec.format
-            if format.block and format.scheme is not FP8.scheme:
-                raise RefusedError(f"its fp8sync is too old to take {entry.spec.name} in {format}: upgrade it")
-
-    def _require_rounding(self, converted: Mapping[str, str]) -> None:
-        """An older receiver quantizes FP32 masters as they are, not as the forward pass sees them."""
-        if all(m.ROUNDS_FIRST in welcome.features for welcome in self._welcomes):
-            return
-        compute_dtype = self._trainer.recipe.compute_dtype
-        names = [
-            spec.name
-            for spec in (entry.spec for entry in self._trainer.catalog.entries)
-            if converted.get(spec.name) == Way.QUANTIZE_ON_ARRIVAL.value
-            and forward_dtype(spec.format.dtype, compute_dtype) != spec.format.dtype
-        ]
-        if names:
-            raise RefusedError(f"its fp8sync is too old to round {some(names, 3)} before it quantizes them: upgrade it")
+        return Endpoint(address, used, plan.inflows, plan.twins, forwarder)
 
 
 def _pooled(plans: Sequence[m.Planned]) -> dict[str, Sharing]:

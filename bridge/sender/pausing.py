@@ -94,9 +94,7 @@ class Managed(PausePolicy):
 
     async def begin(self) -> list[m.Ready]:
         await self.update_record()
-        # An older receiver can be told of a pause only now, since another `Begin` would drop what was staged.
-        is_last_chance = self._options.staged and not self._receivers.have(m.TRACKS_PAUSES)
-        ready = await self._receivers.begin(pausing=is_last_chance and await self._is_running())
+        ready = await self._receivers.begin()
         self.debt = Debt.OWED if any(answer.owes_resume for answer in ready) else Debt.NONE
         return ready
 
@@ -120,10 +118,7 @@ class Managed(PausePolicy):
     async def _announce_pause(self) -> None:
         """The record comes first, so that a trainer which dies at any moment leaves no pause without one."""
         self.debt = Debt.OWED
-        if self._receivers.have(m.TRACKS_PAUSES):
-            await self._receivers.all_do(m.Pausing(owed=True))
-        elif not self._options.staged:
-            await self._receivers.begin(pausing=True)
+        await self._receivers.all_do(m.Pausing(owed=True))
 
     async def _drain(self, pausing: Future) -> None:
         """Running requests may take longer than the timeout. Wait for as long as the engine shows progress."""
@@ -141,8 +136,6 @@ class Managed(PausePolicy):
         pausing.result()
 
     async def _count_steps(self) -> list[int | None]:
-        if not self._receivers.have(m.TRACKS_PAUSES):
-            return [None]
         answers = await gather(peer.ask(m.Draining(), m.Drained) for peer in self._receivers.peers)
         return [answer.steps for answer in answers]
 
@@ -160,11 +153,7 @@ class Managed(PausePolicy):
     async def update_record(self) -> None:
         if self.debt is not Debt.PAID_UNTOLD:
             return
-        if self._receivers.have(m.TRACKS_PAUSES):
-            await self._receivers.all_do(m.Pausing(owed=False))
-        else:
-            for peer in self._receivers.peers:
-                peer.tell(m.Resumed())
+        await self._receivers.all_do(m.Pausing(owed=False))
         self.debt = Debt.NONE
 
 
@@ -178,7 +167,7 @@ class _UnlessIdle(PausePolicy):
 
     def anticipate(self) -> None:
         """The call that borrows an engine's thread takes milliseconds, which pass while the trainer prepares."""
-        if self._was_idle and self._receivers.have(m.LENDS_EARLY):
+        if self._was_idle:
             self.entered_at = time.perf_counter()
             self._receivers.lend_early()
         elif self._was_idle is False:

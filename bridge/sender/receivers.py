@@ -31,14 +31,9 @@ class Receivers:
         self._opened: list[m.Opened] = []  # the answers to an `OpenIdle` that went right behind the last `Begin`
         self.files: Mapping[str, bytes] = {}  # of the update under way, or the last one
 
-    def have(self, feature: str) -> bool:
-        return all(feature in welcome.features for welcome in self.welcomes)
-
     async def greet(self, session: str, timeout: float) -> None:
         self._loan = secrets.token_hex(8)
         self.welcomes = await gather(peer.ask(m.Hello(session, self._loan, timeout), m.Welcome) for peer in self.peers)
-        for peer, welcome in zip(self.peers, self.welcomes, strict=True):
-            peer.features = welcome.features
 
     async def plan(self, offers: Sequence[m.Offer]) -> list[m.Planned]:
         self._lend()
@@ -51,7 +46,7 @@ class Receivers:
         changed = {name: content for name, content in files.items() if self.files.get(name) != content}
         self.files = dict(files)
         pairs = zip(self.peers, self.welcomes, strict=True)
-        await gather(_send_files(peer, changed) for peer, welcome in pairs if _takes_file_parts(welcome))
+        await gather(_send_files(peer, changed) for peer, welcome in pairs if welcome.keeps_files)
 
     def lend_early(self) -> None:
         """Ask for the engine's threads before the next `Begin`. If that does not follow soon, they go back."""
@@ -64,9 +59,9 @@ class Receivers:
         Of several ranks, one might open and another not, so this is only for an engine of one.
         """
         has_one_rank = len(self.peers) == 1
-        self._opens_behind_begin = has_one_rank and self._early_loan is not None and self.have(m.OPENS_BEHIND_BEGIN)
+        self._opens_behind_begin = has_one_rank and self._early_loan is not None
 
-    async def begin(self, *, pausing: bool = False) -> list[m.Ready]:
+    async def begin(self) -> list[m.Ready]:
         """Also ends the loan of the `Begin` before."""
         self.is_lent_early = self._early_loan is not None
         self._loan = self._early_loan or secrets.token_hex(8)
@@ -78,21 +73,19 @@ class Receivers:
         if self._opens_behind_begin:
             return [await self._begin_and_open()]
         pairs = zip(self.peers, self.welcomes, strict=True)
-        return await gather(peer.ask(self._begin_for(welcome, pausing), m.Ready) for peer, welcome in pairs)
+        return await gather(peer.ask(self._begin_for(welcome), m.Ready) for peer, welcome in pairs)
 
     async def _begin_and_open(self) -> m.Ready:
         self._opens_behind_begin = False
         self._lend()
         self.marked = True
-        begin = self._begin_for(self.welcomes[0], pausing=False)
+        begin = self._begin_for(self.welcomes[0])
         ready, opened = await self.peers[0].ask_both(begin, m.Ready, m.OpenIdle(), m.Opened)
         self._opened = [opened]
         return ready
 
-    def _begin_for(self, welcome: m.Welcome, pausing: bool) -> m.Begin:
-        if _takes_file_parts(welcome):
-            return m.Begin(self._loan, pausing, {}, list(self.files))
-        return m.Begin(self._loan, pausing, dict(self.files) if welcome.keeps_files else {})
+    def _begin_for(self, welcome: m.Welcome) -> m.Begin:
+        return m.Begin(self._loan, list(self.files) if welcome.keeps_files else [])
 
     async def open(self) -> None:
         self._lend()
@@ -144,10 +137,6 @@ class Receivers:
     def close(self) -> None:
         for peer in self.peers:
             peer.channel.close()
-
-
-def _takes_file_parts(welcome: m.Welcome) -> bool:
-    return welcome.keeps_files and m.KEEPS_FILES in welcome.features
 
 
 async def _send_files(peer: Peer, files: Mapping[str, bytes]) -> None:

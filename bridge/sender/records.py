@@ -56,7 +56,6 @@ class Endpoint(msgspec.Struct, frozen=True):
     """One receiver. The mappings are by trainer rank, and hold only the ranks that send to it."""
 
     address: str
-    features: tuple[str, ...]
     links: dict[int, str]
     inflows: dict[int, int]  # packed bytes
     twins: str

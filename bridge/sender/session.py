@@ -155,7 +155,7 @@ class Session:
             if self.phase is Phase.UPDATING and self._is_whole(statuses):
                 with contextlib.suppress(Exception):  # the receivers' record makes the next sync resume it
                     await self._pausing.leave(self._options.timeout if answered else patience)
-                    if answered and self._receivers.have(m.TRACKS_PAUSES):  # older ones listen only in a session
+                    if answered:
                         await self._pausing.update_record()
             if answered:  # an in-process engine takes no other call before the last has returned
                 await self._engine.settle(patience)

@@ -87,7 +87,7 @@ def test_a_receiver_tells_its_status_outlives_garbage_and_then_takes_a_delta(tmp
         with zmq.Context() as context, context.socket(zmq.DEALER) as dealer:
             dealer.linger = 20_000  # closing waits until the garbage has left
             dealer.connect(address)
-            for frames in ([b""], [b"x" * 99999], [b"fp8sync/1 0", b"\xc1"], [b"a"] * 9):
+            for frames in ([b""], [b"x" * 99999], [b"fp8sync/2 0", b"\xc1"], [b"a"] * 9):
                 dealer.send_multipart(frames)
         full, delta = fp8sync("send", two[1], later, "--to", address, "--delta", "--json").lines()
         receiver.terminate()

@@ -87,10 +87,9 @@ def test_the_api_page_has_every_option_and_every_field_of_an_engines_report():
         assert listed == {field.name for field in dataclasses.fields(kind)}
 
 
-def test_the_protocol_page_has_every_message_and_feature():
+def test_the_protocol_page_has_every_message():
     kinds = typing.get_args(messages.Request) + typing.get_args(messages.Reply)
     assert [kind.__name__ for kind in kinds if f"`{kind.__name__}`" not in _text("protocol.md")] == []
-    assert {row[0].strip("`") for row in _rows("protocol.md", "| Feature |")} == set(messages.FEATURES)
 
 
 def test_the_protocol_page_has_the_receivers_rules():

@@ -16,8 +16,6 @@ from fp8sync.bridge import Bridge, InputError, PeerError, Receiver, Remote, Sync
 from fp8sync.bridge.formats import BF16, FP8, Box, Region, TensorSpec
 from fp8sync.bridge.links import forward
 from fp8sync.bridge.plan import planner
-from fp8sync.bridge.protocol import messages as m
-from fp8sync.bridge.receiver.update import Inflow
 from fp8sync.bridge.sender import bands
 from fp8sync.bridge.sender.sync import Sync
 from fp8sync.transport import cuda_ipc, nccl, site
@@ -204,16 +202,6 @@ def test_replicas_get_weights_that_are_quantized_a_band_at_a_time(monkeypatch):
             other.holds(oracle.quantize_all(tensors))
             step(tensors, 1, master)
     assert "start_sync waited" in report.engines[0].notes[-1]
-
-
-def test_a_receiver_that_takes_no_attach_learns_of_the_slots_from_the_first_frame(monkeypatch):
-    monkeypatch.setattr(m, "FEATURES", ())
-    monkeypatch.setattr(Inflow, "attach", None)
-    tensors = random_values(SPECS, 0)
-    with Engine(whole()) as engine:
-        (report,) = train(tensors, [engine], [Bridge.sync])
-    assert report.engines[0].links == FORWARDED
-    engine.holds(tensors)
 
 
 def test_deltas_keep_tcp():

@@ -7,7 +7,6 @@ import pytest
 from fp8sync.adapters.checkpoint import CheckpointSource
 from fp8sync.adapters.vllm import VllmServer
 from fp8sync.bridge import Bridge
-from tests import released
 from tests.stack import tiny
 from tests.stack.engines import PROMPT, InProcess, Server, cold_loads
 from tests.stack.processes import alone
@@ -90,12 +89,9 @@ def test_a_quantized_cache_is_kept_only_while_its_scales_stay(tmp_path):
     alone(_scales, tmp_path)
 
 
-@pytest.mark.parametrize("reason", ["older", "no GuardedScheduler"])
-def test_a_server_that_cannot_continue_is_synced_as_with_keep(tmp_path, reason):
+def test_a_server_that_cannot_continue_is_synced_as_with_keep(tmp_path):
     first, second = two_versions(tmp_path, "qwen3")
-    (tmp_path / "released").mkdir()
-    changes = {"environment": released.unpack(tmp_path / "released")} if reason == "older" else {"scheduler_cls": None}
-    with Server(tmp_path / "bf16", config_for(first), **changes) as server:
+    with Server(tmp_path / "bf16", config_for(first), scheduler_cls=None) as server:
         server.ready()
         with Bridge(CheckpointSource(first), [VllmServer(server.url)]) as bridge:
             bridge.sync()
@@ -105,6 +101,6 @@ def test_a_server_that_cannot_continue_is_synced_as_with_keep(tmp_path, reason):
                 server.generate()
                 report = bridge.sync()
                 assert len(list(running)) == 40
-        assert any("acts as" in note and reason in note for note in report.engines[0].notes)
+        assert any("acts as" in note and "no GuardedScheduler" in note for note in report.engines[0].notes)
         server.generate()
         assert server.cached_tokens == 0

@@ -117,7 +117,7 @@ def test_one_worker_of_two_is_too_few_without_the_external_launcher():
             VllmLLM(llm_with("mp", 2)).locate(Network(), 5)
 
 
-GUARDED = {"guarded": True, "clears_cache": True, "can_continue": True}
+GUARDED = {"guarded": True, "clears_cache": True}
 
 
 def continuing(engine, **worker):
@@ -138,8 +138,7 @@ class OwnPause(VllmServer):
 @pytest.mark.parametrize(
     ("kind", "worker", "reason"),
     [
-        (VllmServer, GUARDED | {"can_continue": False}, "older"),
-        (VllmServer, {"can_continue": True}, "no GuardedScheduler"),
+        (VllmServer, {}, "no GuardedScheduler"),
         (VllmServer, GUARDED | {"has_connector": True, "clears_cache": False}, "KV connector"),
         (OwnPause, GUARDED, "OwnPause has methods of its own"),
     ],

@@ -48,8 +48,6 @@ class VllmEngine(Engine):
         self._rpc(Call(loan=loan, continues=True).as_dict(), MAX_TIMEOUT)
 
     def why_not_continue(self) -> str | None:
-        if not all(worker.can_continue for worker in self._workers):
-            return "the engine's fp8sync is older"
         if not all(worker.guarded for worker in self._workers):
             return "the engine has no GuardedScheduler, or has workers on another machine than it"
         if any(worker.has_connector for worker in self._workers):

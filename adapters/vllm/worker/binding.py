@@ -34,14 +34,7 @@ def format_of(target: Target) -> Format:
     return FP8 if target.twin.dtype == torch.float8_e4m3fn else Format(dtype_name(target.twin.dtype))
 
 
-def bind(
-    trace: Trace,
-    layers: WrittenLayers,
-    device: torch.device,
-    find_computed: Callable[[], Computed],
-    *,
-    may_transpose: bool = True,
-) -> Binding:
+def bind(trace: Trace, layers: WrittenLayers, device: torch.device, find_computed: Callable[[], Computed]) -> Binding:
     """Raises NotInPlace where the live memory is not what the loaders write, or a known permutation of it."""
     by_key = {(target.module, target.key): target for target in trace.targets}
     loaded = [target for target in trace.targets if (target.writes or target.fills) and target not in layers.targets]
@@ -76,8 +69,6 @@ def bind(
             constants += parameter.constants()
         except NotInPlace as error:
             obstacles.append(str(error))
-    if not may_transpose:
-        obstacles += [f"its loader transposes {part.spec.name}" for part in held if part.transposed]
     if obstacles or computed is None:
         raise NotInPlace(obstacles[0])
     held += kv_scales.regions(len(buffers))

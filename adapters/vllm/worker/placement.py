@@ -84,7 +84,6 @@ class Request(NamedTuple):
 
     offered: Sequence[TensorSpec]
     always_reload: bool
-    may_transpose: bool
 
 
 class InPlace(NamedTuple):
@@ -193,7 +192,7 @@ def _try_to_bind(models: Models, trace: Trace, request: Request, pulse: Pulse) -
     find_computed = functools.partial(Computed, models.target, trace, request.offered, dtype, pulse)
     try:
         layers = WrittenLayers(models.layers, trace, models.device, pulse)
-        binding = bind(trace, layers, models.device, find_computed, may_transpose=request.may_transpose)
+        binding = bind(trace, layers, models.device, find_computed)
     except NotInPlace as obstacle:
         return None, f"{obstacle} ({SAFE_FLAGS} are written in place)"
     if request.always_reload:

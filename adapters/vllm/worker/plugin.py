@@ -104,7 +104,6 @@ class Fp8SyncEngine(WeightTransferEngine):
             coupled_replicas=parallel.data_parallel_size,
             has_siblings=_has_siblings(parallel),
             balanced_outside=parallel.data_parallel_external_lb or parallel.data_parallel_hybrid_lb,
-            can_continue=True,
         )
 
     def start_weight_update(self) -> None:

@@ -62,7 +62,7 @@ def require_scales_loaded(model: Any, layout: Layout, pulse: Pulse) -> None:
         spec = held.spec
         given.append(spec)
         if spec.format.block:
-            given.append(TensorSpec(spec.name + spec.scale_suffix, spec.scale_shape, FP32))
+            given.append(TensorSpec(spec.scale_name, spec.scale_shape, FP32))
     targets = Trace(model, given, pulse).targets
     written = {(target.module, target.key) for target in targets if target.writes}
     quantized = [target for target in targets if target.writes and format_of(target).block]

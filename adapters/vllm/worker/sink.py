@@ -48,7 +48,6 @@ class VllmSink(Sink):
         self._marker: Marker | None = None
         self._marker_path = path_for(vllm_config)  # now: vLLM draws another instance id once it has started
         self._in_place: InPlace | None = None  # None on the reload path
-        self._may_transpose = True
         self._claims = m.Claims()
         self._own_config = configs.EngineConfig(vllm_config.model_config)
         self._planned_for: Request | None = None
@@ -80,19 +79,13 @@ class VllmSink(Sink):
 
     @VLLM.blamed()
     def meet(self, trainer: m.TrainerInfo) -> list[str]:
-        if m.FORMATS not in trainer.features and (example := self._models.layers.example()):
-            raise RefusedError(f"{example}, and the trainer's fp8sync knows only blockwise FP8: upgrade it")
-        self._may_transpose = m.TRANSPOSES in trainer.features
-        notes = []
-        if trainer.config is not None:
-            notes += self._own_config.compare(trainer.config, trainer.accept_config)
-        if m.CHECKS_CLAIMS not in trainer.features:
-            notes.append("the trainer's fp8sync is older, and does not check that the engine takes its tensors whole")
-        return notes
+        if trainer.config is None:
+            return []
+        return self._own_config.compare(trainer.config, trainer.accept_config)
 
     @VLLM.blamed()
     def layout(self, offered: Sequence[TensorSpec], pulse: Pulse) -> Layout:
-        request = Request(offered, self.always_reload, self._may_transpose)
+        request = Request(offered, self.always_reload)
         if request != self._planned_for:  # a restarted trainer offers the same again
             self._planned_for = None
             with set_current_vllm_config(self._config):
