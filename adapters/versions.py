@@ -52,8 +52,8 @@ def _numbers(version: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", version)))
 
 
-VLLM = Tested("vllm", "0.24", "0.35")
+VLLM = Tested("vllm", "0.24", "0.36")
 OLD_VLLM = Tested("vllm", "0.24", "0.34")  # these take fewer spellings of the formats
 MEGATRON_BRIDGE = Tested("megatron-bridge", "0.5.1", "0.6")
-TRL = Tested("trl", "1.20", "1.20")
+TRL = Tested("trl", "1.20", "1.21")
 VERL = Tested("verl", "0.9.1", "0.9.1")

@@ -81,7 +81,7 @@ def _sync_fp32_masters(folder):
 
     with mock.patch("importlib.metadata.version", return_value="0.99.0"):
         with mock.patch("fp8sync.adapters.vllm.worker.sink.place", side_effect=AttributeError("no attribute 'x'")):
-            with pytest.raises(RefusedError, match=r"tested with vllm 0\.24 to 0\.35, and 0\.99\.0 is installed"):
+            with pytest.raises(RefusedError, match=r"tested with vllm 0\.24 to 0\.36, and 0\.99\.0 is installed"):
                 Bridge(ModuleSource(model.bfloat16()), [VllmLLM(engine.llm)]).sync()
 
 

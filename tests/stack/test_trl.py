@@ -255,8 +255,8 @@ def test_a_colocated_engine_takes_the_format_that_is_asked_for(tmp_path):
 
 
 def _install_on_another_version():
-    with mock.patch("importlib.metadata.version", return_value="1.21.0"):
-        with pytest.raises(InputError, match=r"tested with trl 1\.20, and 1\.21\.0 is installed"):
+    with mock.patch("importlib.metadata.version", return_value="1.22.0"):
+        with pytest.raises(InputError, match=r"tested with trl 1\.20 to 1\.21, and 1\.22\.0 is installed"):
             integration.install()
     with pytest.raises(InputError, match="timeuot"):
         integration.install(timeuot=5)
