@@ -214,6 +214,8 @@ class Layout:
 
     The rest is for sources. `exchange` may use the trainer's collectives: every rank calls it once in each call, after
     all have arrived and before any buffer is read. `converted` says by tensor what the source has done to it.
+    `revision` gives a value that changes with each optimizer step; a sync fails if it does so meanwhile. By default
+    it is torch's count of the in-place writes to the buffers.
     """
 
     def __init__(
@@ -228,6 +230,7 @@ class Layout:
         feed: Feed | None = None,
         exchange: Callable[[], None] = lambda: None,
         converted: Mapping[str, str] | None = None,
+        revision: Callable[[], object] | None = None,
     ) -> None:
         if device.type not in ("cpu", "cuda"):
             raise InputError(f"the weights are on the {device.type} device; fp8sync reads CPU and CUDA memory")
@@ -238,6 +241,7 @@ class Layout:
         self.feed = feed or Feed()
         self.exchange = exchange
         self.converted = dict(converted or {})
+        self.revision = revision
         self._buffers = buffers
         self._strided = strided
         self._needs = _needs_of(held)

@@ -159,6 +159,8 @@ class EngineUpdate:
 
     async def _read_back(self, name: str) -> None:
         outlets = self._outlets(name)
+        if not self._call.is_snapshot_taken:  # this takes no time of its own, since the engine is still reading back
+            self._rank.routes.require_same_revision()
         await gather(outlet.peer.confirm() for outlet in outlets)
         # Digests show a change only if they were all taken before it.
         is_digested_ahead = self._rank.options.verify and not any(outlet.route.is_banded for outlet in outlets)

@@ -20,6 +20,7 @@ from fp8sync.bridge.protocol.messages import Piece
 from fp8sync.bridge.sender import bands
 from fp8sync.bridge.sender.amaxes import Amaxes
 from fp8sync.bridge.sender.connection import Outlet
+from fp8sync.bridge.sender.revision import Revision, write_counts
 from fp8sync.bridge.sender.route import Route, feed
 
 
@@ -35,6 +36,7 @@ class Routes:
         self._by_pieces: weakref.WeakValueDictionary[object, Route] = weakref.WeakValueDictionary()
         self._by_pool: weakref.WeakValueDictionary[Pool, Amaxes] = weakref.WeakValueDictionary()
         self._memory: Memory | None = None
+        self._revision: Revision | None = None
         self._measured: set[Amaxes] = set()
         self._started: set[Route] = set()
         self._prepared: set[Route] = set()
@@ -84,11 +86,23 @@ class Routes:
         self._by_pieces.clear()
         self._by_pool.clear()
 
+    def exchange(self) -> None:
+        """Run the source's collectives, which are the first to read the weights in a call."""
+        if self.layout.revision:
+            self._revision = Revision(self.layout.revision)
+        self.layout.exchange()
+
     def locate(self) -> Memory:
         """The trainer's memory, as it was found in this call."""
         if self._memory is None:
             self._memory = self.layout.locate(self._digest_early)
+            self._revision = self._revision or Revision(write_counts(self._memory.buffers))
         return self._memory
+
+    def require_same_revision(self) -> None:
+        """Raises if the trainer has stepped since this call began to read its weights."""
+        if self._revision:
+            self._revision.require_unchanged()
 
     def _digest_early(self, addresses: np.ndarray, count: int) -> None:
         if self._options.verify:
@@ -141,7 +155,7 @@ class Routes:
         """Stop holding the trainer's storage."""
         for route in self._started:
             route.release()
-        self._memory = None
+        self._memory = self._revision = None
         for done in (self._measured, self._started, self._prepared, self._compared):
             done.clear()
         self._is_closed = False

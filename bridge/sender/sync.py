@@ -54,18 +54,18 @@ class Sync:
         call = self._call
         with call.clock.phase("connect"):
             connected = await self._arrive()
-        layout = self._rank.routes.layout
+        routes = self._rank.routes
         if call.method is Method.CONNECT:
-            layout.exchange()
+            routes.exchange()
             await self._update_all(connected, write=False)
-        elif call.method is Method.SYNC and not layout.feed.is_collective:
+        elif call.method is Method.SYNC and not routes.layout.feed.is_collective:
             self._anticipate(connected)
             with call.clock.phase("prepare"):
-                layout.exchange()
+                routes.exchange()
             await self._prepare(connected, snapshot=False)
             await self._update_all(connected, write=True)
         else:
-            layout.exchange()
+            routes.exchange()
             await self._read_once(connected)
             await self._update(self._sound(call.engines), write=True)
             await self._update_latecomers(write=True)
@@ -128,6 +128,7 @@ class Sync:
         await self._update_all(connected, write=False)
         names = self._sound(call.engines)
         await self._prepare(names, snapshot=call.method is Method.START_SYNC)
+        self._rank.routes.require_same_revision()
         await self._team.agree("snapshot", None, None, nothing, None)
         if call.method is Method.START_SYNC:
             self._let_training_go_on(names)
