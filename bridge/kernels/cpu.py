@@ -1,9 +1,4 @@
-"""The kernels on host memory.
-
-The digest of a tile, read as little-endian 64-bit words w[i] and padded with zeros, is the sum of
-(w[i] ^ w[i] >> 32) * key(i), modulo 2**64. That of a piece is the sum of digest(tile t) * key(t + 2**20).
-Keys are odd, so a change to any one word always shows.
-"""
+"""The kernels on host memory. `keys.py` defines the digest."""
 
 import ctypes
 from collections import deque
@@ -13,10 +8,9 @@ import numpy as np
 import torch
 
 from fp8sync.bridge.formats import ceil_div
-from fp8sync.bridge.kernels.tiles import CHECK_MASKS, NO_CHECK, TAG_CHECK, TAG_PIECE, TILE_BYTES, Masks, Table, Tiles
+from fp8sync.bridge.kernels.keys import WORD_KEYS
+from fp8sync.bridge.kernels.tiles import CHECK_MASKS, NO_CHECK, TILE_BYTES, Masks, Table, Tiles
 
-GOLDEN = 0x9E3779B97F4A7C15
-TILE_KEYS_FROM = 1 << 20
 _WORD_BYTES = 8
 _TILE_WORDS = TILE_BYTES // _WORD_BYTES
 _TILES_PER_PULSE = 1024
@@ -24,15 +18,6 @@ _ORIGIN = 4096  # a buffer cannot start at the null address
 # Tables hold raw addresses, as on the GPU. This is the address space as one buffer, to take views of.
 _MEMORY = memoryview((ctypes.c_ubyte * (1 << 56)).from_address(_ORIGIN))
 _HALF_WORD = np.uint64(32)
-
-
-def _keys(start: int, count: int) -> np.ndarray:
-    """key(start), and the keys that follow it."""
-    product = np.arange(start + 1, start + count + 1, dtype=np.uint64) * np.uint64(GOLDEN)
-    return (product ^ (product >> np.uint64(29))) | np.uint64(1)
-
-
-_WORD_KEYS = _keys(0, _TILE_WORDS)
 
 
 def _view(address: int, stride: int, rows: int, width: int) -> np.ndarray:
@@ -69,23 +54,22 @@ def digest(
 ) -> None:
     """Add the tiles in `span` to their pieces' sums in `results`. With `check`, also flag invalid pieces there."""
     sums, flags = results.numpy().view(np.uint64).T
-    pieces = tiles.tags[span.start : span.stop, TAG_PIECE]
-    checks = tiles.tags[span.start : span.stop, TAG_CHECK].tolist()
+    pieces, check_column, keys = tiles.tags[span.start : span.stop].T
+    checks = check_column.tolist()
     masks = [Masks(*row) for row in CHECK_MASKS]
     by_tile = np.zeros(len(span), np.uint64)
-    # Every step writes into these two buffers, which stay in cache.
-    gathered, scratch = np.empty((2, _TILE_WORDS), np.uint64)
+    # Every step writes into these buffers, which stay in cache.
+    gathered, scratch, halves = np.empty((3, _TILE_WORDS), np.uint64)
     for index, (address, stride, rows, width) in enumerate(table.array[span.start : span.stop].tolist()):
         words = _words(address, stride, rows, width, gathered)
-        work = scratch[: len(words)]
-        np.right_shift(words, _HALF_WORD, work)
-        np.bitwise_xor(work, words, work)
-        by_tile[index] = work.dot(_WORD_KEYS[: len(words)])
+        count = len(words)
+        work = np.add(words, WORD_KEYS[:count], scratch[:count])
+        by_tile[index] = np.einsum("i,i", work, np.right_shift(work, _HALF_WORD, halves[:count]))  # faster than `dot`
         if check and checks[index] != NO_CHECK and _any_invalid(words, masks[checks[index]], work):
             flags[pieces[index]] = 1
         if index % _TILES_PER_PULSE == 0:
             pulse()
-    np.add.at(sums, pieces, by_tile * _keys(TILE_KEYS_FROM + span.start, len(span)))
+    np.add.at(sums, pieces, by_tile * keys.view(np.uint64))
 
 
 def _words(address: int, stride: int, rows: int, width: int, room: np.ndarray) -> np.ndarray:

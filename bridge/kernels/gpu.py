@@ -1,7 +1,7 @@
 """The copy and digest kernels in Triton: one launch for a whole table, one program per tile.
 
 A tile whose address, stride and width are multiples of 16 moves in 16-byte vectors; any other, byte by byte.
-`cpu.py` defines the digest.
+`keys.py` defines the digest.
 """
 
 import functools
@@ -12,13 +12,13 @@ import torch
 import triton
 import triton.language as tl
 
-from fp8sync.bridge.kernels import RESULT_COLUMNS, cpu
+from fp8sync.bridge.kernels import RESULT_COLUMNS, keys
 from fp8sync.bridge.kernels.tiles import CHECK_MASKS, TABLE_COLUMNS, TAG_COLUMNS, Masks, Table, Tiles
 
 # A kernel can read a module's constant only if that is a `tl.constexpr`. First, the columns of each array.
 _ADDRESS, _STRIDE, _ROWS, _WIDTH = map(tl.constexpr, TABLE_COLUMNS)
 _TABLE_COLUMNS = tl.constexpr(len(TABLE_COLUMNS))
-_TAG_PIECE, _TAG_CHECK = map(tl.constexpr, TAG_COLUMNS)
+_TAG_PIECE, _TAG_CHECK, _TAG_KEY = map(tl.constexpr, TAG_COLUMNS)
 _TAG_COLUMNS = tl.constexpr(len(TAG_COLUMNS))
 _MAGNITUDE, _HEADROOM, _ALONE, _SIGN, _TOPS = map(tl.constexpr, range(len(Masks._fields)))
 _MASK_COLUMNS = tl.constexpr(len(Masks._fields))
@@ -26,13 +26,12 @@ _RESULT_SUM, _RESULT_INVALID = map(tl.constexpr, RESULT_COLUMNS)
 _RESULT_COLUMNS = tl.constexpr(len(RESULT_COLUMNS))
 
 _SLOW_COPY_BYTES = tl.constexpr(1024)  # at a time, in a tile that is not aligned
-_SLOW_DIGEST_WORDS = tl.constexpr(128)  # likewise
+_SLOW_DIGEST_WORDS = tl.constexpr(128)  # likewise; a run has a whole number of these
 _SCATTER_BYTES = 1024  # for each program
-_GOLDEN = tl.constexpr(cpu.GOLDEN)
-_TILE_KEYS_FROM = tl.constexpr(cpu.TILE_KEYS_FROM)
+_LANES = tl.constexpr(keys.LANES)
 COPY_VECTORS = 4096
 COPY_WARPS = 16
-DIGEST_VECTORS = 256
+DIGEST_VECTORS = keys.LANES // 2  # one run of words at a time
 DIGEST_WARPS = 4
 
 
@@ -91,9 +90,15 @@ def _copy(
 
 
 @triton.jit
-def _key(index: tl.tensor) -> tl.tensor:
-    product = (index + 1).to(tl.uint32).to(tl.uint64) * tl.full([], _GOLDEN, tl.uint64)
-    return (product ^ (product >> 29)) | 1
+def _term(words: tl.tensor, word_keys: tl.tensor) -> tl.tensor:
+    """What each word adds to its tile's digest."""
+    keyed = words + word_keys
+    return keyed * (keyed >> 32)
+
+
+@triton.jit
+def _factors(factors: tl.tensor, index: tl.tensor) -> tl.tensor:
+    return tl.load(factors + index).to(tl.uint64)
 
 
 @triton.jit
@@ -126,6 +131,7 @@ def _digest_vectors(
     width: tl.tensor,
     count: tl.tensor,
     lanes: tl.tensor,
+    factors: tl.tensor,
     CHECK: tl.constexpr,
     VECTORS: tl.constexpr,
     DENSE: tl.constexpr,
@@ -133,12 +139,12 @@ def _digest_vectors(
     """The digest of an aligned tile of `count` vectors, and whether it holds an invalid value."""
     sums = tl.zeros([VECTORS], tl.uint64)
     found = tl.zeros([VECTORS], tl.uint64)
+    lane_factors = _factors(factors, tl.arange(0, VECTORS)[:, None] * 2 + tl.arange(0, 2)[None, :])
     for start in range(0, count, VECTORS):
         index = start + tl.arange(0, VECTORS)
         words = tl.load(_vectors(address, stride, width // 16, index, DENSE), (index < count)[:, None], 0)
-        mixed = words ^ (words >> 32)
-        word_index = index[:, None] * 2 + tl.arange(0, 2)[None, :]
-        sums += tl.sum(mixed * _key(word_index), 1)
+        terms = _term(words, lane_factors * _factors(factors + _LANES, start // VECTORS))
+        sums = tl.where(index < count, sums + tl.sum(terms, 1), sums)
         if CHECK:
             found |= tl.reduce(_suspects(words, lanes), 1, _either)
     return tl.sum(sums), _any_invalid(found, lanes)
@@ -149,6 +155,7 @@ def _digest(
     table: tl.tensor,
     tags: tl.tensor,
     masks: tl.tensor,
+    factors: tl.tensor,
     results: tl.tensor,
     first: tl.int32,
     CHECK: tl.constexpr,
@@ -164,9 +171,9 @@ def _digest(
     lanes = masks + tl.load(tags + tile * _TAG_COLUMNS + _TAG_CHECK) * _MASK_COLUMNS
     if (address | stride | width) & 15 == 0:
         if stride == width:
-            total, invalid = _digest_vectors(address, stride, width, size // 16, lanes, CHECK, VECTORS, True)
+            total, invalid = _digest_vectors(address, stride, width, size // 16, lanes, factors, CHECK, VECTORS, True)
         else:
-            total, invalid = _digest_vectors(address, stride, width, size // 16, lanes, CHECK, VECTORS, False)
+            total, invalid = _digest_vectors(address, stride, width, size // 16, lanes, factors, CHECK, VECTORS, False)
     else:
         # Each word is put together from its 8 bytes, which may lie in several rows.
         slow_sums = tl.zeros([_SLOW_DIGEST_WORDS], tl.uint64)
@@ -176,14 +183,16 @@ def _digest(
             byte = word[:, None] * 8 + tl.arange(0, 8)[None, :]
             values = tl.load(_bytes(address, stride, width, byte), byte < size, 0).to(tl.uint64)
             joined = tl.sum(values << (tl.arange(0, 8)[None, :] * 8).to(tl.uint64), 1)
-            slow_sums += (joined ^ (joined >> 32)) * _key(word)
+            word_keys = _factors(factors, word % _LANES) * _factors(factors + _LANES, start // _LANES)
+            slow_sums = tl.where(word * 8 < size, slow_sums + _term(joined, word_keys), slow_sums)
             if CHECK:
                 slow_found |= _suspects(joined, lanes)
         total = tl.sum(slow_sums)
         invalid = _any_invalid(slow_found, lanes)
     result = results + tl.load(tags + tile * _TAG_COLUMNS + _TAG_PIECE) * _RESULT_COLUMNS
+    key = tl.load(tags + tile * _TAG_COLUMNS + _TAG_KEY).to(tl.uint64)
     # Sums wrap around, so the order in which the programs add does not matter.
-    tl.atomic_add(result + _RESULT_SUM, (total * _key(tile + _TILE_KEYS_FROM)).to(tl.int64), sem="relaxed")
+    tl.atomic_add(result + _RESULT_SUM, (total * key).to(tl.int64), sem="relaxed")
     if CHECK:
         tl.store(result + _RESULT_INVALID, 1, invalid != 0)
 
@@ -194,14 +203,14 @@ def copy(source: Table, target: Table, span: range, source_base: int, target_bas
 
 
 @functools.cache
-def _masks(device: torch.device) -> torch.Tensor:
-    return torch.from_numpy(CHECK_MASKS.view(np.int64)).to(device)
+def _masks_and_factors(device: torch.device) -> list[torch.Tensor]:
+    return [torch.from_numpy(array.view(np.int64)).to(device) for array in (CHECK_MASKS, keys.FACTORS)]
 
 
 def digest(
     tiles: Tiles, table: Table, span: range, results: torch.Tensor, check: bool, pulse: Callable[[], None]
 ) -> None:
-    arguments = table.tensor, tiles.tags_tensor, _masks(table.device), results, span.start
+    arguments = table.tensor, tiles.tags_tensor, *_masks_and_factors(table.device), results, span.start
     _digest[(len(span),)](*arguments, check, DIGEST_VECTORS, num_warps=DIGEST_WARPS)
 
 

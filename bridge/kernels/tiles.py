@@ -13,14 +13,15 @@ import torch
 
 from fp8sync.bridge.formats import ceil_div, round_up
 from fp8sync.bridge.formats.elements import STILL_FINITE, VALID_DATA, VALID_SCALES, Valid
+from fp8sync.bridge.kernels.keys import tile_keys
 from fp8sync.bridge.layout import ALIGNMENT, Held
 
 TILE_BYTES = 1 << 17
 
 # The columns of `Table.array`.
 ADDRESS, STRIDE, ROWS, WIDTH = TABLE_COLUMNS = range(4)
-# The columns of `Tiles.tags`: the tile's piece, and its row in `CHECK_MASKS`.
-TAG_PIECE, TAG_CHECK = TAG_COLUMNS = range(2)
+# The columns of `Tiles.tags`: the tile's piece, its row in `CHECK_MASKS`, and its key in the digest.
+TAG_PIECE, TAG_CHECK, TAG_KEY = TAG_COLUMNS = range(3)
 # The columns of `Tiles.places`, which are the fields of a `Place`.
 PLACE_BUFFER, PLACE_OFFSET, PLACE_STRIDE = range(3)
 
@@ -130,7 +131,10 @@ class Tiles:
         self._byte = along * TILE_BYTES
         self._rows = np.minimum(rows_per_tile[plane], rows[plane] - self._row)
         self._width = np.minimum(TILE_BYTES, width[plane] - self._byte)
-        self.tags = np.column_stack([planes["piece"][plane], planes["check"][plane]]).astype(np.int32)
+        piece = planes["piece"][plane]
+        # Counted within the piece, so that its digest is the same in any list.
+        keys = tile_keys(np.arange(len(piece)) - piece.searchsorted(piece))
+        self.tags = np.column_stack([piece, planes["check"][plane], keys.view(np.int64)])
 
         # Where each tile starts in the packed stream, and then where the stream ends.
         packed_sizes = round_up(self._rows * self._width, ALIGNMENT)

@@ -38,17 +38,6 @@ def digests(tensors):
     return {held.spec.name: int(digest) for held, digest in zip(layout.held, sums, strict=True)}
 
 
-def test_the_digest_is_the_one_that_the_protocol_states():
-    def key(index):
-        product = (index + 1) * 0x9E3779B97F4A7C15 % 2**64
-        return product ^ product >> 29 | 1
-
-    data = bytes(range(1, 22))
-    words = [int.from_bytes(data[at : at + 8], "little") for at in range(0, len(data), 8)]
-    expected = sum((word ^ word >> 32) * key(index) for index, word in enumerate(words)) * key(2**20) % 2**64
-    assert digests({"x": torch.tensor([*data], dtype=torch.uint8)}) == {"x": expected}
-
-
 def flip_a_bit(data, scales):
     data.view(torch.uint8)[300, 700] ^= 0x80
 

@@ -12,6 +12,7 @@ from fp8sync.bridge.kernels.jobs import Variant
 from tests import fused, in_slots, oracle, oracle_formats, tables
 from tests.commands import fp8sync
 from tests.core import test_compute_dtype as rounding
+from tests.core import test_digest as digests
 from tests.core.test_transposed import check_transposes
 from tests.oracle_formats import NAMES
 
@@ -20,6 +21,12 @@ from tests.oracle_formats import NAMES
 def test_copies_and_digests_equal_the_cpus(aligned):
     for seed in range(3):
         assert np.array_equal(tables.check_copy("cuda", seed, aligned), tables.check_copy("cpu", seed, aligned))
+
+
+def test_the_digest_is_the_stated_one_and_misses_no_ordinary_corruption():
+    digests.check_the_stated_digest("cuda")
+    for name in digests.TYPES:
+        digests.check_corruptions("cuda", name, trials=3)
 
 
 def test_invalid_values_are_flagged():

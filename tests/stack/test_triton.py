@@ -15,6 +15,7 @@ from fp8sync.bridge.kernels.jobs import Launch, Variant
 from fp8sync.bridge.kernels.tiles import _CHECKS, TAG_CHECK, Tiles
 from fp8sync.bridge.layout import Arena
 from tests import fused, in_slots, oracle, tables
+from tests.core.test_digest import check_the_stated_digest
 from tests.oracle_formats import NAMES
 from tests.stack import cpu_triton
 from tests.stack.cpu_triton import on_triton
@@ -63,6 +64,10 @@ def _planes_of_a_format(name):
 @pytest.mark.parametrize("format", SCHEMES)
 def test_the_digest_of_each_format_equals_the_cpus_and_finds_a_nan_in_any_plane(interpreted, format):
     interpreted(_planes_of_a_format, format)
+
+
+def test_the_digest_is_the_one_that_the_protocol_states(interpreted):
+    interpreted(_in_the_kernels, check_the_stated_digest, (21, 4096 + 48, 4096 + 1024 + 5))
 
 
 def _edges_of_each_check(width):
