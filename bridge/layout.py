@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from fp8sync.bridge.errors import InputError, RefusedError, some
-from fp8sync.bridge.formats import ALIGNED, DTYPES, Box, Grid, Region, TensorSpec, round_up
+from fp8sync.bridge.formats import ALIGNED, DTYPES, Box, Format, Grid, Recipe, Region, TensorSpec, round_up
 
 BATCH = 2048  # buffers whose addresses are read at a time
 ALIGNMENT = 16  # the GPU kernels are fastest on multiples of this many bytes
@@ -215,7 +215,8 @@ class Layout:
     The rest is for sources. `exchange` may use the trainer's collectives: every rank calls it once in each call, after
     all have arrived and before any buffer is read. `converted` says by tensor what the source has done to it.
     `revision` gives a value that changes with each optimizer step; a sync fails if it does so meanwhile. By default
-    it is torch's count of the in-place writes to the buffers.
+    it is torch's count of the in-place writes to the buffers. `check_quantizing` is told, after `exchange`, the format
+    that each tensor is to be quantized to for a new receiver, and raises if that would lose what was trained.
     """
 
     def __init__(
@@ -231,6 +232,7 @@ class Layout:
         exchange: Callable[[], None] = lambda: None,
         converted: Mapping[str, str] | None = None,
         revision: Callable[[], object] | None = None,
+        check_quantizing: Callable[[Mapping[str, Format], Recipe], None] = lambda formats, recipe: None,
     ) -> None:
         if device.type not in ("cpu", "cuda"):
             raise InputError(f"the weights are on the {device.type} device; fp8sync reads CPU and CUDA memory")
@@ -242,6 +244,7 @@ class Layout:
         self.exchange = exchange
         self.converted = dict(converted or {})
         self.revision = revision
+        self.check_quantizing = check_quantizing
         self._buffers = buffers
         self._strided = strided
         self._needs = _needs_of(held)

@@ -58,6 +58,9 @@ class Route:
         self.basis: bytes | None = None  # the digests of the version that `changes` start from
         self.changes: list[Change] = []
         self._recipe = Recipe(power_of_two, compute_dtype)
+        layout.check_quantizing(
+            {each.name: each.format for each in pieces if each.quantize or each.finite}, self._recipe
+        )
         self._window_bytes = window_bytes
         self.amaxes = amaxes
         self.compared_scales = b""  # as in `Scales`
