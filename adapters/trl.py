@@ -10,15 +10,18 @@ from unittest import mock
 import torch.distributed as dist
 
 from fp8sync.adapters.models.choice import Choice
+from fp8sync.adapters.models.fusion import module_of
+from fp8sync.adapters.module.peft import Adapted
+from fp8sync.adapters.module.state import read_state
 from fp8sync.adapters.torch import ModuleSource
-from fp8sync.adapters.transformers import saved_specs
+from fp8sync.adapters.transformers import describe, saved_keys, saved_specs
 from fp8sync.adapters.versions import TRL
 from fp8sync.adapters.vllm import VllmLLM, VllmServer, engine_settings
 from fp8sync.adapters.vllm.settings import with_own
-from fp8sync.bridge import Bridge, Engine, Options
+from fp8sync.bridge import Bridge, Engine, InputError, Options
 
 log = logging.getLogger("fp8sync")
-_stock: dict[tuple[type, str], Any] = {}  # the methods that are patched, as TRL has them
+_stock: dict[tuple[object, str], Any] = {}  # the functions that are patched, as TRL has them
 _syncers: "weakref.WeakKeyDictionary[Any, _Syncer]" = weakref.WeakKeyDictionary()  # by accelerator
 
 
@@ -41,7 +44,7 @@ def install(
     Options.of({key: value for key, value in options.items() if key != "progress"})
     from trl.generation import vllm_generation
     from trl.generation.weight_transfer import WeightTransferClient
-    from trl.trainer.async_grpo_trainer import AsyncGRPOTrainer
+    from trl.trainer import async_grpo_trainer
     from trl.trainer.base_trainer import _BaseTrainer
 
     def warn_of_unused_choices() -> None:
@@ -55,24 +58,31 @@ def install(
 
     @_patch(vllm_generation.VLLMGeneration, "_init_vllm")
     def start_engine(stock: Callable[..., None], generation: Any) -> None:
-        """TRL takes no keywords for its `LLM`, and opens a NCCL group with a server."""
+        """TRL takes no keywords for its `LLM`, opens a NCCL group with a server, and refuses a quantized engine."""
         if generation.mode != "colocate":
             warn_of_unused_choices()
         specs = saved_specs(generation.model)  # it also refuses, before the engine starts, what cannot be synced
         make_llm = vllm_generation.LLM
 
         def llm(**keywords: Any) -> Any:
-            settings = engine_settings(specs, format, only=only, ignore=ignore)
+            adapted = [] if format or only else _adapted_on_a_quantized_base(generation.model)
+            settings = engine_settings(specs, format, only=only, ignore=[*ignore, *adapted])
             return make_llm(**keywords | with_own(settings, dict(engine or {})))
 
+        unquantized = mock.Mock(**{"from_pretrained.return_value.to_dict.return_value": {}})
         with (
             mock.patch.object(vllm_generation, "LLM", llm),
             mock.patch.object(vllm_generation.VLLMClient, "init_communicator"),
+            # TRL 1.20 has neither of these.
+            mock.patch.object(vllm_generation.VLLMClient, "_check_weight_transfer", create=True),
+            mock.patch.object(vllm_generation, "AutoConfig", unquantized, create=True),
         ):
             stock(generation)
 
     @_patch(vllm_generation.VLLMGeneration, "sync_weights")
-    def sync_weights(_: Callable[..., None], generation: Any) -> None:
+    def sync_weights(stock: Callable[..., None], generation: Any) -> None:
+        if getattr(generation, "lora_sync", False):
+            return stock(generation)
         if generation.mode == "colocate" and generation.enable_sleep_mode:
             vllm_generation.empty_cache()
             generation.llm.wake_up(tags=["weights"])
@@ -86,7 +96,7 @@ def install(
         warn_of_unused_choices()
         client.vllm.wait_for_server_ready()
 
-    @_patch(AsyncGRPOTrainer, "_streaming_iter")
+    @_patch(async_grpo_trainer.AsyncGRPOTrainer, "_streaming_iter")
     def sync_in_place_of_streaming(_: Callable[..., None], trainer: Any) -> Iterable[Any]:
         """Every rank asks for the stream of weights, between TRL's own pause and resume."""
         engines = [VllmServer(trainer.args.vllm_server_base_url)] if trainer.accelerator.is_main_process else []
@@ -94,9 +104,40 @@ def install(
         _syncers[trainer.accelerator].sync(trainer.model, engines, pause="caller", in_flight=in_flight)
         return ()
 
+    for module in (async_grpo_trainer, vllm_generation):
+        if hasattr(module, "select_adapter_sync"):  # in TRL 1.20, only async GRPO can send an adapter
+            _patch(module, "select_adapter_sync")(_sends_only_the_adapter)
 
-def _patch(owner: type, name: str) -> Callable[[Callable[..., Any]], None]:
-    """Replace a method with a function that is given the stock one first."""
+
+def _sends_only_the_adapter(stock: Callable[..., bool], server: Any, *arguments: Any, **keywords: Any) -> bool:
+    """TRL sends a server with `--enable-lora` nothing but the adapter, so that server must have loaded the base."""
+    if server["lora_config"] is None:
+        return False  # without TRL's advice to pass --enable-lora
+    if server["load_config"]["load_format"] == "dummy":
+        raise InputError(
+            "the server has --enable-lora, so TRL would send it only the adapter, and its dummy weights would stay: "
+            "start it without --enable-lora, and fp8sync merges the adapter on the way"
+        )
+    return stock(server, *arguments, **keywords)
+
+
+def _adapted_on_a_quantized_base(model: Any) -> list[str]:
+    """The modules with LoRA adapters, as a checkpoint names them, if the model came from a quantized checkpoint.
+
+    Such a base lies on its format's grid, so quantizing after the merge would round most of an update away.
+    """
+    from transformers import PretrainedConfig
+
+    state = read_state(model)
+    adapted = {name: state[key] for name, key in saved_keys(model, state).items() if isinstance(state[key], Adapted)}
+    if not adapted or not PretrainedConfig.get_config_dict(model.name_or_path)[0].get("quantization_config"):
+        return []
+    log.info("the checkpoint is quantized, so the engine holds the layers with LoRA adapters unquantized")
+    return [module_of(spec) for spec in describe(model, adapted).specs]
+
+
+def _patch(owner: object, name: str) -> Callable[[Callable[..., Any]], None]:
+    """Replace a function of a class or module with one that is given the stock one first."""
     stock = _stock.setdefault((owner, name), getattr(owner, name))
 
     def replace(function: Callable[..., Any]) -> None:

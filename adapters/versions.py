@@ -2,11 +2,14 @@
 
 import contextlib
 import importlib.metadata
+import logging
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from fp8sync.bridge.errors import InputError, RefusedError
+
+log = logging.getLogger("fp8sync")
 
 
 class Tested(NamedTuple):
@@ -32,6 +35,11 @@ class Tested(NamedTuple):
         """Whether the installed version is one of these."""
         return self.doubt() is None
 
+    def warn(self) -> None:
+        """For a package that is only read: another version may well work."""
+        if doubt := self.doubt():
+            log.warning("%s", doubt)
+
     def require(self) -> None:
         """For a package that is patched: in another version, a patch could be passed by in silence."""
         if doubt := self.doubt():
@@ -54,6 +62,8 @@ def _numbers(version: str) -> tuple[int, ...]:
 
 VLLM = Tested("vllm", "0.24", "0.36")
 OLD_VLLM = Tested("vllm", "0.24", "0.34")  # these take fewer spellings of the formats
-MEGATRON_BRIDGE = Tested("megatron-bridge", "0.5.1", "0.6")
+MEGATRON_BRIDGE = Tested("megatron-bridge", "0.5.1", "0.8")
+MEGATRON_CORE = Tested("megatron-core", "0.18.2", "0.21")
+TRANSFORMER_ENGINE = Tested("transformer-engine", "2.12", "2.12")
 TRL = Tested("trl", "1.20", "1.21")
 VERL = Tested("verl", "0.9.1", "0.9.1")

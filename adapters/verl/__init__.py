@@ -22,6 +22,7 @@ def _register() -> None:
 
     CheckpointEngineRegistry.register(BACKEND)(checkpoint_engine.Fp8SyncCheckpointEngine)
     patches.extend_vllm_replicas()
+    patches.update_colocated_replicas_as_such()
 
 
 class _Refusal:

@@ -1,10 +1,13 @@
 """The checkpoint engine that verl makes in each trainer worker, and in each worker beside a separate rollout."""
 
 import asyncio
+import dataclasses
 import functools
+import os
 from collections.abc import AsyncIterator, Iterable
 from typing import Any
 
+import ray
 import torch.distributed as dist
 from verl.checkpoint_engine.base import CheckpointEngine
 from verl.utils.device import get_device_name
@@ -15,6 +18,7 @@ from fp8sync.adapters.verl import BACKEND, patches
 from fp8sync.adapters.verl.replica import Replica
 from fp8sync.bridge import Bridge, InputError, Options, Source, SyncReport
 from fp8sync.bridge.links.cuda_ipc import LARGEST_SLOTS
+from fp8sync.transport.address import LOOPBACK, Network
 
 # verl stops and resumes the replicas itself, and resumes them all, updated or not.
 _FIXED_OPTIONS = {"pause": "caller", "require_all": True}
@@ -143,7 +147,8 @@ class _Rollout:
         self._names: set[str] = set()
 
     def bridge(self, source: Source, replicas: list[Replica], options: dict[str, Any]) -> Bridge:
-        self._bridge = self._bridge or Bridge(source, [], **options)
+        if self._bridge is None:
+            self._bridge = Bridge(source, [], **options | {"network": _on_this_node(Options.of(options).network)})
         names = {replica.name for replica in replicas}
         for name in self._names - names:
             self._bridge.remove(name)
@@ -152,6 +157,18 @@ class _Rollout:
                 self._bridge.add(replica)
         self._names = names
         return self._bridge
+
+
+def _on_this_node(network: Network) -> Network:
+    """Ray chooses the first rank's machine, so nobody can name it beforehand. Listen where Ray itself is reached.
+
+    A run with no secret stays on loopback, unless its ranks span machines: the bridge then asks for a secret.
+    """
+    may_leave_loopback = network.secret is not None or network.insecure
+    spans_machines = int(os.environ["RAY_LOCAL_WORLD_SIZE"]) < dist.get_world_size()
+    if network.host != LOOPBACK or not (may_leave_loopback or spans_machines):
+        return network
+    return dataclasses.replace(network, host=ray.util.get_node_ip_address().strip("[]"))
 
 
 def _servers_of(adapter: Any) -> list[Any]:

@@ -3,8 +3,9 @@
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from verl.checkpoint_engine.base import CheckpointEngineManager
 from verl.single_controller.base import Worker
-from verl.workers.rollout.replica import RolloutReplicaRegistry
+from verl.workers.rollout.replica import RolloutMode, RolloutReplicaRegistry
 
 from fp8sync.adapters.verl import BACKEND
 
@@ -53,6 +54,18 @@ def replace_waking_weights(adapter: Any, start_waking: Callable[[], None]) -> No
             await stock_resume(tags)
 
     adapter.resume = resume
+
+
+def update_colocated_replicas_as_such() -> None:
+    """verl updates colocated replicas under the name `naive`. Its older trainer (`use_v1=False`) does not set that."""
+    stock_init = CheckpointEngineManager.__init__
+
+    def init(manager: Any, *arguments: Any, **keywords: Any) -> None:
+        stock_init(manager, *arguments, **keywords)
+        if manager.backend == BACKEND and {each.rollout_mode for each in manager.replicas} == {RolloutMode.HYBRID}:
+            manager.backend = "naive"
+
+    CheckpointEngineManager.__init__ = init
 
 
 def extend_vllm_replicas() -> None:

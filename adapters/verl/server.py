@@ -1,5 +1,6 @@
 """verl's vLLM server actor, with the settings of an engine that takes syncs."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from verl.workers.rollout.vllm_rollout.vllm_async_server import vLLMHttpServer
@@ -7,14 +8,16 @@ from verl.workers.rollout.vllm_rollout.vllm_async_server import vLLMHttpServer
 from fp8sync.adapters.verl import BACKEND
 from fp8sync.adapters.vllm.settings import engine_settings, with_own
 
+_EVERY_LAYER = "re:.*"
+_ATTENTION = r"re:.*(attn|attention)\."
+_IN_ATTENTION = {"q_proj", "k_proj", "v_proj", "qkv_proj", "o_proj", "linear_qkv", "linear_proj"}  # PEFT's, Megatron's
+
 
 class Fp8SyncServer(vLLMHttpServer):
     def _preprocess_engine_kwargs(self, engine_kwargs: dict[str, Any]) -> None:
         super()._preprocess_engine_kwargs(engine_kwargs)
         options = self.config.checkpoint_engine.engine_kwargs.get(BACKEND, {})
-        ignore = list(options.get("ignore", ()))
-        path = self.model_config.local_path
-        settings = engine_settings(path, options.get("format"), only=options.get("only"), ignore=ignore)
+        settings = _settings_for(self.model_config, options) | {"load_format": self.config.load_format}
         engine_kwargs.update(with_own(settings, engine_kwargs))
         self.model_config.lora["merge"] = True  # adapters arrive merged, so the engine needs no room for them
 
@@ -24,3 +27,29 @@ class Fp8SyncServer(vLLMHttpServer):
 
     def _get_worker_extension_cls(self) -> str:
         return "fp8sync.adapters.verl.extension.Fp8SyncExtension"
+
+
+def _settings_for(model: Any, options: Mapping[str, Any]) -> dict[str, Any]:
+    """`model` is verl's config of it, and `options` are those under `engine_kwargs.fp8sync`."""
+    format, only, ignore = options.get("format"), options.get("only"), list(options.get("ignore", ()))
+    is_quantized = getattr(model.hf_config, "quantization_config", None)
+    if is_quantized and not (format or only) and (adapted := _adapted_layers(model)):
+        # The base lies on its format's grid, so quantizing after the merge would round most of an update away.
+        ignore.append(adapted)
+        if adapted == _EVERY_LAYER:
+            format = "fp8-block"  # vLLM lets its config leave out any layer
+    return engine_settings(model.local_path, format, only=only, ignore=ignore)
+
+
+def _adapted_layers(model: Any) -> str | None:
+    """A pattern that covers the layers with LoRA adapters, or None without LoRA. A server does not see the model."""
+    if model.lora_adapter_path or model.lora.get("adapter_path"):
+        return _EVERY_LAYER
+    if model.lora.get("rank", 0) > 0:
+        targets = model.lora.get("target_modules")
+    elif model.lora_rank > 0:
+        targets = model.target_modules
+    else:
+        return None
+    are_listed = targets and not isinstance(targets, str) and not model.target_parameters
+    return _ATTENTION if are_listed and _IN_ATTENTION.issuperset(targets) else _EVERY_LAYER

@@ -1,9 +1,11 @@
 """What the tests of TRL and verl share: a tiny model that can be prompted, and the check of an engine's bytes."""
 
 import hashlib
+import json
 import types
 
 import torch
+from safetensors.torch import load_file, save_file
 
 from tests import oracle
 from tests.stack import tiny
@@ -23,6 +25,15 @@ def write_model(folder, family="qwen3"):
     template = "{{ messages | map(attribute='content') | join(' ') }}"
     special = {"pad_token": "w0", "eos_token": "w1", "unk_token": "w2"}
     PreTrainedTokenizerFast(tokenizer_object=splitter, chat_template=template, **special).save_pretrained(folder)
+
+
+def write_quantized_model(folder):
+    """The same as a checkpoint in blockwise FP8."""
+    write_model(folder)
+    tensors = oracle.quantize_all(load_file(folder / "model.safetensors"))
+    save_file({name: each.clone() for name, each in tensors.items()}, folder / "model.safetensors", {"format": "pt"})
+    config = json.loads((folder / "config.json").read_text()) | {"quantization_config": tiny.quantization_of(tensors)}
+    (folder / "config.json").write_text(json.dumps(config))
 
 
 def served(save, folder):

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import os
 import shutil
+import sys
 import types
 from unittest import mock
 
@@ -15,7 +16,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from fp8sync.adapters import trl as integration
 from fp8sync.adapters.torch import ModuleSource
 from fp8sync.adapters.vllm import VllmLLM, engine_settings
-from fp8sync.bridge import Bridge, InputError
+from fp8sync.bridge import Bridge, InputError, SyncError
 from tests import oracle
 from tests.commands import free_port
 from tests.stack import cpu_formats, engines, rl
@@ -64,7 +65,6 @@ def reward(completion_ids, **_):
 
 def _allow_on_the_cpu():
     """accelerate takes FSDP only on a GPU, and vLLM its sleep mode. On a CPU, that sleep discards nothing."""
-    import deepspeed
     from accelerate.state import AcceleratorState, DistributedType, PartialState
     from torch.distributed.device_mesh import init_device_mesh
     from vllm.platforms.cpu import CpuPlatform
@@ -84,7 +84,8 @@ def _allow_on_the_cpu():
     AcceleratorState.__init__ = with_fsdp
     mock.patch("torch.distributed.fsdp._fully_shard._fully_shard._init_default_mesh", mesh).start()
     CpuPlatform.is_sleep_mode_available = lambda _: True
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would be compiled first
+    if deepspeed := sys.modules.get("deepspeed"):  # a fresh install has none
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would be compiled first
 
 
 def _attention_without_a_gpu(query, key, value, cu_seqlens_q, cu_seqlens_k, softmax_scale, **_):
@@ -112,7 +113,7 @@ def _make_trainer(folder, kind, settings, lora):
     else:
         settings = {"use_vllm": True, "vllm_max_model_length": 128, "vllm_gpu_memory_utilization": 0.05} | settings
     arguments = getattr(trl, f"{kind}Config")(str(folder / "out"), **TRAINING | settings)
-    more = {"peft_config": LoraConfig(**LORA)} if lora else {}
+    more = {"peft_config": LoraConfig(**LORA if lora is True else LORA | lora)} if lora else {}
     dataset = Dataset.from_dict({"prompt": prompts})
     return getattr(trl, f"{kind}Trainer")(str(folder), reward, args=arguments, train_dataset=dataset, **more)
 
@@ -204,10 +205,12 @@ def test_grpo_colocated_on_two_fsdp2_ranks(tmp_path):
     run(tmp_path, ranks=2, **FSDP2)
 
 
+@pytest.mark.newest_trl
 def test_grpo_with_a_server(tmp_path):
     run(tmp_path, with_server=True)
 
 
+@pytest.mark.newest_trl
 def test_grpo_with_lora_and_sleep(tmp_path):
     run(tmp_path, lora=True, vllm_enable_sleep_mode=True)
 
@@ -232,9 +235,64 @@ def test_other_modes(tmp_path, settings):
     run(tmp_path, **settings)
 
 
-def _train_in_nvfp4(folder):
+def _be_the_only_rank():
     os.environ.update(HF_HUB_OFFLINE="1", VLLM_ENABLE_V1_MULTIPROCESSING="0")
     dist.init_process_group("gloo", os.environ["RENDEZVOUS"], rank=0, world_size=1)
+
+
+def _train_with_lora(folder, kind, url):
+    _be_the_only_rank()
+    integration.install()
+    settings = {"vllm_server_base_url": url} | ({} if kind == "AsyncGRPO" else {"vllm_mode": "server"})
+    _make_trainer(folder, kind, settings, lora=True).train()
+
+
+def _refusal_of_lora(*arguments):
+    with pytest.raises(SyncError) as refusal:
+        _train_with_lora(*arguments)
+    return str(refusal.value)
+
+
+def _server_with_lora(folder, **settings):
+    settings |= {"skip_tokenizer_init": None, "logprobs_mode": "processed_logprobs", "max_num_seqs": 8}
+    environment = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
+    return engines.Server(folder, environment=environment, enable_lora=True, max_loras=8, **settings)
+
+
+def test_no_adapter_is_sent_to_a_server_whose_base_is_dummy_weights(tmp_path):
+    rl.write_model(tmp_path)
+    with _server_with_lora(tmp_path, **engine_settings(tmp_path)) as server:
+        for kind in ("AsyncGRPO", "GRPO"):
+            assert "--enable-lora" in alone(
+                _refusal_of_lora, tmp_path, kind, server.ready().url, environment=_rendezvous()
+            )
+
+
+def _train_on_a_quantized_base(folder):
+    _be_the_only_rank()
+    integration.install(CPU_ENGINE)
+    trainer = _make_trainer(folder, "GRPO", {}, lora={"target_modules": ["o_proj"]})
+    trainer.train()
+    generation = trainer.vllm_generation
+    generation.sync_weights()
+    generation.llm.collective_rpc("inspect_save", args=(folder / "served.pt",))
+    name = "model.layers.1.self_attn.o_proj"
+    layer = trainer.model.get_base_model().get_submodule(name)
+    return layer.weight.detach(), layer.get_delta_weight("default").detach(), name
+
+
+@pytest.mark.newest_trl
+def test_lora_on_a_quantized_checkpoint_arrives_since_the_adapted_layers_stay_unquantized(tmp_path):
+    rl.write_quantized_model(tmp_path)
+    base, update, name = alone(_train_on_a_quantized_base, tmp_path, environment=_rendezvous())
+    live = torch.load(tmp_path / "served.pt")
+    assert not torch.equal(live[f"{name}.weight"], base.bfloat16())
+    torch.testing.assert_close(live[f"{name}.weight"], (base + update).bfloat16())
+    assert live["model.layers.1.mlp.down_proj.weight"].dtype == oracle.E4M3
+
+
+def _train_in_nvfp4(folder):
+    _be_the_only_rank()
     cpu_formats.install()
     integration.install(CPU_ENGINE, format="nvfp4", only="experts", ignore=["model.layers.0.mlp.gate"])
     trainer = _make_trainer(folder, "GRPO", {}, lora=False)
@@ -272,14 +330,15 @@ def test_another_version_or_an_unknown_option_is_refused_before_anything_is_patc
 def _the_example(folder):
     from examples import trl_grpo
 
-    os.environ.update(HF_HUB_OFFLINE="1", VLLM_ENABLE_V1_MULTIPROCESSING="0")
+    _be_the_only_rank()
     os.chdir(folder)
-    dist.init_process_group("gloo", os.environ["RENDEZVOUS"], rank=0, world_size=1)
-    small = TRAINING | {"max_steps": 1, "vllm_gpu_memory_utilization": 0.05}
+    small = TRAINING | {"vllm_gpu_memory_utilization": 0.05}
     del small["report_to"]
     return trl_grpo.train(str(folder), CPU_ENGINE, **small).state.log_history
 
 
+@pytest.mark.newest_trl
 def test_the_example(tmp_path):
     rl.write_model(tmp_path)
-    assert alone(_the_example, tmp_path, environment=_rendezvous())[0]["fp8sync/version"] == 1
+    log = alone(_the_example, tmp_path, environment=_rendezvous())
+    assert [entry["fp8sync/version"] for entry in log[:STEPS]] == [1, 2, 3]

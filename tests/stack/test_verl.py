@@ -49,14 +49,23 @@ def test_fsdp2_colocated_and_separate(tmp_path):
     settings = "timeout:300,format:fp8-block,ignore:[lm_head],accept_config:[use_cache]"
     options = f"rollout.checkpoint_engine.engine_kwargs.fp8sync={{{settings}}}"
     run(tmp_path, 1, "colocated,separate", "actor.strategy=fsdp2", "actor.fsdp_config.param_offload=True", options)
+    assert (tmp_path / "host").read_text() == "127.0.0.1", "a run with no secret left loopback"
 
 
 MEGATRON = ("actor.strategy=megatron", "actor.megatron.forward_only=True")
 
 
-def test_megatron_colocated_and_separate(tmp_path):
+def test_megatron_colocated_and_separate_with_a_secret_and_as_the_older_trainer_does(tmp_path):
     small_bucket = "rollout.checkpoint_engine.update_weights_bucket_megabytes=512"  # the sync then waits for the wake
-    run(tmp_path, 1, "colocated,separate", *MEGATRON, small_bucket)
+    environment = {"AS_THE_OLDER_TRAINER": "1", "FP8SYNC_SECRET": "the secret of this test"}
+    run(tmp_path, 1, "colocated,separate", *MEGATRON, small_bucket, **environment)
+    assert (tmp_path / "host").read_text() == "127.0.0.2", "the bridge does not listen on the address of Ray's node"
+
+
+def test_a_servers_settings_follow_the_load_format_and_leave_room_for_lora_on_a_quantized_base(tmp_path):
+    rl.write_model(tmp_path / "bf16")
+    rl.write_quantized_model(tmp_path / "fp8")
+    with_verl("-m", "tests.stack.verl_settings", tmp_path, **ON_A_CPU)
 
 
 @pytest.mark.exhaustive
@@ -101,9 +110,10 @@ with pytest.raises(InputError, match="tested with verl 0.9.1, and 0.10.0 is inst
 
 
 @pytest.mark.exhaustive
-def test_the_example_trains_through_verls_own_main(tmp_path):
+@pytest.mark.parametrize("overrides", [[], ["trainer.use_v1=False", "actor_rollout_ref.rollout.load_format=auto"]])
+def test_the_example_trains_through_verls_own_main(tmp_path, overrides):
     rl.write_model(tmp_path)
-    output = with_verl("-m", "tests.stack.verl_example", tmp_path, **ON_A_CPU)
+    output = with_verl("-m", "tests.stack.verl_example", tmp_path, *overrides, **ON_A_CPU)
     gaps = [float(gap) for gap in re.findall(r"rollout_corr/k3_kl:(?:np\.\w+\()?([-\d.e]+)", output)]
     print("MEASURED KL between trainer and rollout by step:", gaps)
     assert len(gaps) == 3 and max(gaps) < 0.02  # an engine that had missed a step would be far off

@@ -34,6 +34,7 @@ def pretend_gpu():
     for name in ("HAVE_FLA",) if is_one_module else ("common.HAVE_FLA", "gdn.chunk_gated_delta_rule"):
         mock.patch(f"megatron.core.ssm.gated_delta_net.{name}").start()
     mock.patch.multiple("megatron.core.ssm.mamba_mixer", HAVE_MAMBA_SSM=True, ExtendedRMSNorm=_mamba_norm).start()
+    mock.patch("megatron.core.models.common.embeddings.YarnRotaryEmbedding._set_cos_sin_cache").start()
     mock.patch("megatron.core.tensor_parallel.random.CudaRNGStatesTracker.fork").start()  # nothing is initialized
     torch.nn.Module.cuda = lambda module, *_: module
     torch.Tensor.cuda = lambda tensor, *_, **__: tensor

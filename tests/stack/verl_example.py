@@ -1,4 +1,4 @@
-"""Runs examples/verl_grpo.py on a CPU, for three steps: python -m tests.stack.verl_example FOLDER"""
+"""Runs examples/verl_grpo.py on a CPU, for three steps: python -m tests.stack.verl_example FOLDER [overrides]"""
 
 import sys
 
@@ -18,9 +18,9 @@ SMALL = """
 OVERRIDES = [*(f"actor_rollout_ref.{each}" for each in SMALL_AND_ON_A_CPU), *SMALL]
 
 if __name__ == "__main__":
-    folder = sys.argv[1]
+    folder, *more = sys.argv[1:]
     ray_cluster.start(num_cpus=16, num_gpus=1)
-    overrides = [*OVERRIDES, f"trainer.default_local_dir={folder}/out"]
+    overrides = [*OVERRIDES, *more, f"trainer.default_local_dir={folder}/out"]
     try:
         verl_grpo.train(folder, *(f"++{each}" for each in overrides), f"hydra.run.dir={folder}/hydra")
     finally:

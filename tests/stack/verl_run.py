@@ -30,6 +30,7 @@ from tests import oracle
 from tests.stack import ray_cluster, rl, verl_on_cpu
 
 ROLE = "actor_rollout"
+NODE_ADDRESS = "127.0.0.2"  # unlike the default, and still on loopback
 SMALLEST_BUCKET_THAT_OVERLAPS = 2048  # MiB; with less, a sync waits for the wake
 SMALL_AND_ON_A_CPU = """
     model.use_remove_padding=False model.override_config.attn_implementation=eager
@@ -77,10 +78,12 @@ def last_report(fused_worker):
 
 
 def announce_syncs(_worker, folder):
-    """In a trainer worker: leave a file when a sync starts."""
+    """In a trainer worker: leave a file when a sync starts, and one with the address that the bridge listens on."""
     sync = Bridge.sync
+    ray.util.get_node_ip_address = lambda: NODE_ADDRESS
 
     def announced(bridge, **keywords):
+        (folder / "host").write_text(bridge.options.network.host)
         (folder / "syncing").touch()
         return sync(bridge, **keywords)
 
@@ -153,7 +156,7 @@ async def update_and_check(folder, manager, trainer, step):
         assert answer.token_ids and answer.extra_fields["global_steps"] == step
     report = ray.get(trainer.workers[0].__ray_call__.remote(last_report))
     facts = {"step": report.step, "engines": len(report.engines), "converted": sorted(set(report.converted.values()))}
-    return facts | {"bytes": rl.fingerprint(due), "metrics": metrics}
+    return facts | {"verified": report.verified, "bytes": rl.fingerprint(due), "metrics": metrics}
 
 
 async def main(folder, ranks, modes, overrides):
@@ -170,7 +173,8 @@ async def main(folder, ranks, modes, overrides):
     for number, (mode, replicas) in enumerate(zip(modes, started, strict=True)):
         settings = omega_conf_to_dataclass(config.rollout.checkpoint_engine)
         if mode == "colocated":
-            settings.backend = "naive"  # as verl's trainers do
+            if not os.environ.get("AS_THE_OLDER_TRAINER"):
+                settings.backend = "naive"  # as verl's default trainer does
             overlaps = settings.update_weights_bucket_megabytes >= SMALLEST_BUCKET_THAT_OVERLAPS
             ray.get([each.server_handle.__ray_call__.remote(wake_slowly, folder, overlaps) for each in replicas])
         manager = CheckpointEngineManager(settings, trainer, replicas)
