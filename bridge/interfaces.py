@@ -82,8 +82,9 @@ class Sink(abc.ABC):
     def resume(self) -> bool:
         """Put the engine back in service: the trainer that paused it is gone, and this rank is whole.
 
-        Returns whether the engine was paused. Until it was, this is called again for one timeout, since the trainer's
-        pause may still be on its way. It runs on the receiver's thread, and must not wait.
+        The engine must still hold its requests while another of its ranks is not whole.
+        Returns whether it was paused. If not, and the trainer's pause may still be on its way, this is called again
+        for one timeout. It runs on the receiver's thread, and must not wait.
         """
         return False
 
@@ -146,7 +147,7 @@ class Engine(abc.ABC):
     def probe(self, network: Network, timeout: float) -> None:
         """Return if the engine answers at all. It is called over and over, beside the syncs, while one is silent."""
         for address in self.locate(network, timeout):
-            query(address, network, timeout)
+            query(address, network.with_secret(self.secret), timeout)
 
     def is_running(self, timeout: float) -> bool:
         """Whether the engine must be resumed after the update."""

@@ -13,7 +13,8 @@ def status_of(engine: Engine, options: Options | None = None) -> Status:
     options = options or Options()
     try:
         addresses = engine.locate(options.network, options.timeout)
-        ranks = [query(address, options.network, options.timeout) for address in addresses]
+        network = options.network.with_secret(engine.secret)
+        ranks = [query(address, network, options.timeout) for address in addresses]
     except TransportError as error:
         raise Failure.of(error).error() from None
     oldest = min(ranks, key=lambda rank: rank.version)

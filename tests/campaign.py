@@ -1,8 +1,9 @@
 """A seeded fault campaign with real processes: python -m tests.campaign --faults 2000 --workers 6
 
 Each trial has two trainer ranks, and an engine of two ranks or a standalone receiver; often also a second engine.
-At one message of the protocol or one call on the engine's handle, a process is killed, stopped, interrupted or made
-to fail, or the message is corrupted, dropped or repeated. `Trial.run` lists what must hold after that.
+At one message of the protocol, or one call on the source or on the engine's handle, a process is killed, stopped,
+interrupted or made to fail, the call is late, or the message is corrupted, dropped or repeated. `Trial.run` lists what
+must hold after that.
 """
 
 import argparse
@@ -30,23 +31,27 @@ import torch.distributed as dist
 from fp8sync.adapters.checkpoint import CheckpointSink
 from fp8sync.adapters.tensors import TensorSource
 from fp8sync.bridge import Bridge, Options, Receiver, Remote, SyncError, status_of
+from fp8sync.bridge.layout import Layout
 from fp8sync.transport import channel
 from tests import oracle
 from tests.commands import read_checkpoint
+from tests.rigs import comes_true
 from tests.serving import Served, context, start_rank
 
 TIMEOUT = 2.0
+LATE = 2.5 * TIMEOUT
 HANG = 8 * TIMEOUT
 ON_MESSAGES = ["kill", "stop", "fail", "corrupt", "drop", "repeat"]
 CONNECTING = ["Hello", "Welcome", "Offer", "Planned", "Join", "Wanted", "Attach"]
 DATA = ["Frame", "Patch", "Seal"]
 HANDLE = ["is_running", "pause", "lend", "resume"]
+SOURCE = {"layout": TensorSource, "locate": Layout}
 STEPS = {
     "trainer 0": [
         "Hello", "Offer", "Join", "Attach", "Begin", "Pausing", "Open", "OpenIdle", "Basis", *DATA, "Finish", "Commit",
-        "Verdict", *HANDLE,
+        "Verdict", *HANDLE, *SOURCE,
     ],
-    "trainer 1": ["Join", "Attach", "Basis", *DATA, "Vote"],
+    "trainer 1": ["Join", "Attach", "Basis", *DATA, "Vote", *SOURCE],
     "receiver": [
         "Welcome", "Planned", "Wanted", "Attach", "Ready", "Pausing", "Open", "Opened", "Matches", *DATA, "Finished",
         "Commit",
@@ -79,7 +84,9 @@ def faults(seed):
     kinds = []
     for victim, steps in STEPS.items():
         for step in steps:
-            actions = ["kill", "stop", "fail"] if step in HANDLE else ON_MESSAGES
+            actions = ["kill", "stop", "fail"] if step in (*HANDLE, *SOURCE) else ON_MESSAGES
+            if step in ("pause", "layout"):
+                actions = [*actions, "late", "late"]  # in more settings than the others
             kinds += [(victim, step, action) for action in actions]
             if victim != "receiver":
                 kinds.append((victim, step, "interrupt"))
@@ -129,6 +136,8 @@ def inject(fault, fired):
             timers[0].start()
         if fault.action == "fail":
             raise OSError("injected")
+        if fault.action == "late":
+            time.sleep(LATE)
         return True
 
     def corrupt(message, payload):
@@ -150,8 +159,11 @@ def inject(fault, fired):
 
     def on_call(name, method):
         def faulty(*arguments):
-            is_due(name)
-            return method(*arguments)
+            is_the_one = is_due(name)
+            result = method(*arguments)
+            if is_the_one:
+                fired.with_name("returned").touch()
+            return result
 
         return faulty
 
@@ -159,6 +171,8 @@ def inject(fault, fired):
     channel.Listener.send = on_message(channel.Listener.send, 2)
     for name in HANDLE:
         setattr(Served, name, on_call(name, getattr(Served, name)))
+    for name, owner in SOURCE.items():
+        setattr(owner, name, on_call(name, getattr(owner, name)))
     return timers
 
 
@@ -260,6 +274,10 @@ class Rollout:
             (self.folder / "paused").touch()
             self.operator_paused = True
 
+    def is_as_it_should_be(self):
+        """A whole engine serves, with no help from anyone, unless an operator has paused it."""
+        return self.operator_paused or not self.paused or self.serves() is None
+
     def holds(self):
         """The version whose every bit it holds. Fails on a mixture."""
         tensors = self.memory or read_checkpoint(self.folder / "out/current")
@@ -316,6 +334,9 @@ class Trial:
 
         outcomes = self._sync(FAULTY, but=victim if is_gone else None)
         assert (self._folder / "fired").exists(), f"the fault never came: {outcomes}"
+        if fault.action == "late":
+            assert comes_true((self._folder / "returned").exists, HANG)
+            assert fault.step != "layout" or all(map(_succeeded, outcomes)), f"a slow rank ended it: {outcomes}"
         if fault.victim == "receiver" and fault.second_engine:  # one engine's trouble costs the other nothing
             assert self.rollouts[1].serves() == FAULTY and not self.rollouts[1].paused, outcomes
         if fault.victim == "receiver" and fault.action == "stop":
@@ -349,9 +370,10 @@ class Trial:
             for rollout, engine in zip(self.rollouts, report.engines, strict=True):
                 if engine.error is None:
                     assert rollout.serves() == FAULTY
-                    assert rollout.paused == (rollout.operator_paused or engine.still_paused)
+                    assert engine.still_paused or rollout.paused == rollout.operator_paused
         served = [rollout.serves() for rollout in self.rollouts]
         for rollout in self.rollouts:
+            assert comes_true(rollout.is_as_it_should_be, HANG), "a whole engine stays paused"
             assert rollout.paused or not rollout.operator_paused, "the operator's pause was lifted"
         return {None: "serves nothing", FAULTY: "serves the new version"}.get(served[0], "serves the old version")
 

@@ -2,13 +2,16 @@
 
 import contextlib
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from unittest import mock
 
 import torch.distributed as dist
 
 from fp8sync.adapters.tensors import CallbackSink, ShardSink
 from fp8sync.bridge import Receiver, Remote
+from fp8sync.bridge.sender.agreement import forming
 
 
 class Collector(contextlib.AbstractContextManager):
@@ -38,6 +41,19 @@ class IdleSink(ShardSink):
 
     def is_idle(self):
         return not self.busy
+
+
+def comes_true(condition, seconds=60):
+    """Whether `condition()` holds, now or soon."""
+    deadline = time.monotonic() + seconds
+    while not (holds := condition()) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return holds
+
+
+def impatient_group():
+    """As if the trainer's group gave a rank no longer than the bridge's timeout."""
+    return mock.patch.object(forming, "_timeout_of", lambda group: 0)
 
 
 def on_ranks(count, work):

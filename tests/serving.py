@@ -20,23 +20,43 @@ context.set_forkserver_preload(["fp8sync.adapters.checkpoint", "tests.commands",
 
 
 class ServingSink(ShardSink):
-    """Leaves a file behind if it is written while its engine serves."""
+    """Leaves a file behind if it is written while its engine serves, and one for as long as it is not whole."""
 
-    def __init__(self, memory, folder, idle):
+    def __init__(self, memory, folder, index, idle):
         super().__init__(shards_of(memory))
-        self._folder, self._idle = folder, idle
+        self._folder, self._idle, self._mark = folder, idle, folder / f"not whole {index}"
+        self._mark.unlink(missing_ok=True)
 
     def is_idle(self):
         return self._idle
 
     def begin(self, files, pulse):
+        self._mark.touch()
+        if not (self._folder / "resumed by itself").exists():  # then another rank has left, and no byte will follow
+            self._require_paused()
+
+    def finish(self, pulse):
+        self._require_paused()
+
+    def commit(self, version):
+        super().commit(version)
+        self._mark.unlink()
+
+    def resume(self):
+        if any(self._folder.glob("not whole *")) or not (self._folder / "paused").exists():
+            return False
+        (self._folder / "resumed by itself").touch()
+        (self._folder / "paused").unlink(missing_ok=True)
+        return True
+
+    def _require_paused(self):
         if not (self._idle or (self._folder / "paused").exists()):
             (self._folder / "written while running").touch()
 
 
 def start_rank(memory, folder, index, idle=False):
     """A receiver, and the engine's thread, which takes one loan at a time."""
-    receiver = Receiver(ServingSink(memory, folder, idle), borrows=True).start()
+    receiver = Receiver(ServingSink(memory, folder, index, idle), borrows=True).start()
     (folder / f"thread-{index}").unlink(missing_ok=True)
     calls = Listener(str(folder / f"thread-{index}"), "AF_UNIX", backlog=16)
 
@@ -84,6 +104,7 @@ class Served(Remote):
     def pause(self, running, in_flight, timeout):
         self.calls.append("pause")
         if running:
+            (self.folder / "resumed by itself").unlink(missing_ok=True)
             self.paused = True
 
     def clear_caches(self, timeout):

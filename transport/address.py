@@ -4,8 +4,8 @@ import hashlib
 import ipaddress
 import os
 import socket
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import cache
 from urllib.parse import urlsplit
 
 import zmq
@@ -71,6 +71,10 @@ class Network:
         if self.secret is not None and len(self.secret) < SHORTEST_SECRET:
             raise AddressError(f"the secret needs at least {SHORTEST_SECRET} characters: try `openssl rand -hex 32`")
 
+    def with_secret(self, secret: str | None) -> "Network":
+        """For the receivers of an engine that may have a secret of its own."""
+        return self if secret is None else replace(self, secret=secret)
+
     def check(self, address: str) -> None:
         """Raise if `address` is malformed, or would carry unencrypted traffic beyond loopback without consent."""
         host = host_of(address)
@@ -85,15 +89,15 @@ class Network:
         if self.secret is None:
             return
         if server:
-            channel.curve_secretkey = self._server_key
+            channel.curve_secretkey = _server_key(self.secret)
             channel.curve_server = True
         else:
             channel.curve_publickey, channel.curve_secretkey = zmq.curve_keypair()
-            channel.curve_serverkey = zmq.curve_public(self._server_key)
+            channel.curve_serverkey = zmq.curve_public(_server_key(self.secret))
 
-    @cached_property
-    def _server_key(self) -> bytes:
-        """The listener's private key, which every peer derives from the secret. Scrypt makes guessing it slow."""
-        assert self.secret is not None
-        key = hashlib.scrypt(self.secret.encode(), salt=b"fp8sync", n=1 << 12, r=8, p=1, dklen=32)
-        return bytes(z85.encode(key))
+
+@cache
+def _server_key(secret: str) -> bytes:
+    """The listener's private key, which every peer derives from the secret. Scrypt makes guessing it slow."""
+    key = hashlib.scrypt(secret.encode(), salt=b"fp8sync", n=1 << 12, r=8, p=1, dklen=32)
+    return bytes(z85.encode(key))

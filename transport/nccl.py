@@ -87,6 +87,11 @@ def fault() -> str | None:
     return None if available() else "there is no NCCL library"
 
 
+def may_use_cumem() -> bool:
+    """Ranks on one machine that differ in this cannot map each other's buffers: their communicator fails or hangs."""
+    return os.environ.get("NCCL_CUMEM_ENABLE", "").strip() != "0"
+
+
 def _check(code: int) -> None:
     if code not in (_SUCCESS, _IN_PROGRESS):
         kind = _library().ncclGetErrorString(code)

@@ -268,4 +268,7 @@ class Nccl(LinkKind):
             return f"in the trainer, {ours.nccl_fault}" if ours.nccl_fault else f"in the engine, {theirs.nccl_fault}"
         if ours.nccl and theirs.nccl and ours.nccl != theirs.nccl:
             return f"the trainer has NCCL {ours.nccl} and the engine {theirs.nccl}"
+        if ours.host == theirs.host and ours.nccl_cumem != theirs.nccl_cumem:
+            side = "engine" if ours.nccl_cumem else "trainer"
+            return f"only the {side} has NCCL_CUMEM_ENABLE=0, and on one machine both need the same"
         return None

@@ -15,8 +15,9 @@ from fp8sync.bridge.errors import Failure, PeerError, SessionOver, SyncTimeout
 from fp8sync.bridge.heartbeat import Heartbeat
 from fp8sync.bridge.interfaces import Sink
 from fp8sync.bridge.protocol import messages as m
+from fp8sync.bridge.receiver.resuming import OwedResume
 from fp8sync.bridge.receiver.steps import RankState, Session, Step
-from fp8sync.transport import site
+from fp8sync.transport import shm, site
 from fp8sync.transport.address import Network
 from fp8sync.transport.channel import Envelope, Listener
 from fp8sync.transport.errors import TransportError
@@ -45,9 +46,10 @@ class Receiver:
         progress: Callable[[int, int], None] | None = None,
     ) -> None:
         self.sink = sink
-        self._state = RankState(sink, borrows, progress)
+        self._state = RankState(sink, OwedResume(sink), borrows, progress)
         self._session: Session | None = None
         self._last_leader: bytes | None = None  # the first rank of the newest session, ended or not
+        self._last_timeout = 0.0  # of that session
         self._read_ahead: deque[Envelope] = deque()  # taken in during a step, and not yet answered
         self._stop = threading.Event()
         self._thread: threading.Thread | None = None
@@ -113,8 +115,14 @@ class Receiver:
                 self._listener.send(envelope.peer, reply)
             if self._session and (envelope is None or envelope.peer not in self._session.ranks):
                 self._check_on_trainer(self._session)
+            if self._state.resume.is_owed and self._state.whole and not self._has_attentive_trainer():
+                self._state.resume.pay(self._last_timeout)
         except Exception as error:
             self._end(error)
+
+    def _has_attentive_trainer(self) -> bool:
+        session = self._session
+        return session is not None and time.monotonic() - session.heard <= session.timeout * _TRAINER_TIMEOUTS
 
     def _answer(self, envelope: Envelope) -> object:
         peer, message, _ = envelope
@@ -133,7 +141,7 @@ class Receiver:
                     self._end(SessionOver(_AFTER_GOODBYE), spare=peer)
                 return self.status
             case m.Pausing() if peer == self._last_leader:  # a resume may follow the session's end
-                self._state.owes_resume = message.owed
+                self._state.resume.record(message.owed)
                 return m.Done(m.Pausing.__name__)
         return self._answer_in_session(session, envelope) if session else _answer_stranger(message)
 
@@ -141,7 +149,7 @@ class Receiver:
         self._end(PeerError("another sender has taken over this receiver"))
         pulse = Heartbeat(lambda: self._tell_all(m.Alive()), hello.timeout)
         self._session = Session(self._state, hello, peer, pulse, self._stand_by)
-        self._last_leader = peer
+        self._last_leader, self._last_timeout = peer, hello.timeout
         return m.Welcome(site.here(self.sink.device), self.sink.keeps_files, self.sink.checks_config)
 
     def _answer_in_session(self, session: Session, envelope: Envelope) -> object:
@@ -179,9 +187,8 @@ class Receiver:
     def _check_on_trainer(self, session: Session) -> None:
         if gone := self._listener.gone(session.ranks):
             raise PeerError(f"trainer rank {session.ranks[gone[0]]} is gone")
-        limit = session.timeout * _TRAINER_TIMEOUTS
-        if session.step is not Step.IDLE and time.monotonic() - session.heard > limit:
-            raise SyncTimeout(f"the trainer timed out: silent for {limit:g} s")
+        if session.step is not Step.IDLE and not self._has_attentive_trainer():
+            raise SyncTimeout(f"the trainer timed out: silent for {session.timeout * _TRAINER_TIMEOUTS:g} s")
 
     def _tell_all(self, message: object, spare: bytes | None = None) -> None:
         for peer in self._session.ranks if self._session else ():
@@ -197,6 +204,7 @@ class Receiver:
         self._tell_all(failure, spare)
         self._session = None
         session.close()
+        shm.sweep()
 
 
 def _answer_stranger(message: object) -> Failure | None:

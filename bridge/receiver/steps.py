@@ -14,6 +14,7 @@ from fp8sync.bridge.interfaces import Sink
 from fp8sync.bridge.protocol import messages as m
 from fp8sync.bridge.receiver.engine_thread import Loan
 from fp8sync.bridge.receiver.files import Files
+from fp8sync.bridge.receiver.resuming import OwedResume
 from fp8sync.bridge.receiver.update import Inflow, Update
 from fp8sync.transport.channel import Envelope
 
@@ -38,11 +39,11 @@ class RankState:
     """What outlasts a session."""
 
     sink: Sink
+    resume: OwedResume
     borrows: bool
     progress: Callable[[int, int], None] | None
     loan: Loan = field(default_factory=Loan)
     whole: bool = True
-    owes_resume: bool = False  # the engine's pause is fp8sync's to lift
     trainer_step: int | None = None
     commits: int = 0
 
@@ -152,7 +153,7 @@ class Session:
         ready = m.Ready(
             version=self._sink.version,
             whole=self._state.whole,
-            owes_resume=self._state.owes_resume,
+            owes_resume=self._state.resume.is_owed,
             idle=self._sink.is_idle(),
             loan_is_over=self._state.loan.is_over(message.loan),
         )
@@ -163,6 +164,7 @@ class Session:
         return m.Drained(self._sink.steps())
 
     def open(self, envelope: Envelope) -> None:
+        self._state.resume.has_pause_landed = True
         self._borrow_thread()
         self._update.require_stage_complete()
         self._sink.begin(self._files.current, self.pulse)

@@ -189,7 +189,7 @@ def _between_calls(rank: Rank) -> None:
     try:
         with kernels.working_on(rank.routes.layout.device, None):
             rank.unmap(only_if_freed=True)
-        rank.collective.team.listen()
+        rank.collective.team.stand_by()
     except Exception:
         log.exception("could not look after the connections")
 

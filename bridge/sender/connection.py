@@ -23,11 +23,11 @@ from fp8sync.transport.errors import TransportError
 RouteFor = Callable[[list[m.Piece], int, bool, Amaxes | None], Route]
 
 
-def dial(addresses: Sequence[str], options: Options, peers: list[Peer]) -> None:
+def dial(addresses: Sequence[str], secret: str | None, options: Options, peers: list[Peer]) -> None:
     """Open a channel to each address, and append it to `peers`, whose owner closes it also after an error."""
     files.require_room_for(len(addresses))
     for address in addresses:
-        peers.append(Peer(address, options.network, options.timeout))
+        peers.append(Peer(address, options.network.with_secret(secret), options.timeout))
 
 
 class Outlet:
@@ -107,7 +107,7 @@ class Connection:
         """Ask each receiver what it wants from this rank. The rank's buffers are split among `engines` engines."""
         served = {index: end for index, end in enumerate(self.wiring.endpoints) if self._rank in end.links}
         if self._rank:
-            dial([endpoint.address for endpoint in served.values()], options, self._own_peers)
+            dial([endpoint.address for endpoint in served.values()], self.wiring.secret, options, self._own_peers)
             self.peers = dict(zip(served, self._own_peers, strict=True))
         request = m.Join(self.wiring.session, self._rank)
         answers = await gather(self.peers[index].ask(request, m.Wanted) for index in served)

@@ -1,6 +1,5 @@
 """The decisions that the first trainer rank takes for all: one for each step of each engine's update."""
 
-import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future
@@ -23,7 +22,6 @@ from fp8sync.bridge.sender.session import Phase, Session
 _GRACE_SECONDS = 0.1
 _RESTART_SECONDS = 1.0  # for one whose connection was lost since the last sync
 _REGROUP_SECONDS = 5.0  # for the survivors of a joint exchange, which have their communicators to abort first
-_LOOPBACK = re.compile(r"^ipc://|://(127\.|localhost|\[::1\])")
 Owners = dict[int, Listing]  # the ranks that call an engine's handles
 
 
@@ -71,11 +69,11 @@ class Coordinator:
         self._connected_now.clear()
         self._regrouped.clear()
         _require_one_call(arrivals)
-        self._list_engines(arrivals)
         for rank, arrival in enumerate(arrivals):
             if arrival.manifest and arrival.manifest != self._manifests.get(rank):
                 self._manifests[rank] = arrival.manifest
                 self._trainer = None
+        self._list_engines(arrivals)
         if self._trainer is None:
             manifests = [self._manifests[rank] for rank in range(len(arrivals))]
             self._trainer = patiently(lambda: Trainer(manifests, self._recipe, self._options), self._pulse)
@@ -83,19 +81,7 @@ class Coordinator:
         for name in connected:
             self.session_of(name).start_call()
         in_process = any(listing.in_process for arrival in arrivals for listing in arrival.engines)
-        return Roster(list(self._engines), connected, in_process, self._ambiguous_names(arrivals))
-
-    def _ambiguous_names(self, arrivals: list[Arrival]) -> list[str]:
-        """Notes on addresses that mean another engine on each machine."""
-        hosts: dict[str, set[str]] = defaultdict(set)
-        for rank, arrival in enumerate(arrivals):
-            for listing in arrival.engines:
-                hosts[listing.name].add(self._manifests[rank].site.host)
-        return [
-            f"ranks on several machines gave {name}, but only that of rank {min(engine.owners)}'s machine is synced"
-            for name, engine in self._engines.items()
-            if len(hosts[name]) > 1 and _LOOPBACK.search(name)
-        ]
+        return Roster(list(self._engines), connected, in_process)
 
     def _goes_on(self, session: Session | None, arrivals: list[Arrival]) -> bool:
         if session is None or any(session.token not in arrival.sessions for arrival in arrivals):
@@ -105,12 +91,18 @@ class Coordinator:
     def _list_engines(self, arrivals: list[Arrival]) -> None:
         # Ranks often all pass the same engines, and only the first then adds and removes them.
         self._first_ranks_names.update(listing.name for listing in arrivals[0].engines if not listing.in_process)
+        removed = self._first_ranks_names - {listing.name for listing in arrivals[0].engines}
         listed: dict[str, Owners] = defaultdict(dict)
+        names: dict[tuple[str, str], str] = {}  # a loopback address names another engine on each machine
         for rank, arrival in enumerate(arrivals):
             for listing in arrival.engines:
-                is_taken = listing.name in listed or (rank > 0 and listing.name in self._first_ranks_names)
-                if listing.in_process or not is_taken:
+                if listing.in_process:
                     listed[listing.name][rank] = listing
+                elif listing.name not in removed:
+                    name = f"{listing.name} on rank {rank}'s machine" if listing.name in listed else listing.name
+                    scope = self._manifests[rank].site.scope_of(listing.name)
+                    if names.setdefault((listing.name, scope), name) == name:
+                        listed[name][rank] = listing
         if not listed:
             raise InputError("the bridge has no engine to sync to")
         for name, owners in listed.items():
@@ -129,7 +121,8 @@ class Coordinator:
         if name not in self._connected_now:  # what failed in an earlier call may work by now
             engine.failed_links.clear()
         self._connected_now.add(name)
-        calls = EngineCalls(name, list(engine.owners), self._request, self._options.timeout)
+        listing = engine.owners[min(engine.owners)]
+        calls = EngineCalls(listing.name, list(engine.owners), self._request, self._options.timeout)
         session = engine.session = Session(calls, self._options, engine.debt)
 
         def circumstances(located: Located) -> Circumstances:

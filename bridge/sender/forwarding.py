@@ -57,7 +57,8 @@ class Forwarding:
             link = hand_over.link
             if link.name not in self._slots:
                 self._slots[link.name] = link.share(SLOTS * self._slot_size, device)
-            dial([hand_over.endpoint.address] * len(hand_over.flows), self._options, hand_over.peers)
+            addresses = [hand_over.endpoint.address] * len(hand_over.flows)
+            dial(addresses, connection.wiring.secret, self._options, hand_over.peers)
             await hand_over.attach(self._slots[link.name])
 
     def serves(self, connections: Sequence[Connection]) -> bool:

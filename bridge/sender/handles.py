@@ -17,6 +17,7 @@ from fp8sync.transport.address import Network
 
 _PROBE_TIMEOUT = 5.0
 _PROBE_INTERVAL = 0.5
+_LATE_RESUME_TIMEOUT = 60.0
 
 
 class Located(NamedTuple):
@@ -27,6 +28,7 @@ class Located(NamedTuple):
     networked: bool
     skips_idle_pause: bool
     calls_may_overlap: bool
+    secret: str | None = None
     notes: Sequence[str] = ()
 
 
@@ -42,6 +44,9 @@ class Handle:
         self._probe_error = "no answer"
         self._closed = False
         self._continues = False  # `in_flight="continue"` was asked for, and the engine has agreed
+        self._pauses_under_way = 0
+        self._is_resumed = True  # the last of `pause` and `resume` to be called was `resume`
+        self._late_resume = threading.Lock()  # held while a pause that landed late is undone
 
     def locate(self, timeout: float, patience: float | None, in_flight: InFlight = "keep") -> Located:
         """With `patience`, the engine is known to be silent: wait only that long for a sign of life."""
@@ -62,16 +67,29 @@ class Handle:
             bool(engine.networked),
             bool(engine.skips_idle_pause),
             bool(engine.calls_may_overlap),
+            engine.secret,
             notes if obstacle else [],
         )
 
     def is_running(self, timeout: float) -> bool:
-        return bool(self.engine.is_running(timeout))
+        """An engine counts as running while a late pause is under way, since that will be undone."""
+        with self._late_resume:
+            is_late = self._pauses_under_way > 0 and self._is_resumed
+        return is_late or bool(self.engine.is_running(timeout))
 
     def pause(self, running: bool, in_flight: InFlight, timeout: float) -> None:
         if in_flight == "continue" and not self._continues:
             in_flight = "keep"
-        self.engine.pause(running, in_flight, timeout)
+        with self._late_resume:
+            self._pauses_under_way += running
+            self._is_resumed &= not running
+        try:
+            self.engine.pause(running, in_flight, timeout)
+        finally:
+            with self._late_resume:
+                self._pauses_under_way -= running
+                if running and self._is_resumed:  # the sync gave up, and its resume has overtaken this pause
+                    self.engine.resume(min(timeout, _LATE_RESUME_TIMEOUT))
 
     def clear_caches(self, timeout: float) -> None:
         if not self._continues:
@@ -84,6 +102,7 @@ class Handle:
             self.engine.lend(loan)
 
     def resume(self, timeout: float) -> None:
+        self._is_resumed = True
         self.engine.resume(timeout)
 
     def watch(self, timeout: float) -> None:
@@ -166,14 +185,14 @@ class EngineCalls:
         self, name: str, owners: Sequence[int], request: Callable[[int, Sequence[Any]], Future], timeout: float
     ) -> None:
         self._name = name
-        self._owners = owners
+        self.owners = owners
         self._request = request
         self._timeout = timeout
         self._started: list[Future] = []
 
     def start(self, method: str, *arguments: object) -> Future:
         """The future gives each owner's result, or the first error."""
-        parts = [self._request(rank, (self._name, method, *arguments)) for rank in self._owners]
+        parts = [self._request(rank, (self._name, method, *arguments)) for rank in self.owners]
         self._started = [*(future for future in self._started if not future.done()), *parts]
         return _all_of(parts)
 

@@ -57,6 +57,12 @@ class PausePolicy:
     async def update_record(self) -> None:
         """After `leave`, tell the receivers."""
 
+    def tell_record(self) -> None:
+        """As `update_record`, to receivers that may not answer. They would else lift a pause that is not ours."""
+        if self.debt is Debt.PAID_UNTOLD:
+            for peer in self._receivers.peers:
+                peer.tell(m.Pausing(owed=False))
+
 
 class External(PausePolicy):
     """The caller pauses, sleeps and resumes."""
@@ -70,7 +76,6 @@ class External(PausePolicy):
 class Managed(PausePolicy):
     """The bridge pauses a running engine and resumes it. It does not lift a pause that someone else has set."""
 
-    _pause_call: Future | None = None
     _early_look: Future | None = None  # a call of `is_running`, until `enter` takes its answer
     _looked_at = 0.0
 
@@ -106,8 +111,8 @@ class Managed(PausePolicy):
         in_flight = self._options.in_flight
         drains = running and in_flight == "wait"
         timeout = m.MAX_TIMEOUT if drains else self._options.timeout
-        self._pause_call = self._engine.start("pause", running, in_flight, timeout)
-        await (self._drain if drains else self._engine.result)(self._pause_call)
+        pausing = self._engine.start("pause", running, in_flight, timeout)
+        await (self._drain if drains else self._engine.result)(pausing)
         await self._receivers.open()
 
     async def _is_running(self) -> bool:
@@ -142,12 +147,7 @@ class Managed(PausePolicy):
     async def leave(self, timeout: float) -> None:
         if self.debt is not Debt.OWED:
             return
-        overtaken = self._pause_call if self._pause_call and not self._pause_call.done() else None
         await self._engine.call("resume", timeout)
-        if overtaken:  # that pause may yet take effect
-            if not await finishes(overtaken, timeout):
-                return
-            await self._engine.call("resume", timeout)
         self.debt = Debt.PAID_UNTOLD
 
     async def update_record(self) -> None:

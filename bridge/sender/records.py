@@ -41,7 +41,6 @@ class Roster(msgspec.Struct):
     engines: list[str]
     connected: list[str]  # those whose sessions go on
     has_in_process_engine: bool
-    notes: list[str]
 
 
 class Forwarder(msgspec.Struct, frozen=True):
@@ -73,6 +72,7 @@ class Wiring(msgspec.Struct, frozen=True, tag=True):
     ties: dict[str, str]  # tensors left out as copies of others, with those others
     unverified: tuple[str, ...]
     pool: Pool
+    secret: str | None = None  # of its receivers, if that is not the bridge's
 
     @property
     def links(self) -> list[str]:

@@ -4,7 +4,7 @@ import contextlib
 import enum
 import secrets
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from msgspec.structs import replace
 
@@ -19,6 +19,7 @@ from fp8sync.bridge.sender.offer import Circumstances, Offers, Trainer
 from fp8sync.bridge.sender.pausing import Debt, PausePolicy, policy_for
 from fp8sync.bridge.sender.receivers import Receivers
 from fp8sync.bridge.sender.records import Committed, Wiring
+from fp8sync.transport.site import Site
 
 _PARTING_SECONDS = 1.0
 
@@ -65,12 +66,12 @@ class Session:
     ) -> Wiring:
         """With `patience`, the engine is known to be silent, and gets only that long to show a sign of life."""
         options, receivers = self._options, self._receivers
-        located = await self._locate(patience)
+        located = await self._locate(trainer.sites, patience)
         self.forces_link |= located.link is not None
         self._calls_may_overlap = located.calls_may_overlap
         policy = policy_for(options, located.skips_idle_pause)
         self._pausing = policy(self._engine, receivers, options, self.debt)
-        dial(located.addresses, options, receivers.peers)
+        dial(located.addresses, located.secret, options, receivers.peers)
         await receivers.greet(self.token, options.timeout)
         now = circumstances(located)
         self.config = now.config
@@ -78,11 +79,15 @@ class Session:
         plans = await receivers.plan(offers.messages)
         wiring = patiently(lambda: offers.wiring(self.token, plans), pulse)
         self.phase = Phase.IDLE
-        return replace(wiring, notes=(*wiring.notes, *located.notes))
+        return replace(wiring, notes=(*wiring.notes, *located.notes), secret=located.secret)
 
-    async def _locate(self, patience: float | None) -> Located:
+    async def _locate(self, sites: Sequence[Site], patience: float | None) -> Located:
         found = self._engine.start("locate", self._options.timeout, patience, self._options.in_flight)
         parts = [Located(*part) for part in await self._engine.result(found, patience or 0)]
+        for rank, part in zip(self._engine.owners, parts, strict=True):
+            # The first rank would dial another engine at such an address, or none.
+            if far := [each for each in part.addresses if sites[rank].scope_of(each) != sites[0].scope_of(each)]:
+                raise InputError(f"it listens on {far[0]}, which the first trainer rank's machine cannot reach")
         addresses = [address for part in parts for address in part.addresses]
         if not addresses or len(set(addresses)) < len(addresses):
             raise InputError(f"its handle must name each of its receivers once, not {addresses}")
@@ -150,6 +155,7 @@ class Session:
         """End the session, and resume the engine if it is known to be whole. Returns whether it answered."""
         patience = min(_PARTING_SECONDS, self._options.timeout)
         try:
+            self._pausing.tell_record()
             statuses = await self._receivers.say_goodbye(patience)
             answered = bool(statuses) and all(statuses)
             if self.phase is Phase.UPDATING and self._is_whole(statuses):
@@ -157,6 +163,7 @@ class Session:
                     await self._pausing.leave(self._options.timeout if answered else patience)
                     if answered:
                         await self._pausing.update_record()
+                    self._pausing.tell_record()
             if answered:  # an in-process engine takes no other call before the last has returned
                 await self._engine.settle(patience)
             return answered

@@ -90,7 +90,6 @@ class Sync:
         rank.manifest = manifest
         rank.drop([name for name in rank.connections if name not in roster.connected])
         call.engines = roster.engines
-        call.notes += roster.notes
         self._has_in_process_engine = roster.has_in_process_engine
         call.bytes_by_rank = [0] * self._team.size
         return roster.connected

@@ -20,6 +20,7 @@ from fp8sync.bridge import (
     Network,
     PeerError,
     Receiver,
+    RefusedError,
     Remote,
     SyncError,
     SyncTimeout,
@@ -30,7 +31,7 @@ from fp8sync.bridge.links.slots import Unpacker
 from fp8sync.transport import channel
 from tests import oracle
 from tests.commands import free_address
-from tests.rigs import Collector, on_ranks
+from tests.rigs import Collector, impatient_group, on_ranks
 
 SECRET = Network(secret="correct horse battery staple")
 
@@ -175,6 +176,7 @@ def test_a_receivers_error_reaches_every_rank_and_the_next_sync_works(collector)
     oracle.assert_same(collector.latest, oracle.small_model(0))
 
 
+@impatient_group()
 def test_a_rank_that_never_syncs_is_named_and_the_next_round_works(collector):
     first_rank_gave_up = threading.Event()
 
@@ -193,6 +195,7 @@ def test_a_rank_that_never_syncs_is_named_and_the_next_round_works(collector):
     oracle.assert_same(collector.latest, oracle.small_model(0))
 
 
+@impatient_group()
 def test_the_next_round_works_when_a_ranks_withdrawal_travels_slowly(collector):
     receive, delayed = channel.Listener.receive, {}
 
@@ -352,15 +355,19 @@ def test_two_receivers_never_share_an_address(tmp_path):
     assert (tmp_path / "file").read_text() == "precious"
 
 
-def test_another_protocol_version_is_told_so(collector):
+@pytest.mark.parametrize("older_side", ["trainer", "engine"])
+def test_another_build_is_refused_at_once_with_both_versions(collector, older_side):
     frames, theirs = channel._frames, collector.receiver._thread
 
-    def newer(*arguments):
+    def of_two_builds(*arguments):
         first, *rest = frames(*arguments)
-        return [first.replace(b"/1", b"/2") if threading.current_thread() is not theirs else first, *rest]
+        side = "engine" if threading.current_thread() is theirs else "trainer"
+        return [first.replace(channel.PROTOCOL, b"fp8sync/1") if side == older_side else first, *rest]
 
-    with mock.patch.object(channel, "_frames", newer), pytest.raises(PeerError, match="install the same fp8sync"):
+    message = "speaks fp8sync/1 and this side fp8sync/2: upgrade both"
+    with mock.patch.object(channel, "_frames", of_two_builds), pytest.raises(RefusedError, match=message):
         Bridge(TensorSource(oracle.small_model(0)), [collector.engine]).sync()
+    assert not collector.versions
 
 
 @pytest.mark.parametrize(

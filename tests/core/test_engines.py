@@ -11,7 +11,7 @@ from fp8sync.bridge import Bridge, InputError, Remote, SyncError, SyncTimeout
 from fp8sync.bridge.report import Stopwatch
 from tests import oracle
 from tests.core.test_bridge import become
-from tests.rigs import Collector, on_ranks
+from tests.rigs import Collector, impatient_group, on_ranks
 from tests.serving import assert_serves, engine_apart, engine_here
 
 
@@ -150,6 +150,7 @@ def test_ranks_add_remove_and_add_again(first_rank_only):
 
 
 @pytest.mark.parametrize("absent", [0, 1])
+@impatient_group()
 def test_ranks_fall_into_step_after_one_has_missed_a_sync(absent):
     def work(group):
         tensors = oracle.small_model(0)

@@ -13,6 +13,7 @@ from fp8sync.bridge.protocol.messages import Done
 from fp8sync.transport.channel import Listener
 from tests import oracle
 from tests.core.test_bridge import become
+from tests.rigs import comes_true
 from tests.serving import assert_serves, engine_here
 
 
@@ -133,7 +134,8 @@ def test_waiting_for_requests_may_outlast_the_timeout_while_they_make_progress(e
     assert_serves(engine, 0)
 
 
-def test_waiting_for_stuck_requests_times_out_and_the_next_sync_lifts_the_late_pause(engine):
+@pytest.mark.parametrize(("in_flight", "match"), [("wait", "no progress"), ("keep", "no answer")])
+def test_a_pause_that_lands_after_the_sync_has_given_up_is_lifted(engine, in_flight, match):
     pause = engine.pause
     requests_end, has_paused = threading.Event(), threading.Event()
 
@@ -144,13 +146,21 @@ def test_waiting_for_stuck_requests_times_out_and_the_next_sync_lifts_the_late_p
 
     engine.pause = pause_late
     engine.receivers[0].sink.steps = lambda: 7
-    with bridge_to(engine, in_flight="wait", timeout=2) as bridge:
-        with pytest.raises(SyncTimeout, match="no progress"):
+    with bridge_to(engine, in_flight=in_flight, timeout=2) as bridge:
+        with pytest.raises(SyncTimeout, match=match):
             bridge.sync()
         requests_end.set()
-        assert has_paused.wait(60) and engine.paused
+        assert has_paused.wait(60) and comes_true(lambda: not engine.paused)
+        assert_serves(engine, 99)
         bridge.sync()
     assert not engine.paused
+    assert_serves(engine, 0)
+
+
+def test_an_engine_whose_trainer_cannot_resume_it_serves_again_by_itself(engine):
+    with bridge_to(engine, timeout=2) as bridge, mock.patch.object(engine, "resume", side_effect=OSError("injected")):
+        assert bridge.sync().engines[0].still_paused
+        assert comes_true(lambda: not engine.paused)
     assert_serves(engine, 0)
 
 

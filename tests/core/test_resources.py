@@ -14,10 +14,11 @@ import pytest
 
 from fp8sync.adapters.checkpoint import CheckpointSink
 from fp8sync.adapters.tensors import TensorSource
-from fp8sync.bridge import Bridge, InputError, Options, PeerError, Receiver, Remote, SyncTimeout, status_of
+from fp8sync.bridge import Bridge, InputError, Options, PeerError, Receiver, Remote, SyncTimeout, links, status_of
+from fp8sync.bridge.links.base import Pair
 from fp8sync.bridge.receiver import update
 from fp8sync.bridge.sender import offer, routes
-from fp8sync.transport import channel, shm, site
+from fp8sync.transport import channel, nccl, shm, site
 from fp8sync.transport.errors import TransportError
 from tests import oracle
 from tests.commands import read_checkpoint
@@ -71,6 +72,37 @@ def test_shared_memory_that_cannot_be_had_gives_way_to_tcp_unless_it_was_forced(
     assert report.links == ("tcp",) and "the shm link cannot work" in report.notes[0]
     assert engine.calls.count("pause") == 1 and not engine.paused
     assert_serves(engine, 0)
+
+
+KILLED_SENDER = """
+import os, signal
+from fp8sync.transport import shm
+
+name, memory = shm.create(1 << 20)
+print(name, flush=True)
+os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+def test_a_killed_senders_shared_memory_goes_when_a_session_ends_and_a_live_ones_stays():
+    live, _memory = shm.create(4096)
+    try:
+        with Collector() as collector, Bridge(TensorSource(oracle.small_model(0)), [collector.engine]):
+            killed = subprocess.run([sys.executable, "-c", KILLED_SENDER], capture_output=True, text=True).stdout
+        assert killed.startswith("fp8sync-") and not (shm.FOLDER / killed.strip()).exists()
+        assert (shm.FOLDER / live).exists()
+    finally:
+        shm.discard(live)
+
+
+@pytest.mark.parametrize(("engines_host", "link"), [("one", "shm"), ("another", "nccl")])
+def test_nccl_is_passed_over_on_one_machine_if_only_one_side_has_switched_cumem_off(monkeypatch, engines_host, link):
+    trainer = site.Site("one", "trainer", "gpu 0", ("gpu 0",), "2.28.9", None, nccl.may_use_cumem())
+    monkeypatch.setenv("NCCL_CUMEM_ENABLE", "0")
+    engine = site.Site(engines_host, "engine", "gpu 1", ("gpu 1",), "2.28.9", None, nccl.may_use_cumem())
+    choice = links.choose(Pair(trainer, engine), None, {})
+    assert choice.link.name == link
+    assert any("only the engine has NCCL_CUMEM_ENABLE=0" in note for note in choice.notes) == (link != "nccl")
 
 
 MANY_RANKS = """

@@ -11,13 +11,13 @@ import msgspec
 from fp8sync.bridge.errors import Failure, PeerError, SyncTimeout, some
 from fp8sync.bridge.protocol.loop import Async, Wait, next_turn
 from fp8sync.bridge.sender.agreement import messages
-from fp8sync.bridge.sender.agreement.team import Halted, T, Team, V
+from fp8sync.bridge.sender.agreement.team import Halted, Patience, T, Team, V, absence
 from fp8sync.transport.channel import Listener
 
 
 class FirstRank(Team):
-    def __init__(self, listener: Listener, token: str, size: int, timeout: float) -> None:
-        super().__init__(timeout)
+    def __init__(self, listener: Listener, token: str, size: int, patience: Patience) -> None:
+        super().__init__(patience)
         self.size = size
         self._listener = listener
         self._token = token
@@ -28,6 +28,8 @@ class FirstRank(Team):
         self._calls: dict[int, int] = {}  # the call of each rank that takes part in this one
         self._votes: dict[tuple[int, str], msgspec.Raw] = {}
         self._beats: dict[int, tuple[float, set[str]]] = {}
+        self._busy: dict[int, float] = {}  # when each rank last said so
+        self._waiting: set[int] = set()  # the ranks whose beats `stand_by` has yet to answer
         self._withdrawn: Failure | None = None  # why a rank stopped waiting for this one
         self._gone: set[int] = set()
         self._requests: dict[int, Future] = {}
@@ -48,14 +50,10 @@ class FirstRank(Team):
 
     async def _collect(self, topic: str) -> list[msgspec.Raw]:
         others = range(1, self.size)
-        heard = dict.fromkeys(others, time.monotonic())
+        began = time.monotonic()
         self.listen()
         while missing := [rank for rank in others if not self._has_voted(rank, topic)]:
-            for rank in missing:
-                when, sent = self._beats.get(rank, (0.0, set()))
-                if topic != messages.ARRIVAL and topic not in sent:
-                    heard[rank] = max(heard[rank], when)
-            self._require_present(missing, [r for r in missing if time.monotonic() - heard[r] > self._timeout], topic)
+            self._require_present(missing, topic, began)
             await next_turn(Wait())
             self.listen()  # another coroutine may have taken long since the turn began
         if topic == messages.ARRIVAL:
@@ -65,15 +63,23 @@ class FirstRank(Team):
     def _has_voted(self, rank: int, topic: str) -> bool:
         return rank in self._arrivals if topic == messages.ARRIVAL else (rank, topic) in self._votes
 
-    def _require_present(self, missing: list[int], late: list[int], topic: str) -> None:
+    def _require_present(self, missing: list[int], topic: str, began: float) -> None:
         self.check()  # a rank that has left may have said why
         if gone := [str(rank) for rank in missing if rank in self._gone]:
             raise Halted(Failure.of(PeerError(f"trainer rank {some(gone)} is gone")))
-        if late and topic == messages.ARRIVAL and self._withdrawn:
-            raise Halted(self._withdrawn)
-        if late:
-            ranks = some([str(rank) for rank in late])
-            raise Halted(Failure.of(SyncTimeout(f"trainer rank {ranks} timed out: silent for {self._timeout:g} s")))
+        now, patience = time.monotonic(), self._patience
+        if silent := [str(rank) for rank in missing if now - max(began, self._heard(rank, topic)) > patience.silent]:
+            error = SyncTimeout(f"trainer rank {some(silent)} timed out: silent for {patience.silent:g} s")
+            raise Halted((topic == messages.ARRIVAL and self._withdrawn) or Failure.of(error))
+        if topic == messages.ARRIVAL and now - began > patience.busy:
+            raise Halted(Failure.of(absence(some([str(rank) for rank in missing]), patience)))
+
+    def _heard(self, rank: int, topic: str) -> float:
+        """When `rank` last showed that its vote is still to come. One that has given up on this call will not vote."""
+        if topic == messages.ARRIVAL:
+            return 0.0 if self._withdrawn else self._busy.get(rank, 0.0)
+        when, sent = self._beats.get(rank, (0.0, set()))
+        return 0.0 if topic in sent else when
 
     def _admit(self) -> list[msgspec.Raw]:
         arrivals = [self._arrivals.pop(rank) for rank in sorted(self._arrivals)]
@@ -103,6 +109,10 @@ class FirstRank(Team):
                 self._votes[rank, message.topic] = message.body
             case messages.Beat() if takes_part:
                 self._beats[rank] = time.monotonic(), message.sent
+            case messages.Beat():
+                self._waiting.add(rank)
+            case messages.Busy():
+                self._busy[rank] = time.monotonic()
             case messages.Halt() if takes_part:
                 self._halt = self._halt or message.failure
             case messages.Halt() if rank in self._arrivals and self._arrivals[rank].call == message.call:
@@ -116,10 +126,16 @@ class FirstRank(Team):
                 else:
                     future.set_result(message.body)
 
+    def stand_by(self) -> None:
+        self.listen()
+        for rank in self._waiting & self._arrivals.keys():
+            self._listener.send(self._peers[rank], messages.Busy(self._arrivals[rank].call))
+        self._waiting.clear()
+
     def beat(self) -> None:
         calls = self._calls or {rank: arrival.call for rank, arrival in self._arrivals.items()}
-        for rank, call in calls.items():
-            self._listener.send(self._peers[rank], messages.Beat(call, self._sent))
+        for rank, peer in self._peers.items():
+            self._listener.send(peer, messages.Beat(calls.get(rank, messages.NO_CALL), self._sent))
 
     def request(self, rank: int, body: object) -> Future:
         self._request_count += 1

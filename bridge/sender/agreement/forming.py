@@ -1,6 +1,7 @@
 """Making a team of the ranks in a process group."""
 
 import secrets
+from typing import Any
 
 import msgspec
 import torch
@@ -10,7 +11,7 @@ from fp8sync.bridge.errors import Failure, InputError
 from fp8sync.bridge.sender.agreement import messages
 from fp8sync.bridge.sender.agreement.first_rank import FirstRank
 from fp8sync.bridge.sender.agreement.other_rank import OtherRank
-from fp8sync.bridge.sender.agreement.team import Alone, Serve, Team
+from fp8sync.bridge.sender.agreement.team import Alone, Patience, Serve, Team
 from fp8sync.transport.address import Network, any_port
 from fp8sync.transport.channel import Dialer, Listener
 from fp8sync.transport.errors import TransportError
@@ -27,7 +28,8 @@ class _Invitation(msgspec.Struct):
 def make_team(group: "dist.ProcessGroup | None", network: Network, timeout: float, serve: Serve) -> Team:
     """If `group` has several ranks, this is a collective call on it: the first rank broadcasts its address."""
     if group is None or group.size() == 1:
-        return Alone(timeout)
+        return Alone(Patience(timeout, timeout))
+    patience = Patience(timeout, max(timeout, _timeout_of(group)))
     invitation = _Invitation(token=secrets.token_hex(16))
     listener = None
     if group.rank() == 0:
@@ -40,17 +42,27 @@ def make_team(group: "dist.ProcessGroup | None", network: Network, timeout: floa
     if invitation.failure:
         raise invitation.failure.error()
     if listener:
-        return FirstRank(listener, invitation.token, group.size(), timeout)
+        return FirstRank(listener, invitation.token, group.size(), patience)
     try:
         dialer = Dialer(invitation.address, messages.FromFirstRank, network)
     except TransportError as error:
         raise InputError(f"trainer rank {group.rank()} cannot reach the first: {error}") from None
-    return OtherRank(dialer, invitation.token, group.rank(), group.size(), timeout, serve)
+    return OtherRank(dialer, invitation.token, group.rank(), group.size(), patience, serve)
+
+
+def _timeout_of(group: "dist.ProcessGroup") -> float:
+    """How long the trainer's own collectives wait for a rank. torch has no public name for it."""
+    devices = getattr(group, "_device_types", None)  # a backend that is used as a group has none
+    backend: Any = group._get_backend(devices[0]) if devices else group
+    options = getattr(backend, "options", None)
+    return getattr(options, "_timeout", dist.constants.default_pg_timeout).total_seconds()
 
 
 def _broadcast(invitation: _Invitation, group: "dist.ProcessGroup") -> _Invitation:
     text = bytearray(msgspec.json.encode(invitation).ljust(_INVITATION_BYTES))
     on_gpu = "gloo" not in group.name() and torch.cuda.is_available()
     buffer = torch.frombuffer(text, dtype=torch.uint8).to("cuda" if on_gpu else "cpu")
-    group.broadcast(buffer, 0).wait()
+    # As a sum, since a broadcast may let the first rank go on before the others have come.
+    buffer *= group.rank() == 0
+    group.allreduce([buffer]).wait()
     return msgspec.json.decode(buffer.cpu().numpy().tobytes(), type=_Invitation)

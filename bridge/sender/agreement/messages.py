@@ -32,6 +32,10 @@ class Beat(Message):
     sent: set[str]
 
 
+class Busy(Message):
+    """The answer to a `Beat` between calls: the rank is alive, and its trainer has yet to make this call."""
+
+
 class Halt(Message):
     failure: Failure
 
@@ -53,8 +57,8 @@ class Reply(Message):
     failure: Failure | None
 
 
-ToFirstRank = Vote | Beat | Halt | Reply
-FromFirstRank = Verdict | Beat | Over | Request
+ToFirstRank = Vote | Beat | Busy | Halt | Reply
+FromFirstRank = Verdict | Beat | Busy | Over | Request
 
 
 def raw(value: Any) -> msgspec.Raw:

@@ -11,7 +11,7 @@ import msgspec
 from fp8sync.bridge.errors import Failure, PeerError, SyncTimeout
 from fp8sync.bridge.protocol.loop import Async, Wait, next_turn
 from fp8sync.bridge.sender.agreement import messages
-from fp8sync.bridge.sender.agreement.team import Halted, Serve, T, Team, V
+from fp8sync.bridge.sender.agreement.team import Halted, Patience, Serve, T, Team, V, absence
 from fp8sync.transport.address import facing
 from fp8sync.transport.channel import Dialer
 from fp8sync.transport.errors import TransportError
@@ -21,8 +21,8 @@ _WITHDRAWAL_SECONDS = 1.0  # between calls, the first rank listens ten times a s
 
 
 class OtherRank(Team):
-    def __init__(self, dialer: Dialer, token: str, rank: int, size: int, timeout: float, serve: Serve) -> None:
-        super().__init__(timeout)
+    def __init__(self, dialer: Dialer, token: str, rank: int, size: int, patience: Patience, serve: Serve) -> None:
+        super().__init__(patience)
         self.rank = rank
         self.size = size
         self.host = facing(dialer.address)
@@ -34,6 +34,8 @@ class OtherRank(Team):
         self._arrival_is_pending = False  # the first rank holds it, and would pair its next call with it
         self._verdicts: dict[str, msgspec.Raw] = {}
         self._beat: tuple[float, set[str]] = 0.0, set()
+        self._busy = 0.0  # when the first rank last said so
+        self._is_awaited = False  # the first rank has begun a call that this one has not
         self._over: messages.Over | None = None
         self._missed: Failure | None = None  # how a call ended to which this rank did not come
         self._serving: dict[int, Future] = {}
@@ -48,6 +50,7 @@ class OtherRank(Team):
         self._verdicts.clear()
         self._over = None
         self._beat = 0.0, set()
+        self._busy = 0.0
 
     async def _agree(self, topic: str, vote: V, kind: Any, decide: Callable[[list[V]], Async[T]], result: Any) -> T:
         self._send(messages.Vote(self._call, self._token, self.rank, topic, messages.raw(vote)))
@@ -62,14 +65,18 @@ class OtherRank(Team):
 
     async def _wait_for(self, has_come: Callable[[], bool], topic: str | None) -> None:
         """Until `has_come`, or the call is over. Raises if the first rank falls silent."""
-        heard = time.monotonic()
+        began = heard = time.monotonic()
         while not (has_come() or self._over):
             when, sent = self._beat
             if topic not in sent:
                 heard = max(heard, when)
-            if time.monotonic() - heard > self._timeout * _FOLLOWER_TIMEOUTS:
-                silence = SyncTimeout(f"trainer rank 0 timed out: silent for {self._timeout:g} s")
+            if not self._missed:  # else the first rank has given up on this call, and will not come to it
+                heard = max(heard, self._busy)
+            if time.monotonic() - heard > self._patience.silent * _FOLLOWER_TIMEOUTS:
+                silence = SyncTimeout(f"trainer rank 0 timed out: silent for {self._patience.silent:g} s")
                 self._give_up(self._missed or Failure.of(silence))
+            elif self._busy - began > self._patience.busy:
+                self._give_up(self._missed or Failure.of(absence("0", self._patience)))
             else:
                 await next_turn(Wait())
                 self.listen()
@@ -103,6 +110,8 @@ class OtherRank(Team):
     def _take(self, message: messages.Message) -> None:
         if isinstance(message, messages.Over) and message.call == messages.NO_CALL:
             self._missed = message.failure
+        if isinstance(message, messages.Beat) and message.call == messages.NO_CALL:
+            self._is_awaited = True
         if message.call != self._call:
             return
         match message:
@@ -111,6 +120,8 @@ class OtherRank(Team):
                 self._verdicts[message.topic] = message.body
             case messages.Beat():
                 self._beat = time.monotonic(), message.sent
+            case messages.Busy():
+                self._busy = time.monotonic()
             case messages.Request() if message.number > self._served:
                 self._served = message.number
                 self._serving[message.number] = self._serve(message.body)
@@ -118,6 +129,12 @@ class OtherRank(Team):
                 self._arrival_is_pending = False
                 self._over = message
                 self._halt = message.failure
+
+    def stand_by(self) -> None:
+        self.listen()
+        if self._is_awaited:
+            self._is_awaited = False
+            self._send(messages.Busy(self._call))
 
     def beat(self) -> None:
         self._send(messages.Beat(self._call, self._sent))

@@ -4,9 +4,9 @@ import abc
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from fp8sync.bridge.errors import Failure
+from fp8sync.bridge.errors import Failure, SyncTimeout
 from fp8sync.bridge.protocol.loop import Async, Wait
 from fp8sync.bridge.sender.agreement import messages
 
@@ -23,6 +23,21 @@ class Halted(BaseException):
         self.failure = failure
 
 
+class Patience(NamedTuple):
+    """How many seconds a rank is waited for."""
+
+    silent: float  # since it was last heard
+    busy: float  # to come to a call, while it shows that it is alive, as when it saves a checkpoint
+
+
+def absence(ranks: str, patience: Patience) -> SyncTimeout:
+    """The error for ranks that stayed busy."""
+    return SyncTimeout(
+        f"trainer rank {ranks} timed out: it has not made this call in {patience.busy:g} s, "
+        "which is as long as the trainer's process group waits"
+    )
+
+
 class Team(abc.ABC):
     """One rank's view of the trainer. The loop calls `listen` and `check` in each turn of a call."""
 
@@ -30,8 +45,8 @@ class Team(abc.ABC):
     size = 1
     host: str | None = None  # this rank's address as the first rank sees it, if it is another
 
-    def __init__(self, timeout: float) -> None:
-        self._timeout = timeout
+    def __init__(self, patience: Patience) -> None:
+        self._patience = patience
         self._agreements: Counter[str] = Counter()
         self._sent: set[str] = set()
         self._halt: Failure | None = None
@@ -66,6 +81,9 @@ class Team(abc.ABC):
 
     def listen(self) -> None:  # noqa: B027
         """Take the messages that have come."""
+
+    def stand_by(self) -> None:  # noqa: B027
+        """Between calls: `listen`, and tell those who already wait for this rank that it is alive."""
 
     def beat(self) -> None:  # noqa: B027
         """Tell the other side that this rank is at work."""
