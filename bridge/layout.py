@@ -217,6 +217,7 @@ class Layout:
     `revision` gives a value that changes with each optimizer step; a sync fails if it does so meanwhile. By default
     it is torch's count of the in-place writes to the buffers. `check_quantizing` is told, after `exchange`, the format
     that each tensor is to be quantized to for a new receiver, and raises if that would lose what was trained.
+    `untrained` names the tensors that are no parameters.
     """
 
     def __init__(
@@ -233,6 +234,7 @@ class Layout:
         converted: Mapping[str, str] | None = None,
         revision: Callable[[], object] | None = None,
         check_quantizing: Callable[[Mapping[str, Format], Recipe], None] = lambda formats, recipe: None,
+        untrained: Collection[str] | None = None,
     ) -> None:
         if device.type not in ("cpu", "cuda"):
             raise InputError(f"the weights are on the {device.type} device; fp8sync reads CPU and CUDA memory")
@@ -245,6 +247,7 @@ class Layout:
         self.converted = dict(converted or {})
         self.revision = revision
         self.check_quantizing = check_quantizing
+        self._untrained = untrained
         self._buffers = buffers
         self._strided = strided
         self._needs = _needs_of(held)
@@ -301,6 +304,12 @@ class Layout:
     def fed_buffers(self, held: Held) -> set[int]:
         """Those of the feed's buffers that `held` lies in."""
         return {place.buffer for place in held.places if place.buffer in self.feed.buffers}
+
+    def may_be_infinite(self, name: str) -> bool:
+        """Whether a tensor may hold infinities from the start, as a mask does. If the source cannot say, names tell."""
+        if self._untrained is None:
+            return name.rpartition(".")[2] not in ("weight", "bias")
+        return name in self._untrained
 
     def require_unchanged(self) -> None:
         """Raises if another process has written the buffers since this layout was made, as it can with files."""

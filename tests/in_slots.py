@@ -8,6 +8,7 @@ import torch
 
 from fp8sync.adapters.tensors import Shard, ShardSink, ShardSource
 from fp8sync.bridge import Bridge, Format, Receiver, Remote, VerificationError, kernels
+from fp8sync.bridge.formats import dtype_name
 from fp8sync.bridge.kernels.tiles import TILE_BYTES
 from fp8sync.bridge.plan import planner
 from fp8sync.bridge.sender import bands
@@ -21,11 +22,12 @@ SHAPES |= {f"f{number}": (128, 128) for number in range(10)} | {"g-norm": (1, 12
 
 
 class Rig:
-    def __init__(self, device, format):
+    def __init__(self, device, format, dtype):
         self.format, self.generator = format, torch.Generator().manual_seed(0)
-        self.weights = {name: torch.empty(shape, dtype=torch.bfloat16, device=device) for name, shape in SHAPES.items()}
+        self.weights = {name: torch.empty(shape, dtype=dtype, device=device) for name, shape in SHAPES.items()}
         self.weights["f3"] = self.weights["f3"].new_empty(128, 131)[:, 3:]  # not aligned, so in a launch of its own
-        self.trainer = [Shard(region(name, SHAPES[name], BF16), self.weights[name]) for name in SHAPES]
+        held = Format(dtype_name(dtype))
+        self.trainer = [Shard(region(name, SHAPES[name], held), self.weights[name]) for name in SHAPES]
         self.engine = {
             name: Shard.empty(region(name, shape, BF16 if "-" in name else format), device)
             for name, shape in SHAPES.items()
@@ -39,7 +41,7 @@ class Rig:
 
     def assert_synced(self):
         for name, shard in self.engine.items():
-            weight = self.weights[name].cpu()
+            weight = self.weights[name].cpu().bfloat16()
             if "-" in name:
                 expected = [weight]
             elif self.format == "fp8-block":
@@ -50,13 +52,13 @@ class Rig:
 
 
 @contextlib.contextmanager
-def _connected(device, format):
-    rig = Rig(device, format)
+def _connected(device, format, dtype=torch.bfloat16):
+    rig = Rig(device, format, dtype)
     rig.train()
     with pytest.MonkeyPatch.context() as monkeypatch:
         driver = ipc_driver.install(monkeypatch, device)
         monkeypatch.setattr(bands, "WINDOW_BYTES", 40_000)
-        monkeypatch.setattr(planner, "MOST_QUANTIZED_VALUES", 1)
+        monkeypatch.setattr(planner, "MOST_QUANTIZED_VALUES", 128 * 128)
         with (
             Receiver(ShardSink(list(rig.engine.values()))) as receiver,
             Bridge(ShardSource(rig.trainer), [Remote(receiver.address)]) as bridge,
@@ -65,9 +67,9 @@ def _connected(device, format):
             yield rig, driver, bridge
 
 
-def check_syncs(device, format):
+def check_syncs(device, format, dtype=torch.bfloat16):
     """Slots are a quarter of the free memory each, which changes between the syncs."""
-    with _connected(device, format) as (rig, driver, bridge):
+    with _connected(device, format, dtype) as (rig, driver, bridge):
         for room in (4 * TILE_BYTES, 6 * TILE_BYTES):
             driver.room = room
             rig.train()

@@ -83,7 +83,7 @@ def check_invalid_values(device):
             tensors[name] = torch.tensor([1.0, 2.0, value], dtype=dtype)
             tensors[f"{name}.w"] = torch.zeros(1, 384, dtype=torch.float8_e4m3fn)
             tensors[f"{name}.w_scale_inv"] = tensors[name][None].clone()
-            bad |= {name} if value != value else set()
+            bad |= set() if abs(value) < torch.inf else {name}
             bad |= set() if 0 <= value < torch.inf else {f"{name}.w"}
     assert invalid_among({name: tensor.to(device) for name, tensor in tensors.items()}) == bad
 

@@ -17,12 +17,15 @@ from fp8sync.bridge.formats import Format, Recipe, TensorSpec
 from fp8sync.bridge.kernels.tiles import Tiles
 from fp8sync.bridge.layout import Held, Layout
 from fp8sync.bridge.plan.planner import Move, Problem, Way, in_bands, plan
+from fp8sync.bridge.plan.replicas import replica_groups
 from fp8sync.bridge.plan.shared_scales import Sharing, cell_numbers, pool_for, settle, sharing_of
 from fp8sync.bridge.protocol.messages import Piece
 from fp8sync.bridge.sender import bands
+from fp8sync.bridge.sender.agreement import Halted
 from fp8sync.bridge.sender.amaxes import Amaxes
 from fp8sync.bridge.sender.assembly import Assembly
-from fp8sync.bridge.sender.route import Route, feed
+from fp8sync.bridge.sender.replicas import Replicas
+from fp8sync.bridge.sender.route import FeedReader, Route, feed
 
 _BUFFER_BYTES = 32 << 20
 _DECODED_BYTES = 64 << 20  # of BF16 that is converted before any of it is written
@@ -72,10 +75,17 @@ class Filler:
         return _Work(places, list(in_bands(whole.moves, regions)), sharing, compared)
 
     async def run(self, paths: Sequence[Path]) -> None:
-        team, layout, _, pulse = self._assembly
+        team, layout, catalog, pulse = self._assembly
         work = self._direct
         amaxes = await self._agree_on_amaxes(self._assembly, work)
-        route = self._write(work, [move for move in work.moves if move.sender == team.rank], layout, amaxes, paths)
+        written = {held.spec.name for held in (*work.places, *self._decoded.places)}
+        left_out = {entry.spec.name for entry in catalog.entries} - written
+        replicas = Replicas(replica_groups(catalog, left_out), team.rank, pulse)
+        own_moves = [move for move in work.moves if move.sender == team.rank]
+        route = self._write(work, own_moves, layout, amaxes, paths, replicas)
+        replicas.read(layout.locate())
+        if failure := await replicas.compare(team, "export"):
+            raise Halted(failure)
         if work.compared:
             await team.agree("scales", route.compared_scales, bytes, self._require_equal_scales, None)
         del route
@@ -135,14 +145,20 @@ class Filler:
             )
 
     def _write(
-        self, work: _Work, moves: Sequence[Move], layout: Layout, amaxes: Amaxes | None, paths: Sequence[Path]
+        self,
+        work: _Work,
+        moves: Sequence[Move],
+        layout: Layout,
+        amaxes: Amaxes | None,
+        paths: Sequence[Path],
+        *others: FeedReader,
     ) -> Route:
         pulse = self._assembly.pulse
         places = [work.places[move.target].part(move.piece.box) for move in moves]
         pieces = [_piece(place.spec, move, place.transposed, work) for move, place in zip(moves, places, strict=True)]
         route = Route(pieces, layout, *self._recipe, window_bytes=bands.WINDOW_BYTES, amaxes=amaxes)
         memory = layout.locate()
-        feed([route], layout, memory, pulse)
+        feed([route, *others], layout, memory, pulse)
         route.prepare(layout, memory, verify=True, snapshot=False, pulse=pulse)
         tiles = Tiles(places, torch.device("cpu"))
         addresses = tiles.bind(np.arange(len(paths)) << _FILE_BITS).array

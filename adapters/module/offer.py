@@ -68,7 +68,14 @@ class Offer:
             feed=Feed(self._fed.keys(), self._make, can_repeat=is_all_here),
             exchange=self._exchange,
             converted={name: lora.MERGED for name in self._saved.moves if self._is_merged(name)},
+            untrained=self._from_buffers(weights),
         )
+
+    def _from_buffers(self, weights: Mapping[str, Weight]) -> set[str]:
+        """The saved tensors that hold no parameter."""
+        buffers = set(map(id, self._model.buffers()))
+        moves = self._saved.moves
+        return {name for name in moves if all(id(weights[move.source]) in buffers for move in moves[name])}
 
     def _refuse_shards(self, weights: Mapping[str, Weight]) -> None:
         for name in self._saved.operands:

@@ -33,16 +33,16 @@ class Valid(NamedTuple):
     signed: bool
 
 
-# Data may be anything up to infinity, above which lie the NaNs. E4M3 has no infinity, and ends at 448.
+# Data ends just below infinity, above which lie the NaNs. E4M3 has no infinity, and ends at 448.
 # Every pattern of the other types is valid.
 VALID_DATA = {
     E4M3: Valid(8, 0x7E, signed=True),
-    "bfloat16": Valid(16, 0x7F80, signed=True),
-    "float16": Valid(16, 0x7C00, signed=True),
-    "float32": Valid(32, 0x7F80_0000, signed=True),
-    "float64": Valid(64, 0x7FF0_0000_0000_0000, signed=True),
+    "bfloat16": Valid(16, 0x7F7F, signed=True),
+    "float16": Valid(16, 0x7BFF, signed=True),
+    "float32": Valid(32, 0x7F7F_FFFF, signed=True),
+    "float64": Valid(64, 0x7FEF_FFFF_FFFF_FFFF, signed=True),
 }
-# Scales end just below infinity, and are not negative.
+# Scales are also not negative.
 VALID_SCALES = {
     E4M3: Valid(8, 0x7E, signed=False),
     E8M0: Valid(8, E8M0_LARGEST, signed=False),

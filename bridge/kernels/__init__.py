@@ -21,7 +21,7 @@ RESULT_SUM, RESULT_INVALID = RESULT_COLUMNS = range(2)
 
 class Digest(NamedTuple):
     sums: np.ndarray  # one uint64 per piece
-    invalid: np.ndarray  # the indices of pieces that hold a NaN or an invalid scale
+    invalid: np.ndarray  # the indices of pieces that hold a NaN, an infinity or an invalid scale
 
 
 def uses_triton(device: torch.device) -> bool:

@@ -24,9 +24,10 @@ PROGRAM_BLOCK: Block = (64, 128)
 
 
 class Job(NamedTuple):
-    """A floating-point region that starts at a block's corner, and the quantized region to fill from it.
+    """A region, and the region in another format to fill from it.
 
-    If the format has a shared scale, the region lies within one matrix, and `cells` is where the pool has its amax.
+    A quantized target starts at a block's corner, and its source is floating-point. If its format has a shared scale,
+    it lies within one matrix, and `cells` is where the pool has its amax.
     """
 
     source: Held
@@ -38,13 +39,14 @@ class Variant(NamedTuple):
     """What a kernel is compiled for."""
 
     format: Format  # as it lies in memory
-    dtype: str  # of the floating-point side
+    dtype: str  # of the floating-point side, or of the source of a cast
     rounded: str  # the type that those values are rounded to first
 
     @classmethod
     def of(cls, source: Held, format: Format, compute_dtype: str | None) -> "Variant":
         dtype = source.spec.format.dtype
-        return cls(format.transposed() if source.transposed else format, dtype, forward_dtype(dtype, compute_dtype))
+        rounded = forward_dtype(dtype, compute_dtype) if format.block else format.dtype
+        return cls(format.transposed() if source.transposed else format, dtype, rounded)
 
 
 class Row(NamedTuple):

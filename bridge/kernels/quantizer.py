@@ -1,4 +1,4 @@
-"""Quantizing a fixed list of regions on every sync."""
+"""Bringing a fixed list of regions into other formats on every sync."""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -18,10 +18,10 @@ __all__ = ["Job", "Quantizer", "fused_variant"]
 
 def fused_variant(job: Job, device: torch.device, compute_dtype: str | None, reverse: bool = False) -> Variant | None:
     """The kernel for `job`, or None if it is left to torch. The first call for a kernel can take seconds."""
-    if job.source.transposed != job.target.transposed:  # no kernel transposes
+    if job.source.transposed != job.target.transposed or job.source.spec.format.block:
         return None
     variant = Variant.of(job.source, job.target.spec.format, compute_dtype)
-    if variant.format == FP8:
+    if variant.format == FP8 or not variant.format.block:
         return variant if kernels.uses_triton(device) else None
     return variant if self_check.can_use(variant, device, reverse=reverse) else None
 
@@ -30,6 +30,7 @@ class Quantizer:
     """Fills quantized regions from floating-point ones, in as few kernel launches as it can.
 
     Values are rounded to the trainer's compute type first; see `forward_dtype`.
+    A job whose target is not quantized is a cast, or dequantizes. It has no reverse.
     """
 
     def __init__(
@@ -70,8 +71,13 @@ class Quantizer:
         for launch in in_kernels.launches(memory.addresses):
             self._launch(launch, reverse)
         for number in in_torch:
-            is_blockwise = self._jobs[number].target.spec.format == FP8
-            (self._run_blockwise_in_torch if is_blockwise else self._run_in_torch)(number, memory, reverse)
+            format = self._jobs[number].target.spec.format
+            if not format.block:
+                self._decode_in_torch(number, memory)
+            elif format == FP8:
+                self._run_blockwise_in_torch(number, memory, reverse)
+            else:
+                self._run_in_torch(number, memory, reverse)
             pulse()
 
     def bind(self, addresses: np.ndarray) -> None:
@@ -87,8 +93,14 @@ class Quantizer:
             self._launch(launch, reverse=False)
 
     def infinite(self) -> list[str]:
-        """The tensors in which the last run met an infinity, or a NaN that the result does not show."""
+        """The tensors in whose quantizing the last run met an infinity, or a NaN that the result does not show."""
         return [self._jobs[number].source.spec.name for number in np.flatnonzero(self._infinite.cpu()).tolist()]
+
+    def _decode_in_torch(self, number: int, memory: Memory) -> None:
+        source, target, _ = self._jobs[number]
+        (written,) = target.views(memory.buffers)
+        for box in values.portions(source, self._device) if source.spec.format.block else [source.box]:
+            written[box.within(target.box)] = values.decode(source.part(box), memory.buffers)
 
     def _run_in_torch(self, number: int, memory: Memory, reverse: bool) -> None:
         source, target, cells = self._jobs[number]
@@ -132,6 +144,11 @@ class Quantizer:
 
     def _launch(self, launch: Launch, reverse: bool) -> None:
         table, owners, (format, dtype, rounded), aligned = launch
+        if not format.block:
+            from fp8sync.bridge.kernels import gpu_cast
+
+            gpu_cast.cast(launch)
+            return
         if format == FP8:
             from fp8sync.bridge.kernels import gpu_quantize
 

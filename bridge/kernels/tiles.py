@@ -67,7 +67,8 @@ def _describe_planes(pieces: Sequence[Held], finite_as: Mapping[int, str]) -> np
     records = []
     for index, piece in enumerate(pieces):
         for plane, format in zip(piece.planes(), piece.spec.planes, strict=True):
-            valid = STILL_FINITE[plane.dtype, finite_as[index]] if index in finite_as else format.valid
+            is_narrowed = finite_as.get(index, "float32") != "float32"
+            valid = STILL_FINITE[plane.dtype, finite_as[index]] if is_narrowed else format.valid
             records.append((*plane.place, plane.rows, plane.width, index, _CHECK_INDEX[valid]))
     return np.array(records, _PLANE)
 
@@ -169,8 +170,9 @@ class Tiles:
 
     @cached_property
     def _highest_buffer(self) -> np.ndarray:
-        """For each tile, the highest buffer that it or an earlier tile lies in."""
-        return np.maximum.accumulate(self.places[self._plane, PLACE_BUFFER])
+        """For each tile, the highest buffer that it or an earlier tile lies in. Those counted from the end are last."""
+        buffers = self.places[self._plane, PLACE_BUFFER]
+        return np.maximum.accumulate(np.where(buffers < 0, np.iinfo(np.int64).max, buffers))
 
     def leading(self, buffers: int) -> int:
         """How many tiles, from the first on, lie in the first `buffers` buffers."""

@@ -52,12 +52,9 @@ def decode(held: Held, buffers: Sequence[torch.Tensor]) -> torch.Tensor:
 def encode(
     values: torch.Tensor, target: Held, buffers: Sequence[torch.Tensor], amax: torch.Tensor | None, power_of_two: bool
 ) -> None:
-    """Write `values` into one of a region's `matrices`. `amax` has a number for each shared scale over it, if any."""
+    """Quantize `values` into one of a region's `matrices`. `amax` has a number for each shared scale, if any."""
     format = target.spec.format
     views = target.views(buffers)
-    if format.block is None:
-        views[0].copy_(values)
-        return
     context = _context(target)._replace(amax=None if amax is None else amax[:, None], power_of_two=power_of_two)
     planes = format.scheme.quantize(_along_rows(values, format), context)
     for view, plane in zip(views, planes, strict=True):

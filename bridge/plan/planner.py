@@ -3,13 +3,14 @@
 import enum
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import product
 from typing import NamedTuple
 
 from fp8sync.bridge.errors import RefusedError, some
 from fp8sync.bridge.formats import ALIGNED, FLOATS, SAFE_CUT, Box, Format, Region, TensorSpec, cover_once
 from fp8sync.bridge.plan.catalog import Catalog, Share
 
-MOST_QUANTIZED_VALUES = 8 << 20  # in one piece
+MOST_QUANTIZED_VALUES = 8 << 20  # in one piece; one that is cast or dequantized has at most as many bytes
 
 
 class Way(enum.Enum):
@@ -23,6 +24,10 @@ class Way(enum.Enum):
     REGRID = "re-gridded"
     DEQUANTIZE = "dequantized"
     CAST = "cast"
+
+
+AT_SOURCE = (Way.QUANTIZE_AT_SOURCE, Way.DEQUANTIZE, Way.CAST)
+"""The ways in which the sender converts. Such a piece travels in the receiver's format, and lands in place."""
 
 
 def summarize_ways(ways: Iterable[tuple[str, str]]) -> dict[str, str]:
@@ -95,19 +100,25 @@ def plan(catalog: Catalog, regions: Sequence[Region], *, near: Collection[int] =
 
 
 def in_bands(moves: Iterable[Move], regions: Sequence[Region]) -> Iterator[Move]:
-    """`moves` into `regions`, with the pieces that senders quantize cut so that each fits a sender's window.
+    """`moves` into `regions`, with the pieces that senders convert cut so that each fits a sender's window.
 
     Where a scale spans a matrix, each piece also lies within one matrix of its stack.
     """
     for move in moves:
-        if move.way is not Way.QUANTIZE_AT_SOURCE:
+        if move.way not in AT_SOURCE:
             yield move
             continue
         spec, box = move.piece.spec, move.piece.box
-        step = max(1, MOST_QUANTIZED_VALUES // (SAFE_CUT * box.cols)) * SAFE_CUT
-        for part in [box] if regions[move.target].spec.format.shared_plane is None else spec.by_matrix(box):
-            for top in range(part.top, part.bottom, step):
-                band = part._replace(top=top, bottom=min(top + step, part.bottom))
+        format = regions[move.target].spec.format
+        if move.way is Way.CAST:
+            most = max(SAFE_CUT, MOST_QUANTIZED_VALUES // format.itemsize)
+            height, width = max(1, most // box.cols), min(most, box.cols)
+        else:
+            most = MOST_QUANTIZED_VALUES // (format.itemsize if move.way is Way.DEQUANTIZE else 1)
+            height, width = max(1, most // (SAFE_CUT * box.cols)) * SAFE_CUT, box.cols
+        for part in [box] if format.shared_plane is None else spec.by_matrix(box):
+            for top, left in product(range(part.top, part.bottom, height), range(part.left, part.right, width)):
+                band = Box(top, left, min(top + height, part.bottom), min(left + width, part.right))
                 yield move._replace(piece=Region(spec, band, move.piece.grid))
 
 

@@ -105,11 +105,16 @@ class Join(Message):
 class Piece(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
     name: str
     box: Box
-    quantize: bool
+    convert: bool  # send it in `format`, not as it is held
     transposed: bool = False  # send it column by column
-    finite: bool = False  # the receiver will quantize it, so an infinity is an error
-    format: Format = FP8  # to quantize it to
+    finite: bool = False  # the receiver will quantize it, so it must be finite in the forward pass's type
+    format: Format = FP8
     compared: bool = False  # other pieces share its scale, which therefore goes ahead in a `Scales`
+
+    @property
+    def quantize(self) -> bool:
+        """Whether the sender quantizes it."""
+        return self.convert and self.format.block is not None
 
 
 class Wanted(Message):

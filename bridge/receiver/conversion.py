@@ -11,7 +11,7 @@ from fp8sync.bridge.formats.elements import divide
 from fp8sync.bridge.heartbeat import Pulse
 from fp8sync.bridge.kernels import values
 from fp8sync.bridge.layout import Arena, Held, Layout, Memory
-from fp8sync.bridge.plan.planner import Move, Plan, Way, in_bands, summarize_ways
+from fp8sync.bridge.plan.planner import AT_SOURCE, Move, Plan, Way, in_bands, summarize_ways
 from fp8sync.bridge.plan.shared_scales import Sharing, cell_numbers
 from fp8sync.bridge.protocol.messages import Piece
 
@@ -22,7 +22,8 @@ _LAST_PLANE_ONLY = (Way.WIDEN_SCALES, Way.INVERT_SCALE)
 class Conversions:
     """Says where each piece of a plan lands, and converts those that do not arrive in their final form.
 
-    Exact pieces land in live memory. The rest land in scratch memory as they were sent, until `convert`.
+    Pieces that are exact, or that their sender converts, land in live memory. The rest land in scratch memory as they
+    were sent, until `convert`. That memory is held only from `reserve` to `release`.
     `sharing` and `compared` are as `shared_scales` finds them.
     """
 
@@ -39,15 +40,17 @@ class Conversions:
         self.converted = summarize_ways((move.piece.spec.name, move.way.value) for move in inexact)
         # The pieces in scratch memory, by the index of the region that they fill and the way.
         self._pending: dict[tuple[int, Way], list[Held]] = defaultdict(list)
-        arena = Arena(_SCRATCH)
-        for move in in_bands(plan.moves, [held.region for held in layout.held]):
+        self._arena = Arena(_SCRATCH)
+        # A sender can start its digest early only on the pieces before the first that it makes.
+        moves = sorted(plan.moves, key=lambda move: move.way is Way.CAST)
+        for move in in_bands(moves, [held.region for held in layout.held]):
             name = move.piece.spec.name
-            place = self._place(move, arena)
-            at_source = move.way is Way.QUANTIZE_AT_SOURCE
+            place = self._place(move, self._arena)
+            at_source = move.way in AT_SOURCE
             piece = Piece(
                 name=name,
                 box=move.piece.box,
-                quantize=at_source,
+                convert=at_source,
                 transposed=place.transposed,
                 finite=move.way in (Way.QUANTIZE_ON_ARRIVAL, Way.REGRID),
                 format=place.spec.format if at_source else FP8,
@@ -57,7 +60,7 @@ class Conversions:
             self.places[move.sender].append(place)
             if at_source and name in sharing:
                 self.pooled[name] = sharing[name]
-        self._scratch = arena.allocate(layout.device)
+        self._scratch: torch.Tensor | None = None
 
     @property
     def converted_here(self) -> list[str]:
@@ -66,14 +69,14 @@ class Conversions:
 
     @property
     def requantized(self) -> list[str]:
-        """Those of them that are quantized or dequantized."""
-        targets = [target for target, way in self._pending if way not in (Way.CAST, *_LAST_PLANE_ONLY)]
+        """Those of them that are quantized."""
+        targets = [target for target, way in self._pending if way not in _LAST_PLANE_ONLY]
         return list(dict.fromkeys(self.layout.held[target].spec.name for target in targets))
 
     def _place(self, move: Move, arena: Arena) -> Held:
         """Where the piece of `move` lands. One that needs converting gets room in `arena`, and is noted for later."""
         live = self.layout.held[move.target].part(move.piece.box)
-        if move.way in (Way.EXACT, Way.QUANTIZE_AT_SOURCE):
+        if move.way is Way.EXACT or move.way in AT_SOURCE:
             return live
         if move.way in _LAST_PLANE_ONLY:
             # The other planes go straight to their places.
@@ -86,8 +89,17 @@ class Conversions:
         self._pending[move.target, move.way].append(place)
         return place
 
+    def reserve(self) -> None:
+        """Take the scratch memory for one update. An engine that lacks the room refuses here, while it still serves."""
+        if self._scratch is None:
+            self._scratch = self._arena.allocate(self.layout.device)
+
+    def release(self) -> None:
+        self._scratch = None
+
     def locate(self) -> Memory:
         """The layout's buffers as they are now, followed by the scratch buffer."""
+        assert self._scratch is not None
         buffers, addresses = self.layout.locate()
         return Memory([*buffers, self._scratch], np.append(addresses, self._scratch.data_ptr()))
 
@@ -138,7 +150,7 @@ class Conversions:
         """What `target` is to hold. Floats that will be quantized are rounded as the forward pass sees them."""
         assembled = _assemble(target.region, pieces, memory)
         sent = pieces[0].spec.format
-        if sent.block is None and target.spec.format.block:
+        if sent.block is None:
             return assembled.to(DTYPES[forward_dtype(sent.dtype, self._recipe.compute_dtype)])
         return assembled
 

@@ -169,6 +169,7 @@ class Update:
         return arrived, sum(inflow.tiles.stream_bytes for inflow in self.inflows.values())
 
     def reset(self) -> None:
+        self._conversions.reserve()
         for inflow in self.inflows.values():
             inflow.arrived = 0
             inflow.sealed = None
@@ -229,6 +230,7 @@ class Update:
 
     def let_go(self) -> None:
         """No write can follow this."""
+        self._conversions.release()
         self._memory = None
         for inflow in self.inflows.values():
             inflow.target = None

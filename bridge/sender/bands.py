@@ -1,4 +1,4 @@
-"""Making a route's pieces a band at a time, so that a trainer needs no room for a quantized copy of its model."""
+"""Making a route's pieces a band at a time, so that a trainer needs no room for a converted copy of its model."""
 
 import bisect
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -30,13 +30,13 @@ class Band:
     device: torch.device
     recipe: Recipe
     pool: torch.Tensor | None
-    quantizes: list[Job] = field(default_factory=list)
+    conversions: list[Job] = field(default_factory=list)
     transposes: list[tuple[Held, Held]] = field(default_factory=list)
     from_feed: list[Job] = field(default_factory=list)
 
     @cached_property
     def quantizer(self) -> Quantizer:
-        return Quantizer(self.quantizes, self.device, *self.recipe, self.pool)
+        return Quantizer(self.conversions, self.device, *self.recipe, self.pool)
 
     @cached_property
     def fed(self) -> FedPieces:
@@ -62,7 +62,7 @@ class Bands:
     ) -> None:
         self._limit = limit
         self.all = [Band(0, Arena(buffer), device, recipe, pool)]
-        self._quantizes: dict[int, Job] = {}  # by piece
+        self._conversions: dict[int, Job] = {}  # by piece
 
     def add(
         self, piece: int, source: Held, region: Region, transposed: bool, cells: range | None, *, is_fed: bool
@@ -74,24 +74,24 @@ class Bands:
             self.all.append(band)
         target = band.arena.hold(region, transposed)
         job = Job(source, target, cells)
-        is_quantized = region.spec.format != source.spec.format
-        if is_quantized:
+        is_converted = region.spec.format != source.spec.format
+        if is_converted:
             # A kernel checks itself now: the band may first be filled while an engine is out of service.
             fused_variant(job, band.device, band.recipe.compute_dtype)
         if is_fed:
             band.from_feed.append(job)
-        elif is_quantized:
-            band.quantizes.append(job)
-            self._quantizes[piece] = job
+        elif is_converted:
+            band.conversions.append(job)
+            self._conversions[piece] = job
         else:
             band.transposes.append((source, target))
         return target
 
     def slot_filler(self, tiles: Tiles) -> SlotFiller | None:
-        """What makes the pieces with no window, if there are several bands and they only quantize."""
+        """What makes the pieces with no window, if there are several bands and they only convert."""
         if len(self.all) == 1 or any(band.transposes or band.from_feed for band in self.all):
             return None
-        return SlotFiller(self._quantizes, tiles, self.all[0].recipe, self.all[0].pool)
+        return SlotFiller(self._conversions, tiles, self.all[0].recipe, self.all[0].pool)
 
     def allocate_window(self) -> torch.Tensor:
         largest = max(self.all, key=lambda band: band.arena.size)

@@ -36,6 +36,7 @@ class Call:
     is_snapshot_taken: bool = False  # from then on the trainer may change its weights
     writing: int = 0  # how many updates have an engine out of service
     sessions_with_amaxes: set[str] = field(default_factory=set)  # all ranks have agreed on those in this call
+    sessions_with_equal_replicas: set[str] = field(default_factory=set)  # likewise
     notes: list[str] = field(default_factory=list)
     release_trainer: Callable[[], None] = lambda: None  # lets `start_sync` return
 

@@ -16,6 +16,7 @@ from fp8sync.bridge.sender.amaxes import Amaxes
 from fp8sync.bridge.sender.claims import Ties
 from fp8sync.bridge.sender.hand_over import HandOver
 from fp8sync.bridge.sender.records import Wiring
+from fp8sync.bridge.sender.replicas import Replicas
 from fp8sync.bridge.sender.route import Route
 from fp8sync.transport import files
 from fp8sync.transport.errors import TransportError
@@ -67,9 +68,12 @@ class Outlet:
 class Connection:
     """The first rank uses its session's `peers`. The others open their own, to the receivers that they serve."""
 
-    def __init__(self, wiring: Wiring, rank: int, peers: Sequence[Peer], amaxes: Amaxes | None) -> None:
+    def __init__(
+        self, wiring: Wiring, rank: int, peers: Sequence[Peer], amaxes: Amaxes | None, replicas: Replicas | None
+    ) -> None:
         self.wiring = wiring
         self.amaxes = amaxes  # None if nothing is quantized with a shared scale
+        self.replicas = replicas  # None if there are none to compare
         self.peers = dict(enumerate(peers))  # by the receiver's index, as are the outlets
         self.outlets: dict[int, Outlet] = {}
         self.is_joined = False

@@ -72,6 +72,9 @@ class EngineUpdate:
                     engines.troubles.setdefault(name, Trouble(failure, in_trainer=True))
             for name in engines.untroubled:
                 self._prepare(name, write)
+            if write:
+                for name, failure in (await self._rank.compare_replicas(engines.names, self._call)).items():
+                    engines.troubles.setdefault(name, Trouble(failure, in_trainer=True))
             await gather(self._attach(name) for name in engines.untroubled)
             if write:
                 await engines.attempt(lambda name: gather(outlet.send_scales() for outlet in self._outlets(name)))
@@ -88,7 +91,7 @@ class EngineUpdate:
         routes = self._rank.routes
         try:
             if write:
-                routes.prepare(self._outlets(name))
+                self._rank.prepare([name])
             elif self._call.method is Method.CONNECT:
                 routes.rehearse(self._outlets(name))
             if not self._call.is_snapshot_taken:

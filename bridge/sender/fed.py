@@ -17,7 +17,7 @@ _FED = 0
 
 
 def alone(source: Held) -> Held:
-    """An unquantized region of a fed buffer, for work that sees that buffer as the first."""
+    """A region of one plane in a fed buffer, for work that sees that buffer as the first."""
     return source._replace(data=source.data._replace(buffer=_FED))
 
 
@@ -37,17 +37,17 @@ class FedPieces:
     """Each job is a region in fed buffers, and the region of a window or shadow that is made from it."""
 
     def __init__(self, jobs: Sequence[Job], device: torch.device, recipe: Recipe, pool: torch.Tensor | None) -> None:
-        quantizes: dict[int, list[Job]] = defaultdict(list)
+        conversions: dict[int, list[Job]] = defaultdict(list)
         self._copies: dict[int, list[_Copy]] = defaultdict(list)
         for source, target, cells in jobs:
             if source.spec.format != target.spec.format:
-                quantizes[source.data.buffer].append(Job(alone(source), target, cells))
+                conversions[source.data.buffer].append(Job(alone(source), target, cells))
                 continue
             # Data and scales may lie in different buffers, which come at different times.
             for read, written in zip(source.planes(), target.planes(), strict=True):
                 as_fed = read._replace(place=read.place._replace(buffer=_FED))
                 self._copies[read.place.buffer].append(_Copy(as_fed, written, source.transposed != target.transposed))
-        self._quantizers = {index: Quantizer(each, device, *recipe, pool) for index, each in quantizes.items()}
+        self._quantizers = {index: Quantizer(each, device, *recipe, pool) for index, each in conversions.items()}
         self.buffers = self._quantizers.keys() | self._copies.keys()
 
     def take(self, index: int, tensor: torch.Tensor, own: Sequence[torch.Tensor], pulse: Pulse) -> None:

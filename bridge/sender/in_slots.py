@@ -1,4 +1,4 @@
-"""Quantizing a route's pieces straight into a link's slots, which saves the copy out of a window."""
+"""Quantizing or casting a route's pieces straight into a link's slots, which saves the copy out of a window."""
 
 from collections.abc import Mapping
 from functools import cached_property
@@ -17,7 +17,7 @@ _PIECES_IN_A_SLOT = 4  # with fewer, frames of whole pieces would leave too much
 
 
 class SlotFiller:
-    """Fills frames of a route. Its `jobs`, by the number of their piece, are quantized; all else is copied."""
+    """Fills frames of a route. Its `jobs`, by the number of their piece, are converted; all else is copied."""
 
     def __init__(self, jobs: Mapping[int, Job], tiles: Tiles, recipe: Recipe, pool: torch.Tensor | None) -> None:
         self._jobs = jobs
@@ -28,7 +28,7 @@ class SlotFiller:
         # By job: its first tile, and the tile after its last.
         self._starts = tiles.first_of(pieces)
         self._stops = tiles.first_of(pieces + 1)
-        self._is_quantized = np.isin(tiles.tags[:, TAG_PIECE], pieces)  # by tile
+        self._is_converted = np.isin(tiles.tags[:, TAG_PIECE], pieces)  # by tile
         self._bound_to: Table | None = None
 
     def fits(self, slot_bytes: int) -> bool:
@@ -54,7 +54,7 @@ class SlotFiller:
         return Quantizer(jobs, device, *self._recipe, self._pool)
 
     def frames(self, slot_bytes: int) -> list[range]:
-        """All tiles, in runs that fit a slot and cut no piece that is quantized."""
+        """All tiles, in runs that fit a slot and cut no piece that is converted."""
         spans = []
         start = 0
         while start < len(self._tiles):
@@ -72,7 +72,7 @@ class SlotFiller:
         if table is self._bound_to:
             return
         self._quantizer.bind(np.append(addresses, 0))
-        rows = np.where(self._is_quantized[:, None], self._tiles.packed.array, table.array)
+        rows = np.where(self._is_converted[:, None], self._tiles.packed.array, table.array)
         self._origins = Table(rows, table.device)
         self._unshifted = self._origins.tensor[:, ADDRESS].clone()
         self._bound_to = table
@@ -88,7 +88,7 @@ class SlotFiller:
         first_job, stop_job = self._starts.searchsorted([span.start, span.stop]).tolist()
         self._quantizer.run_part(range(first_job, stop_job), base)
 
-        # The quantized tiles now lie in the slot.
+        # The converted tiles now lie in the slot.
         part = slice(span.start, span.stop)
         torch.add(self._unshifted[part], self._shifts[part], alpha=base, out=self._origins.tensor[part, ADDRESS])
         kernels.copy(self._origins, self._copied, span, target_base=base)
@@ -96,12 +96,12 @@ class SlotFiller:
 
     @cached_property
     def _shifts(self) -> torch.Tensor:
-        """1 for each tile that is quantized, and else 0."""
-        return torch.from_numpy(self._is_quantized).to(self._tiles.device, torch.int64)
+        """1 for each tile that is converted, and else 0."""
+        return torch.from_numpy(self._is_converted).to(self._tiles.device, torch.int64)
 
     @cached_property
     def _copied(self) -> Table:
-        """The packed stream, in which the tiles that are quantized have no rows, so that a copy skips them."""
+        """The packed stream, in which the tiles that are converted have no rows, so that a copy skips them."""
         array = self._tiles.packed.array.copy()
-        array[self._is_quantized, ROWS] = 0
+        array[self._is_converted, ROWS] = 0
         return Table(array, self._tiles.device)

@@ -12,6 +12,7 @@ from fp8sync.bridge.links.base import Pair
 from fp8sync.bridge.options import Options
 from fp8sync.bridge.plan.catalog import Catalog, build_catalog, without
 from fp8sync.bridge.plan.planner import Way, summarize_ways
+from fp8sync.bridge.plan.replicas import replica_groups
 from fp8sync.bridge.plan.shared_scales import Sharing, pool_for
 from fp8sync.bridge.protocol import messages as m
 from fp8sync.bridge.sender import claims
@@ -116,6 +117,7 @@ class Offers:
             ties={name: ties[name] for name in left_out if name in ties},
             unverified=tuple(dict.fromkeys(name for plan in plans for name in plan.unverified)),
             pool=pool_for(catalog, _pooled(plans)),
+            replicated=replica_groups(catalog, set(left_out)),
         )
 
     def _with_the_sources(self, converted: dict[str, str], left_out: Collection[str]) -> dict[str, str]:

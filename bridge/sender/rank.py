@@ -20,6 +20,7 @@ from fp8sync.bridge.sender.coordinator import Coordinator
 from fp8sync.bridge.sender.forwarding import Forwarding
 from fp8sync.bridge.sender.handles import Handles
 from fp8sync.bridge.sender.records import Manifest
+from fp8sync.bridge.sender.replicas import Replicas
 from fp8sync.bridge.sender.routes import Routes
 from fp8sync.transport.errors import TransportError
 
@@ -82,6 +83,28 @@ class Rank:
             return self.collective.here(Failure.of(error))
         return None
 
+    def prepare(self, names: Sequence[str], *, snapshot: bool = False) -> None:
+        """Read the weights for these engines."""
+        replicas = [each for name in names if (each := self.connections[name].replicas)]
+        self.routes.prepare(self.outlets(names), replicas, snapshot=snapshot)
+
+    async def compare_replicas(self, names: Sequence[str], call: Call) -> dict[str, Failure]:
+        """After `prepare`. All ranks call it alike, and get the same failures, by engine."""
+        failures: dict[str, Failure] = {}
+        outcomes: dict[Replicas, Failure | None] = {}
+        for name in names:
+            connection = self.connections[name]
+            replicas = connection.replicas
+            if replicas is None or connection.wiring.session in call.sessions_with_equal_replicas:
+                continue
+            if replicas not in outcomes:
+                outcomes[replicas] = await replicas.compare(self.collective.team, name)
+            if failure := outcomes[replicas]:
+                failures[name] = failure
+            else:
+                call.sessions_with_equal_replicas.add(connection.wiring.session)
+        return failures
+
     def drop(self, names: Collection[str]) -> None:
         """Close the connections to these engines, and the cohort if one of them is in it."""
         for name in names:
@@ -122,10 +145,12 @@ class Rank:
                 continue
 
     def release(self) -> None:
-        """`unmap` all, and wait until that is done."""
+        """`unmap` all, wait until that is done, and free the routes' buffers."""
         self.unmap(only_if_freed=False)
         _, failures = self.collective.run(each({name: self._confirm(name) for name in self.connections}))
         self.drop(failures)
+        for outlet in self.outlets():
+            outlet.route.free()
 
     async def _confirm(self, name: str) -> None:
         for outlet in self.outlets([name]):

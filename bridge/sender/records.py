@@ -5,6 +5,7 @@ import msgspec
 from fp8sync.bridge.errors import Failure
 from fp8sync.bridge.formats import Region
 from fp8sync.bridge.links.forward import Flow
+from fp8sync.bridge.plan.replicas import ReplicaGroup
 from fp8sync.bridge.plan.shared_scales import Pool
 from fp8sync.transport.site import Site
 
@@ -72,6 +73,7 @@ class Wiring(msgspec.Struct, frozen=True, tag=True):
     ties: dict[str, str]  # tensors left out as copies of others, with those others
     unverified: tuple[str, ...]
     pool: Pool
+    replicated: tuple[ReplicaGroup, ...]  # of the tensors that it takes
     secret: str | None = None  # of its receivers, if that is not the bridge's
 
     @property

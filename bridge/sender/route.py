@@ -1,16 +1,15 @@
 """A sender's route: the pieces that a receiver wants from this rank, tied to this rank's memory."""
 
-import contextlib
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 
 from fp8sync.bridge import kernels
-from fp8sync.bridge.errors import DivergedError, PeerError, some
+from fp8sync.bridge.errors import PeerError
 from fp8sync.bridge.formats import ALIGNED, FLOATS, Recipe, Region, TensorSpec, fits
 from fp8sync.bridge.heartbeat import Pulse
 from fp8sync.bridge.kernels.delta import Base, Change
@@ -23,8 +22,9 @@ from fp8sync.bridge.protocol.messages import Piece
 from fp8sync.bridge.sender.amaxes import Amaxes
 from fp8sync.bridge.sender.bands import WINDOW_BYTES, BandFiller, BandReader, Bands
 from fp8sync.bridge.sender.fed import FedPieces
+from fp8sync.bridge.sender.infinities import FirstReads, Infinities
 from fp8sync.bridge.sender.scale_reader import ScaleReader
-from fp8sync.bridge.sender.screen import Screen
+from fp8sync.bridge.sender.screen import Screen, require_none_diverged
 
 # A route appends two buffers of its own to the layout's.
 _WINDOW = -2  # for the pieces that are made a band at a time
@@ -53,6 +53,7 @@ class Route:
         *,
         window_bytes: int = WINDOW_BYTES,
         amaxes: Amaxes | None = None,
+        first_reads: FirstReads | None = None,
     ) -> None:
         self.pieces = pieces
         self.basis: bytes | None = None  # the digests of the version that `changes` start from
@@ -63,6 +64,8 @@ class Route:
         )
         self._window_bytes = window_bytes
         self.amaxes = amaxes
+        self._first_reads = {} if first_reads is None else first_reads
+        self._excused: set[str] = set()  # the tensors whose infinities belong to the model
         self.compared_scales = b""  # as in `Scales`
         self._base: Base | None = None
         self._snapshot: _Snapshot | None = None
@@ -88,28 +91,33 @@ class Route:
         sources: list[Held] = []  # by piece: what it is, or is made from, once the feed is through
         for number, (piece, part, region) in enumerate(zip(self.pieces, parts, regions, strict=True)):
             cells = self._pooled_cells(region) if piece.quantize else None
-            outgoing = part
-            if number in fed_again:
-                outgoing = bands.add(number, part, region, piece.transposed, cells, is_fed=True)
-            elif layout.fed_buffers(part):
-                outgoing = shadow.hold(region, piece.transposed)
-                fed.append(Job(part, outgoing, cells))
-                part = outgoing
-            elif piece.quantize or piece.transposed != part.transposed:
-                outgoing = bands.add(number, part, region, piece.transposed, cells, is_fed=False)
+            is_fed = number in fed_again
+            if layout.fed_buffers(part) and not is_fed:
+                # Data and scales may come at different times, so they are dequantized only from the shadow.
+                kept = shadow.hold(part.region if part.spec.format.block else region, piece.transposed)
+                fed.append(Job(part, kept, cells))
+                part = kept
             sources.append(part)
-            sent.append(outgoing)
+            if is_fed or part.spec.format != region.spec.format or part.transposed != piece.transposed:
+                part = bands.add(number, part, region, piece.transposed, cells, is_fed=is_fed)
+            sent.append(part)
         self._layout = layout
         self.tiles = Tiles(sent, layout.device)
         self._bands = bands.all
         self._in_slots = bands.slot_filler(self.tiles)
-        self._window = bands.allocate_window()
+        self._allocate_window = bands.allocate_window
+        self._window: torch.Tensor | None = bands.allocate_window()
         self._shadow_arena = shadow
         self._shadow: torch.Tensor | None = None
         self._fed = FedPieces(fed, layout.device, self._recipe, pool)
         compared = [source for piece, source in zip(self.pieces, sources, strict=True) if piece.compared]
         self._compared = ScaleReader(compared, layout.device)
         self._screen = Screen(self.pieces, sources, layout, self._recipe, is_banded=self.is_banded)
+        unquantized = {piece.name for piece in self.pieces if not (piece.quantize or piece.finite)}
+        self._infinities = Infinities(unquantized, layout, self._first_reads)
+        self._dequantizes = any(
+            piece.convert and part.spec.format.block for piece, part in zip(self.pieces, parts, strict=True)
+        )
 
     def _pooled_cells(self, region: Region) -> range | None:
         """Where the pool has the amax of a piece that is quantized, if its format needs one."""
@@ -133,9 +141,12 @@ class Route:
     def take(self, index: int, tensor: torch.Tensor, pulse: Pulse) -> None:
         self._fed.take(index, tensor, self._own_buffers(), pulse)
         self._screen.take(index, tensor, pulse)
+        self._infinities.read(index, [tensor])
 
     def _own_buffers(self) -> list[torch.Tensor]:
-        """The window and the shadow. A shadow that `release` has freed is allocated again."""
+        """The window and the shadow. One that has been freed is allocated again."""
+        if self._window is None:
+            self._window = self._allocate_window()
         if self._shadow is None:
             self._shadow = self._shadow_arena.allocate(self._layout.device)
         return [self._window, self._shadow]
@@ -145,8 +156,8 @@ class Route:
 
     def digest_early(self, layout: Layout, addresses: np.ndarray, count: int, pulse: Pulse) -> None:
         """Before `prepare`: start the digest on the first `count` buffers, which are known to lie at `addresses`."""
-        # The tiles of another layout are not cut yet, and the route's own buffers are not filled yet.
-        if layout is not self._layout or self._window.numel() or self._shadow_arena.size:
+        # The tiles of another layout are not cut yet, and bands are digested as they are made.
+        if layout is not self._layout or self.is_banded or self._shadow_arena.size:
             return
         if self._early is None:
             table = self.tiles.bind(self._with_own_addresses(addresses))
@@ -156,11 +167,15 @@ class Route:
     def prepare(self, layout: Layout, memory: Memory, *, verify: bool, snapshot: bool, pulse: Pulse) -> None:
         """Refuse invalid values, and make all that can be made ahead. A `snapshot` lets the weights change after."""
         memory = self._make_ready(layout, memory, verify, pulse)
-        infinite = self._fed.infinite()
-        if not self.is_banded:
+        self._infinities.read(None, memory.buffers)
+        self._excused = self._infinities.excused()
+        # The screen cannot tell whether an element times its scales overflows, so such bands are also made ahead.
+        if not self.is_banded or self._dequantizes:
             self.digests()
-            infinite += self._bands[0].quantizer.infinite()
-        self._screen.require_finite(memory, infinite, pulse)
+        invalid = [*self._fed.infinite(), *self._screen.invalid(memory, pulse)]
+        if not self.is_banded:
+            invalid += self._bands[0].quantizer.infinite()
+        require_none_diverged(name for name in invalid if name not in self._excused)
         self.compared_scales = self._compared.read(memory)
         if snapshot:
             self._take_snapshot(pulse)
@@ -169,8 +184,7 @@ class Route:
     def rehearse(self, layout: Layout, memory: Memory, *, verify: bool) -> None:
         """Run each kernel of a sync, and leave a `cargo` that says where the tiles lie. It is not to be sent."""
         memory = self._make_ready(layout, memory, verify, lambda: None)
-        with contextlib.suppress(DivergedError):
-            self._screen.require_finite(memory, [], lambda: None)
+        self._screen.invalid(memory, lambda: None)
         if self.is_banded:
             for _ in self.cargo().read(range(len(self.tiles))):
                 pass
@@ -215,9 +229,8 @@ class Route:
         if self._digest is None:
             return None
         sums, invalid = self._digest()
-        if len(invalid):
-            names = list(dict.fromkeys(self.pieces[index].name for index in invalid))
-            raise DivergedError(f"NaN values, or scales that are NaN, infinite or negative, in {some(names)}")
+        names = (self.pieces[index].name for index in invalid)
+        require_none_diverged(name for name in names if name not in self._excused)
         return sums.tobytes()
 
     def _take_snapshot(self, pulse: Pulse) -> None:
@@ -250,22 +263,34 @@ class Route:
         if self._shadow_arena.size > self._window_bytes:
             self._shadow = None
 
+    def free(self) -> None:
+        """Between syncs: give back the buffers in which pieces are made."""
+        self._window = self._shadow = None
 
-def feed(routes: Collection[Route], layout: Layout, memory: Memory, pulse: Pulse) -> None:
-    """Give `routes` what they need of the layout's feed, in one pass over it."""
-    wanted = {index for route in routes for index in route.fed_buffers(layout)}
+
+class FeedReader(Protocol):
+    """What needs some of a layout's fed buffers in each sync."""
+
+    def fed_buffers(self, layout: Layout) -> Collection[int]: ...
+
+    def take(self, index: int, tensor: torch.Tensor, pulse: Pulse) -> None: ...
+
+
+def feed(readers: Collection[FeedReader], layout: Layout, memory: Memory, pulse: Pulse) -> None:
+    """Give `readers` what they need of the layout's feed, in one pass over it."""
+    wanted = {index for reader in readers for index in reader.fed_buffers(layout)}
     if not wanted and not layout.feed.is_collective:
         return
     for index, tensor in layout.fed(wanted, memory):
-        for route in routes:
-            route.take(index, tensor, pulse)
+        for reader in readers:
+            reader.take(index, tensor, pulse)
         del tensor  # before the next is made
         pulse()
 
 
 def _as_sent(piece: Piece, part: Held) -> Region:
     """The region of `piece` in the format in which it travels."""
-    if not piece.quantize:
+    if not piece.convert:
         return part.region
     return Region(TensorSpec(piece.name, part.spec.shape, piece.format), piece.box)
 
@@ -290,11 +315,14 @@ def _find(piece: Piece, candidates: Sequence[Held]) -> Held:
 
 
 def _can_give(spec: TensorSpec, piece: Piece) -> bool:
-    """Whether `piece` can be read, or quantized, from a region of `spec` that holds it."""
+    """Whether `piece` can be read, or converted, from a region of `spec` that holds it."""
     box = piece.box
-    if not piece.quantize:
+    if not piece.convert:
         return not Region(spec, box).splits_a_block and (spec.format.shared_plane is not None or not piece.compared)
     format = piece.format
+    if not piece.quantize:
+        has_values = spec.format.dtype in FLOATS or spec.format.block is not None
+        return has_values and format.dtype in FLOATS and not (piece.compared or Region(spec, box).splits_a_block)
     if spec.format.dtype not in FLOATS or piece.compared or not (can_be_made(format) and fits(spec.shape, format)):
         return False
     if format.shared_plane is not None and len(list(spec.by_matrix(box))) > 1:

@@ -15,13 +15,16 @@ from fp8sync.bridge.heartbeat import Pulse, patiently
 from fp8sync.bridge.layout import Layout, Memory
 from fp8sync.bridge.links.base import Cargo
 from fp8sync.bridge.options import Options
+from fp8sync.bridge.plan.replicas import ReplicaGroup
 from fp8sync.bridge.plan.shared_scales import Pool
 from fp8sync.bridge.protocol.messages import Piece
 from fp8sync.bridge.sender import bands
 from fp8sync.bridge.sender.amaxes import Amaxes
 from fp8sync.bridge.sender.connection import Outlet
+from fp8sync.bridge.sender.infinities import FirstReads
+from fp8sync.bridge.sender.replicas import Replicas
 from fp8sync.bridge.sender.revision import Revision, write_counts
-from fp8sync.bridge.sender.route import Route, feed
+from fp8sync.bridge.sender.route import FeedReader, Route, feed
 
 
 class Routes:
@@ -35,9 +38,12 @@ class Routes:
         self._pulse = pulse
         self._by_pieces: weakref.WeakValueDictionary[object, Route] = weakref.WeakValueDictionary()
         self._by_pool: weakref.WeakValueDictionary[Pool, Amaxes] = weakref.WeakValueDictionary()
+        self._by_groups: weakref.WeakValueDictionary[object, Replicas] = weakref.WeakValueDictionary()
+        self._first_reads: FirstReads = {}
         self._memory: Memory | None = None
         self._revision: Revision | None = None
         self._measured: set[Amaxes] = set()
+        self._digested: set[Replicas] = set()
         self._started: set[Route] = set()
         self._prepared: set[Route] = set()
         self._compared: set[Route] = set()  # with the version before
@@ -49,7 +55,15 @@ class Routes:
         route = self._by_pieces.get(key)
         if route is None:
             window = bands.WINDOW_BYTES // sharers
-            make = functools.partial(Route, pieces, self.layout, *self._recipe, window_bytes=window, amaxes=amaxes)
+            make = functools.partial(
+                Route,
+                pieces,
+                self.layout,
+                *self._recipe,
+                window_bytes=window,
+                amaxes=amaxes,
+                first_reads=self._first_reads,
+            )
             route = patiently(make, self._pulse)
             # Links that read at their own pace would keep pushing each other's band out of a shared window.
             if in_cohort or not route.is_banded or self._options.delta:
@@ -64,6 +78,15 @@ class Routes:
         if amaxes is None:
             amaxes = self._by_pool[pool] = Amaxes(pool, self.layout.device, self._recipe.compute_dtype)
         return amaxes
+
+    def replicas_for(self, groups: tuple[ReplicaGroup, ...], rank: int) -> Replicas | None:
+        """Engines that take the same tensors share one."""
+        if not (groups and self._options.verify):
+            return None
+        replicas = self._by_groups.get(groups)
+        if replicas is None:
+            replicas = self._by_groups[groups] = Replicas(groups, rank, self._pulse)
+        return replicas
 
     def measure(self, amaxes: Amaxes) -> None:
         """Find this rank's magnitudes, once in a call."""
@@ -85,6 +108,7 @@ class Routes:
         """The source holds other tensors than before, so equal pieces are no longer equal routes."""
         self._by_pieces.clear()
         self._by_pool.clear()
+        self._by_groups.clear()
 
     def exchange(self) -> None:
         """Run the source's collectives, which are the first to read the weights in a call."""
@@ -109,18 +133,26 @@ class Routes:
             for route in self._started:
                 route.digest_early(self.layout, addresses, count, self._pulse)
 
-    def prepare(self, outlets: Iterable[Outlet], *, snapshot: bool = False) -> None:
-        """Make the routes of `outlets` ready to send. After a `snapshot` or a collective feed, no other can be."""
+    def prepare(self, outlets: Iterable[Outlet], replicas: Iterable[Replicas], *, snapshot: bool = False) -> None:
+        """Make the routes of `outlets` ready to send, and digest `replicas`.
+
+        After a `snapshot` or a collective feed, no others can be.
+        """
         outlets = list(outlets)
         routes = {outlet.route for outlet in outlets} - self._prepared
-        if routes and self._is_closed:
+        unread = set(replicas) - self._digested
+        readers: list[FeedReader] = [*routes, *unread]
+        if readers and self._is_closed:
             raise PeerError("it changed its layout during the sync")
         self._started |= routes
         is_last = not self._is_closed and (snapshot or self.layout.feed.is_collective)
         self._is_closed |= is_last
-        if routes or is_last:
+        if readers or is_last:
             memory = self.locate()
-            feed(routes, self.layout, memory, self._pulse)
+            feed(readers, self.layout, memory, self._pulse)
+            for each in unread:
+                each.read(memory)
+            self._digested |= unread
             for route in routes:
                 # A delta compares whole versions.
                 is_copied = snapshot or (self._options.delta and route.is_banded)
@@ -155,8 +187,10 @@ class Routes:
         """Stop holding the trainer's storage."""
         for route in self._started:
             route.release()
+        for replicas in self._digested:
+            replicas.release()
         self._memory = self._revision = None
-        for done in (self._measured, self._started, self._prepared, self._compared):
+        for done in (self._measured, self._digested, self._started, self._prepared, self._compared):
             done.clear()
         self._is_closed = False
 

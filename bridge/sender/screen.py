@@ -1,7 +1,7 @@
 """Finding a diverged trainer before an engine is touched, in the values that no digest taken ahead will see."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -20,7 +20,7 @@ class _Suspect(NamedTuple):
     """A region that the screen reads."""
 
     source: Held
-    finite_as: str | None  # the type that it is rounded to, if it will be quantized
+    finite_as: str | None  # the type that it is rounded to, if it will be converted
 
 
 class _Pass:
@@ -48,18 +48,15 @@ class Screen:
     def __init__(
         self, pieces: Sequence[Piece], sources: Sequence[Held], layout: Layout, recipe: Recipe, *, is_banded: bool
     ) -> None:
-        self._is_banded = is_banded
         in_memory: list[_Suspect] = []
         by_fed_buffer: dict[int, list[_Suspect]] = defaultdict(list)
         for piece, source in zip(pieces, sources, strict=True):
             if piece.quantize and piece.format.shared_plane is not None:
                 continue  # the search for its amax has refused all that is not finite
-            dtype = source.spec.format.dtype
-            is_quantized_later = dtype in FLOATS and (piece.finite or (piece.quantize and is_banded))
-            finite_as = forward_dtype(dtype, recipe.compute_dtype) if is_quantized_later else None
+            finite_as = _rounded_to(piece, source.spec.format.dtype, recipe)
             if source.data.buffer in layout.feed.buffers:
                 by_fed_buffer[source.data.buffer].append(_Suspect(fed.alone(source), finite_as))
-            elif is_quantized_later or is_banded:
+            elif is_banded or (piece.finite and finite_as):
                 in_memory.append(_Suspect(source, finite_as))
         self._in_memory = _Pass(in_memory, layout.device)
         self._fed = {index: _Pass(suspects, layout.device) for index, suspects in by_fed_buffer.items()}
@@ -67,20 +64,27 @@ class Screen:
         self.fed_buffers = self._fed.keys()
 
     def take(self, index: int, tensor: torch.Tensor, pulse: Pulse) -> None:
-        """Read the fed buffer `index`, and note what `require_finite` must refuse."""
+        """Read the fed buffer `index`, and note what `invalid` must name."""
         if index in self._fed:
             self._invalid_in_fed[index] = self._fed[index].invalid(fed.memory_of(tensor), pulse)
 
-    def require_finite(self, memory: Memory, known: list[str], pulse: Pulse) -> None:
-        """Raise if the pass finds a value that cannot be served, or if tensors are `known` to hold an infinity."""
-        names = list(known)
-        for invalid in self._invalid_in_fed.values():
-            names += invalid
-        names += self._in_memory.invalid(memory, pulse)
-        if names:
-            what = (
-                "NaN or infinite values, or invalid scales,"
-                if self._is_banded
-                else "infinite values, which cannot be quantized,"
-            )
-            raise DivergedError(f"{what} in {some(list(dict.fromkeys(names)))}")
+    def invalid(self, memory: Memory, pulse: Pulse) -> list[str]:
+        """The tensors that hold a value which cannot be served."""
+        return [
+            name for names in (*self._invalid_in_fed.values(), self._in_memory.invalid(memory, pulse)) for name in names
+        ]
+
+
+def _rounded_to(piece: Piece, dtype: str, recipe: Recipe) -> str | None:
+    """The type in which the values of `piece`, which are held as `dtype`, must still be finite."""
+    if dtype not in FLOATS:
+        return None
+    if piece.finite or piece.quantize:
+        return forward_dtype(dtype, recipe.compute_dtype)
+    return piece.format.dtype if piece.convert else None
+
+
+def require_none_diverged(names: Iterable[str]) -> None:
+    if diverged := list(dict.fromkeys(names)):
+        what = "NaN or infinite values, values that overflow when rounded, or invalid scales,"
+        raise DivergedError(f"{what} in {some(diverged)}")

@@ -119,7 +119,9 @@ class Sync:
         with self._call.clock.phase("prepare"):
             for failure in (await self._rank.agree_on_amaxes(names, self._call)).values():
                 raise Halted(failure)
-            self._rank.routes.prepare(self._rank.outlets(names), snapshot=snapshot)
+            self._rank.prepare(names, snapshot=snapshot)
+            for failure in (await self._rank.compare_replicas(names, self._call)).values():
+                raise Halted(failure)
 
     async def _read_once(self, connected: list[str]) -> None:
         """Connect all engines first, so that one pass over the weights serves them all."""
@@ -202,7 +204,8 @@ class Sync:
             return False
         call.failures.pop(name, None)
         peers = rank.coordinator.session_of(name).peers if rank.number == 0 else []
-        rank.connections[name] = Connection(result, rank.number, peers, rank.routes.amaxes_for(result.pool))
+        replicas = rank.routes.replicas_for(result.replicated, rank.number)
+        rank.connections[name] = Connection(result, rank.number, peers, rank.routes.amaxes_for(result.pool), replicas)
         if rank.number == 0:
             _log_notes(name, result)
         return True

@@ -87,16 +87,6 @@ def test_a_weight_that_is_infinite_in_the_forward_pass_is_not_served_as_448(sour
     oracle.assert_same(served, blank())
 
 
-def test_a_float64_nan_is_divergence_and_an_infinite_mask_is_not():
-    tensors = {"mask": torch.tensor([0, -torch.inf]), "wide": torch.tensor([1.0, torch.inf], dtype=torch.float64)}
-    with Collector() as collector, Bridge(TensorSource(tensors), [collector.engine]) as bridge:
-        bridge.sync()
-        oracle.assert_same(collector.latest, tensors)
-        tensors["wide"][0] = torch.nan
-        with pytest.raises(DivergedError, match="wide"):
-            bridge.sync()
-
-
 def test_other_strides_at_the_same_address_are_refused():
     weight = torch.randn(64, 64)
     with Collector() as collector, Bridge(TensorSource({"w": weight}), [collector.engine]) as bridge:

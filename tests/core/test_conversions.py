@@ -45,7 +45,8 @@ def test_bf16_shards_become_the_fp8_of_the_whole_tensor(seed, unit, how):
 def test_fp8_into_bf16_is_dequantized_never_copied():
     data, scales = oracle.quantize(weight())
     target = whole(data.shape, BF16)
-    assert sync_between([[whole(data.shape, FP8, data, scales)]], [[[target]]]).converted == {"w": "dequantized"}
+    report = sync_between([[whole(data.shape, FP8, data, scales)]], [[[target]]])
+    assert report.converted == {"w": "dequantized"} and report.verified
     assert torch.equal(target.data.float(), oracle.dequantize(data, scales))
 
 

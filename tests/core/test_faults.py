@@ -9,7 +9,7 @@ import pytest
 
 from fp8sync.adapters.tensors import TensorSource
 from fp8sync.bridge import PeerError, RefusedError
-from fp8sync.bridge.formats import BF16, FP8, Box, TensorSpec
+from fp8sync.bridge.formats import BF16, FP8, Box, Format, TensorSpec
 from fp8sync.bridge.plan.catalog import MAX_TENSORS, Catalog, Entry
 from fp8sync.bridge.protocol.messages import Piece
 from fp8sync.bridge.sender.route import Route
@@ -60,6 +60,7 @@ def test_an_offer_over_a_limit_is_refused(specs, match):
         Piece("embed.weight", Box(-1, 0, 5, 96), False),
         Piece("embed.weight", Box(5, 0, 4, 96), False),
         Piece("a.q_proj.weight", Box(0, 0, 128, 128), True),
+        Piece("embed.weight", Box(0, 0, 1, 96), True, format=Format("int32")),
     ],
 )
 def test_a_receiver_gets_nothing_that_was_not_offered(piece):

@@ -11,6 +11,7 @@ from fp8sync.bridge.kernels import self_check
 from fp8sync.bridge.kernels.jobs import Variant
 from tests import fused, in_slots, oracle, oracle_formats, tables
 from tests.commands import fp8sync
+from tests.core import test_casts as casts
 from tests.core import test_compute_dtype as rounding
 from tests.core import test_digest as digests
 from tests.core.test_transposed import check_transposes
@@ -26,7 +27,7 @@ def test_copies_and_digests_equal_the_cpus(aligned):
 def test_the_digest_is_the_stated_one_and_misses_no_ordinary_corruption():
     digests.check_the_stated_digest("cuda")
     for name in digests.TYPES:
-        digests.check_corruptions("cuda", name, trials=3)
+        digests.check_corruptions("cuda", name, trials=20)
 
 
 def test_invalid_values_are_flagged():
@@ -112,6 +113,11 @@ def test_whole_syncs_in_bands_leave_nothing_to_torch(format):
 @pytest.mark.parametrize("format", ["fp8-block", *NAMES])
 def test_pieces_are_quantized_straight_into_slots(format):
     in_slots.check_syncs("cuda", format)
+
+
+def test_masters_are_cast_as_torch_does_and_straight_into_slots():
+    casts.check_kernel("cuda")
+    in_slots.check_syncs("cuda", "fp8-block", torch.float32)
 
 
 def test_a_lost_copy_into_a_slot_is_noticed():

@@ -15,6 +15,7 @@ from fp8sync.bridge.kernels.jobs import Launch, Variant
 from fp8sync.bridge.kernels.tiles import _CHECKS, TAG_CHECK, Tiles
 from fp8sync.bridge.layout import Arena
 from tests import fused, in_slots, oracle, tables
+from tests.core import test_casts
 from tests.core.test_digest import check_the_stated_digest
 from tests.oracle_formats import NAMES
 from tests.stack import cpu_triton
@@ -204,6 +205,28 @@ def test_whole_syncs_in_bands_leave_nothing_to_torch(interpreted, format):
 )
 def test_pieces_are_quantized_straight_into_slots(interpreted, format):
     interpreted(_only_quantizers_in_triton, in_slots.check_syncs, format)
+
+
+def test_the_cast_kernel_gives_torchs_bits(interpreted):
+    interpreted(_in_the_kernels, test_casts.check_kernel)
+
+
+def _compile_casts():
+    cpu_triton.compiled.clear()
+    with on_triton():
+        test_casts.cast_with_kernel([torch.ones(2, 16), torch.ones(2, 7)], "bfloat16", "cpu")
+    return [kernel.asm["ptx"] for kernel in cpu_triton.compiled]
+
+
+def test_the_cast_kernel_compiles_for_hopper_and_moves_aligned_matrices_in_vectors(compiling):
+    unaligned, aligned = compiling(_compile_casts)
+    assert_exact_arithmetic(unaligned)
+    assert_exact_arithmetic(aligned)
+    assert "ld.global.v4.b32" in aligned and "st.global.v" in aligned and "st.global.b16" not in aligned
+
+
+def test_masters_are_cast_straight_into_slots(interpreted):
+    interpreted(_only_quantizers_in_triton, in_slots.check_syncs, "fp8-block", torch.float32)
 
 
 def test_a_lost_copy_into_a_slot_is_noticed(interpreted):
