@@ -38,7 +38,7 @@ def _assert_verified(reports):
     assert all(how == "cast" and SMALL.search(name) for name, how in cast.items()), cast
     assert {how for name, how in from_bf16.converted.items() if name not in cast} == {"quantized"}
     for report in reports:
-        assert (report.left_out, report.engines[0].notes, set(report.engines[0].unverified)) == ([], (), set(cast))
+        assert (report.left_out, report.engines[0].notes, report.engines[0].unverified) == ([], (), ())
 
 
 @pytest.mark.parametrize(
