@@ -172,6 +172,7 @@ class Ready(Message):
     version: Count
     whole: bool
     owes_resume: bool
+    resumed_itself: bool = False  # since the last `Pausing`, which voids the other ranks' records
     idle: bool = False  # a moment ago
     loan_is_over: bool = False  # it came early, and has been given back already
 

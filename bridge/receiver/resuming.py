@@ -13,13 +13,14 @@ class OwedResume:
 
     def __init__(self, sink: Sink) -> None:
         self.is_owed = False
+        self.is_paid = False  # by this rank, for all ranks of its engine
         self.has_pause_landed = False
         self._sink = sink
         self._last_try: float | None = None  # the time after which a pause is taken for someone else's
 
     def record(self, is_owed: bool) -> None:
         self.is_owed = is_owed
-        self.has_pause_landed = False
+        self.is_paid = self.has_pause_landed = False
         self._last_try = None
 
     def pay(self, timeout: float) -> None:
@@ -32,4 +33,4 @@ class OwedResume:
             self._last_try = now if self.has_pause_landed else now + timeout
         if now <= self._last_try and self._sink.resume():
             log.warning("the engine is whole and its trainer has left it paused, so it serves again")
-            self.is_owed = False
+            self.is_owed, self.is_paid = False, True

@@ -154,6 +154,7 @@ class Session:
             version=self._sink.version,
             whole=self._state.whole,
             owes_resume=self._state.resume.is_owed,
+            resumed_itself=self._state.resume.is_paid,
             idle=self._sink.is_idle(),
             loan_is_over=self._state.loan.is_over(message.loan),
         )

@@ -100,7 +100,8 @@ class Managed(PausePolicy):
     async def begin(self) -> list[m.Ready]:
         await self.update_record()
         ready = await self._receivers.begin()
-        self.debt = Debt.OWED if any(answer.owes_resume for answer in ready) else Debt.NONE
+        is_owed = any(answer.owes_resume for answer in ready) and not any(answer.resumed_itself for answer in ready)
+        self.debt = Debt.OWED if is_owed else Debt.NONE
         return ready
 
     async def enter(self, ready: Sequence[m.Ready]) -> None:

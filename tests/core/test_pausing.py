@@ -161,6 +161,9 @@ def test_an_engine_whose_trainer_cannot_resume_it_serves_again_by_itself(engine)
     with bridge_to(engine, timeout=2) as bridge, mock.patch.object(engine, "resume", side_effect=OSError("injected")):
         assert bridge.sync().engines[0].still_paused
         assert comes_true(lambda: not engine.paused)
+        time.sleep(1)  # the other rank tries too
+        engine.paused = True  # as an operator may
+        assert not bridge.sync().engines[0].still_paused and engine.paused
     assert_serves(engine, 0)
 
 
