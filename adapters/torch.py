@@ -1,13 +1,12 @@
 """A plain torch or transformers model as a source, however it is wrapped, sharded or adapted."""
 
-import os
 from collections.abc import Mapping
 
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
-from fp8sync.adapters.checkpoint.reader import side_files
+from fp8sync.adapters.checkpoint.model_files import ModelFiles
 from fp8sync.adapters.module.flat import FlatShard
 from fp8sync.adapters.module.offer import Offer, forms_of
 from fp8sync.adapters.module.state import read_state, stored_of
@@ -47,8 +46,8 @@ class ModuleSource(Source):
         self.group = dist.group.WORLD if group is None and is_sharded else group
         self.compute_dtype = compute_dtype_of(model) if compute_dtype is None else compute_dtype
         recipe_of(self)  # refuses a type that is none to compute in
-        self._side_files: dict[str, bytes] = {}
-        self._side_stamp: object = None
+        self._files = ModelFiles(body_of(self.model))
+        self.origin = self._files.origin
 
     def layout(self) -> Layout:
         state = read_state(self._wrapped)
@@ -57,21 +56,4 @@ class ModuleSource(Source):
         return self._offer.layout
 
     def files(self) -> Mapping[str, bytes]:
-        config = config_json(self.model)
-        if config is None:
-            return {}
-        folder = getattr(body_of(self.model).config, "name_or_path", None)
-        stamp = _stamp(folder)
-        if stamp != self._side_stamp:  # a tokenizer is megabytes long
-            self._side_files = side_files(folder)
-            self._side_stamp = stamp
-        return {**self._side_files, "config.json": config}
-
-
-def _stamp(folder: str | None) -> object:
-    """Something that changes when a file in `folder` does."""
-    if not folder or not os.path.isdir(folder):
-        return None
-    with os.scandir(folder) as entries:
-        files = {entry.path: entry.stat() for entry in entries if entry.is_file()}
-    return {path: (status.st_size, status.st_mtime_ns) for path, status in files.items()}
+        return self._files.files(config_json(self.model), self.compute_dtype, self._offer.layout)

@@ -20,6 +20,7 @@ def export(
     only: common.Only = None,
     ignore: common.Ignore = None,
     base: Annotated[Path | None, typer.Option(help="A checkpoint that has the tensors which MODEL_DIR lacks.")] = None,
+    tokenizer: Annotated[Path | None, typer.Option(help="A folder with the tokenizer, if not MODEL_DIR.")] = None,
     regrid: Annotated[bool, typer.Option("--regrid", help="Requantize fused parts whose scales differ.")] = False,
 ) -> None:
     """Write a quantized checkpoint that stock vLLM loads."""
@@ -31,5 +32,7 @@ def export(
     excluded = [*(ignore or []), *([] if is_quantized else own_list)]
     # Leave by an exception, so that a half-written checkpoint is removed.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
-    export_checkpoint(source, out, format=format, only=only, ignore=excluded, base=base, regrid=regrid)
+    export_checkpoint(
+        source, out, format=format, only=only, ignore=excluded, base=base, tokenizer=tokenizer, regrid=regrid
+    )
     print(f"{out}: {common.size(sum(path.stat().st_size for path in out.glob('*.safetensors')))}")

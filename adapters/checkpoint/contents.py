@@ -1,25 +1,27 @@
 """What an exported checkpoint holds: each tensor's format and spelling, and the config that describes them."""
 
-import json
+import copy
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from fp8sync.adapters.checkpoint.folder import CONFIG
+from fp8sync.adapters.checkpoint import description
+from fp8sync.adapters.checkpoint.description import Settings
 from fp8sync.adapters.checkpoint.stacks import unstack
 from fp8sync.adapters.checkpoint.writer import Blueprint
 from fp8sync.adapters.models.choice import Choice
-from fp8sync.adapters.models.config import MODELOPT_FILE
 from fp8sync.adapters.models.declared import Declared
 from fp8sync.adapters.models.ignore import IgnoreList
 from fp8sync.adapters.models.quantization import served_layers, stored_layers
 from fp8sync.adapters.models.spellings import Layers, spelled
+from fp8sync.bridge.errors import InputError
 from fp8sync.bridge.formats import BF16, FP8, Box, Format, Region, TensorSpec
 from fp8sync.bridge.layout import Held
 
 # These were calibrated for a config that the export replaces.
 _ACTIVATION_SCALE = re.compile(r"\.(input_scale(_2)?|input_global_scale|\w*output_scale)$")
 _DEFAULTS = (Choice(), Choice(FP8))  # these leave blockwise FP8 as it is
+_OF_VOCABULARY = re.compile(r"\.(embed_tokens|head|lm_head)\.weight$")
 _ONE_EXPERT = re.compile(r"(.*\.experts)\.\d+\.")
 
 
@@ -45,19 +47,20 @@ class Target(NamedTuple):
 class Contents(NamedTuple):
     own: list[Target]
     extra: list[Target]  # from the base checkpoint
-    files: dict[str, bytes]
+    config: Settings
+    keeps_quantization_config: bool  # that of the checkpoint which is exported
 
 
 def contents_of(
     specs: Sequence[TensorSpec],
     base: Sequence[TensorSpec],
-    files: Mapping[str, bytes],
+    config: Settings,
     ignore: Sequence[str],
     choice: Choice,
     declared: Declared | None,
 ) -> Contents:
     """The export of `specs`. `declared` is the config of a checkpoint that they come from, if it has one."""
-    config = json.loads(files.get(CONFIG, b"{}"))
+    config = copy.deepcopy(config)
     is_quantized = any(spec.format.block for spec in specs)
     kept_config = declared if is_quantized and declared and not declared.is_blockwise and not choice.format else None
     layers = served_layers(specs, ignore, choice, trusts_storage=kept_config is not None)
@@ -67,16 +70,12 @@ def contents_of(
     formats |= {name: format for name, format in stored_layers(lacking).formats.items() if format in formats.values()}
     layers = stored_layers([*specs, *lacking])._replace(formats=formats)
 
-    files = dict(files)
-    if kept_config:
-        config["quantization_config"] = layers.added_to(kept_config)
-    else:
-        config["quantization_config"] = layers.config()
-        files.pop(MODELOPT_FILE, None)
+    description.fit(config, [*specs, *lacking])
+    description.require_fit(config, [*specs, *lacking])
+    config["quantization_config"] = layers.added_to(kept_config) if kept_config else layers.config()
     config.pop("compression_config", None)
     if isinstance(config.get("text_config"), dict):
         config["text_config"].pop("quantization_config", None)
-    files[CONFIG] = json.dumps(config, indent=2).encode()
 
     quantized = _quantized_targets(layers, keeps_spelling=kept_config is not None)
     if kept_config or (choice in _DEFAULTS and layers.method == "fp8"):
@@ -85,7 +84,7 @@ def contents_of(
         quantized |= {spec.name: Target(spec) for spec in specs if spec.format.block and spec.name not in linear}
     own = [spec for spec in specs if not _is_stale_scale(spec.name, quantized if kept_config else ())]
     targets = [quantized.get(spec.name) or _plain(spec) for spec in (*own, *lacking)]
-    return Contents(targets[: len(own)], targets[len(own) :], files)
+    return Contents(targets[: len(own)], targets[len(own) :], config, kept_config is not None)
 
 
 def _blockwise_as_it_is(specs: Sequence[TensorSpec], ignore: Sequence[str], choice: Choice) -> dict[str, Format]:
@@ -134,18 +133,32 @@ def _quantized_targets(layers: Layers, *, keeps_spelling: bool) -> dict[str, Tar
     return targets
 
 
-def _lacking(theirs: Sequence[TensorSpec], own: Sequence[TensorSpec], config: dict[str, object]) -> list[TensorSpec]:
+def _lacking(theirs: Sequence[TensorSpec], own: Sequence[TensorSpec], config: Settings) -> list[TensorSpec]:
     """The tensors of the base checkpoint that the trainer lacks.
 
     A tied head does not count, nor do experts that only one side stacks: they would be stale twins.
     """
     known = {spec.name for spec in own}
-    if config.get("tie_word_embeddings"):
-        known.add("lm_head.weight")
+    if any(description.stated(config, description.TIED)) and (head := description.head_of(theirs)):
+        known.add(head.name)
     stacked = {spec.name.partition(".experts.")[0] + ".experts" for spec in own if len(spec.shape) > 2}
     layers_with_experts = {spec.name.partition(".experts.")[0] for spec in own if ".experts." in spec.name}
     for layer in layers_with_experts:
         for stack in (f"{layer}.experts.gate_up_proj", f"{layer}.experts.down_proj"):
             known |= {stack, f"{stack}.weight"}
     known |= {spec.name for spec in theirs if (match := _ONE_EXPERT.match(spec.name)) and match[1] in stacked}
-    return [spec for spec in theirs if spec.name not in known]
+    lacking = [spec for spec in theirs if spec.name not in known]
+    return _in_the_trainers_vocabulary(lacking, description.embedding_of(theirs), description.embedding_of(own))
+
+
+def _in_the_trainers_vocabulary(
+    lacking: list[TensorSpec], old: TensorSpec | None, new: TensorSpec | None
+) -> list[TensorSpec]:
+    """After tokens were added, an MTP layer's copies of the embedding and head do not load. vLLM uses the model's."""
+    if old is None or new is None or old.shape[0] == new.shape[0]:
+        return lacking
+    if head := description.head_of(lacking):
+        raise InputError(
+            f"the trainer has {new.shape[0]:,} tokens and no head, and the base's {head.name} has {head.shape[0]:,}"
+        )
+    return [spec for spec in lacking if not (spec.shape == old.shape and _OF_VOCABULARY.search(spec.name))]

@@ -1,25 +1,32 @@
 """Writing a quantized Hugging Face checkpoint straight from a sharded trainer."""
 
 import contextlib
+import json
 import os
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
-from fp8sync.adapters.checkpoint.contents import Target, contents_of
+from fp8sync.adapters.checkpoint.contents import Contents, Target, contents_of
+from fp8sync.adapters.checkpoint.description import Settings, joined, set_dtype
 from fp8sync.adapters.checkpoint.filling import Filler
 from fp8sync.adapters.checkpoint.folder import CONFIG
+from fp8sync.adapters.checkpoint.heads import settle_tie
+from fp8sync.adapters.checkpoint.origin import Origin, checkpoint_at
 from fp8sync.adapters.checkpoint.reader import CheckpointSource
+from fp8sync.adapters.checkpoint.tokenizer import overlaid, with_tokenizer
 from fp8sync.adapters.checkpoint.writer import SHARD_BYTES, Blueprint, flush
 from fp8sync.adapters.models.choice import Choice
-from fp8sync.adapters.models.config import ModelConfig
+from fp8sync.adapters.models.config import MODELOPT_FILE, ModelConfig
 from fp8sync.adapters.models.declared import Declared
 from fp8sync.bridge.errors import InputError
-from fp8sync.bridge.formats import Recipe, Region
+from fp8sync.bridge.formats import Recipe, Region, dtype_name
+from fp8sync.bridge.heartbeat import patiently
 from fp8sync.bridge.interfaces import Source, recipe_of
 from fp8sync.bridge.layout import Held
 from fp8sync.bridge.options import Options
-from fp8sync.bridge.plan.catalog import build_catalog
+from fp8sync.bridge.plan.catalog import Catalog, Entry, build_catalog
 from fp8sync.bridge.sender.assembly import Assembly, assembled
 from fp8sync.transport.files import lock
 
@@ -33,6 +40,7 @@ def export_checkpoint(
     format: str | None = None,
     only: str | None = None,
     base: str | os.PathLike[str] | None = None,
+    tokenizer: Any = None,
     ignore: Iterable[str] = (),
     regrid: bool = False,
     shard_bytes: int = SHARD_BYTES,
@@ -44,20 +52,31 @@ def export_checkpoint(
 
     `format`, `only` and `ignore` choose each layer's format, as in `quantization_config`. A tensor that is already in
     that format is written byte for byte; where shards or fused parts do not allow that, `regrid` requantizes it.
-    Tensors that the trainer lacks are copied from the checkpoint `base`, and are not quantized.
+    Tensors that the trainer lacks are copied from the checkpoint `base`, a folder or hub id, and are not quantized.
+
+    The config is the trainer's. The tokenizer is the one that the model was loaded beside, unless `tokenizer` gives
+    another: a tokenizer or processor of transformers, or a folder.
     """
     choice = Choice.of(format, only)
     ignored = [ignore] if isinstance(ignore, str) else list(ignore)
     folder = Path(os.path.realpath(folder))
     partial = folder.parent / f".{folder.name}.fp8sync-partial"
 
+    origin: Origin = getattr(source, "origin", None) or Origin(base)
+
     async def export(assembly: Assembly) -> None:
         team, layout, catalog, pulse = assembly
-        original = CheckpointSource(base) if base else None
-        files = {**source.files(), **(original.files() if original else {})}
+        original = CheckpointSource(patiently(lambda: checkpoint_at(base, origin), pulse)) if base else None
+        own_files = source.files()
+        base_files = original.files() if original else {}
+        config = joined(_settings(own_files), _settings(base_files))
+        if source.compute_dtype:
+            set_dtype(config, dtype_name(source.compute_dtype))
         specs = [entry.spec for entry in catalog.entries]
-        contents = contents_of(specs, original.specs if original else [], files, ignored, choice, _declared(source))
-        blueprint = Blueprint([spec for each in (*contents.own, *contents.extra) for spec in each.stored], shard_bytes)
+        contents = contents_of(specs, original.specs if original else [], config, ignored, choice, _declared(source))
+        stored = [spec for each in (*contents.own, *contents.extra) for spec in each.stored]
+        Catalog([Entry(spec, []) for spec in stored], []).validate(senders=0)  # so that the folder can be sent
+        blueprint = Blueprint(stored, shard_bytes)
 
         def places(targets: list[Target]) -> list[Held]:
             return [held for target in targets for held in target.places(blueprint)]
@@ -70,12 +89,14 @@ def export_checkpoint(
 
         def create() -> None:
             _require_vacant(folder, [source, original])
+            files = patiently(lambda: with_tokenizer(overlaid(base_files, own_files), tokenizer, origin), pulse)
             _claim(partial, cleanups)
             blueprint.require_room(partial)
-            blueprint.create(partial, contents.files, pulse)
+            blueprint.create(partial, _with_config(files, contents), pulse)
 
         def publish() -> None:
-            flush(*partial.iterdir(), partial, pulse=pulse)
+            settle_tie(partial, blueprint, pulse)
+            flush(*partial.rglob("*"), partial, pulse=pulse)
             partial.rename(folder)
             (folder / _LOCK).unlink()
 
@@ -87,6 +108,21 @@ def export_checkpoint(
             await assembly.on_first_rank(publish)
 
     assembled(source, Options(timeout=timeout), export)
+
+
+def _settings(files: Mapping[str, bytes]) -> Settings:
+    try:
+        settings = json.loads(files.get(CONFIG, b"{}"))
+    except ValueError as error:
+        raise InputError(f"the source's {CONFIG} is not valid JSON: {error}") from None
+    if not isinstance(settings, dict):
+        raise InputError(f"the source's {CONFIG} must hold a JSON object")
+    return settings
+
+
+def _with_config(files: Mapping[str, bytes], contents: Contents) -> dict[str, bytes]:
+    kept = {name: each for name, each in files.items() if name != MODELOPT_FILE or contents.keeps_quantization_config}
+    return kept | {CONFIG: json.dumps(contents.config, indent=2).encode()}
 
 
 def _declared(source: Source) -> Declared | None:
@@ -116,5 +152,7 @@ def _claim(partial: Path, cleanups: contextlib.ExitStack) -> None:
         raise InputError(f"cannot write in {partial.parent}: {error.strerror}") from None
     cleanups.callback(shutil.rmtree, partial, ignore_errors=True)
     for path in partial.iterdir():  # left by an export that was killed
-        if path.name != _LOCK:
+        if path.is_dir():
+            shutil.rmtree(path)
+        elif path.name != _LOCK:
             path.unlink()

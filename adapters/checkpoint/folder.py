@@ -11,6 +11,7 @@ from fp8sync.bridge.errors import InputError, some
 CONFIG = "config.json"
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+TEMPLATES = "additional_chat_templates"  # the one subfolder that travels with the weights
 MAX_FILES = 256  # beside the weights
 MAX_FILE_BYTES = 200 << 20  # of all those together
 
@@ -23,24 +24,33 @@ _PICKLED = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 class WeightFiles(NamedTuple):
     paths: list[Path]
     listed: dict[str, str]  # the file of each tensor, if there is an index
+    index_path: Path | None = None
 
 
 def is_side_file(name: str) -> bool:
     """Whether a file of this name travels with the weights: a plain, visible name that is not itself weights."""
+    if name.endswith(".jinja"):
+        name = name.removeprefix(f"{TEMPLATES}/")
     plain = 0 < len(name.encode(errors="replace")) < 256 and name.isprintable() and not re.search(r"^\.|[/\\]", name)
-    return plain and not _WEIGHTS.fullmatch(name)
+    return plain and name != TEMPLATES and not _WEIGHTS.fullmatch(name)
+
+
+def side_paths(folder: str | os.PathLike[str] | None) -> list[Path]:
+    """`config.json`, tokenizer files and the like. There are none unless `folder` is a local folder."""
+    if not folder or not Path(folder).is_dir():
+        return []
+    paths = [path for path in Path(folder).iterdir() if is_side_file(path.name)]
+    paths += [path for path in Path(folder, TEMPLATES).glob("*.jinja") if is_side_file(path.name)]
+    _refuse_dangling(paths)
+    return sorted(path for path in paths if path.is_file())
 
 
 def side_files(folder: str | os.PathLike[str] | None) -> dict[str, bytes]:
-    """`config.json`, tokenizer files and the like. None if `folder` is not a local folder."""
-    if not folder or not Path(folder).is_dir():
-        return {}
-    paths = [path for path in sorted(Path(folder).iterdir()) if is_side_file(path.name)]
-    _refuse_dangling(paths)
-    paths = [path for path in paths if path.is_file()]
+    """The contents of the `side_paths`, by their names within `folder`."""
+    paths = side_paths(folder)
     if len(paths) > MAX_FILES or sum(path.stat().st_size for path in paths) > MAX_FILE_BYTES:
         raise InputError(f"{folder} has over {MAX_FILES} files or {MAX_FILE_BYTES >> 20} MiB beside its weights")
-    return {path.name: path.read_bytes() for path in paths}
+    return {str(path.relative_to(folder or "")): path.read_bytes() for path in paths}
 
 
 def weight_files(folder: Path) -> WeightFiles:
@@ -90,7 +100,7 @@ def _indexed(index: Path) -> WeightFiles:
     for path in paths:
         if not path.is_file():
             raise InputError(f"{path} is missing")
-    return WeightFiles(paths, listed)
+    return WeightFiles(paths, listed, index)
 
 
 def _refuse_later_shards(folder: Path) -> None:

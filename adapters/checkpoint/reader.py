@@ -1,36 +1,26 @@
 """Reading a checkpoint folder without loading it."""
 
 import contextlib
+import functools
 import json
-import mmap
 import os
 import warnings
 from collections.abc import Iterator, Mapping
-from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
 
-from fp8sync.adapters.checkpoint.folder import (
-    CONFIG,
-    INDEX,
-    MAX_FILE_BYTES,
-    MAX_FILES,
-    WeightFiles,
-    is_side_file,
-    side_files,
-    weight_files,
-)
+from fp8sync.adapters.checkpoint.folder import CONFIG, INDEX, WeightFiles, side_files, weight_files
+from fp8sync.adapters.checkpoint.mixtures import Save, Written, require_one_save, require_one_step
 from fp8sync.adapters.models.config import ModelConfig
 from fp8sync.adapters.schemes import Stored, pair
 from fp8sync.bridge.errors import InputError, some
 from fp8sync.bridge.formats import TensorSpec
 from fp8sync.bridge.interfaces import Source
 from fp8sync.bridge.layout import Held, Layout
-
-__all__ = ["CODES", "INDEX", "MAX_FILES", "MAX_FILE_BYTES", "CheckpointSource", "is_side_file", "side_files"]
+from fp8sync.transport.mapped import map_file
 
 CODES = {
     "bfloat16": "BF16", "float16": "F16", "float32": "F32", "float64": "F64", "bool": "BOOL",
@@ -39,14 +29,15 @@ CODES = {
 }  # fmt: skip
 _NAMES = {code: name for name, code in CODES.items()}
 _LENGTH_BYTES = 8  # a file starts with the length of its header
-_MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
+_LFS_POINTER = b"version "
+MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 
 
 class CheckpointSource(Source):
     """The safetensors files that transformers would load from `folder`, mapped into memory while a sync lasts.
 
-    Making it names any file that is missing or damaged. Each sync reads the folder as it is then, so it can be
-    saved again in between. `compute_dtype` is the type that weights are rounded to before they are quantized.
+    Making it names any file that is missing, damaged or of another save. Each sync reads the folder as it is then, so
+    it can be saved again in between. `compute_dtype` is the type that weights are rounded to before quantizing.
     """
 
     def __init__(self, folder: str | os.PathLike[str], *, compute_dtype: torch.dtype | None = None) -> None:
@@ -75,23 +66,17 @@ class CheckpointSource(Source):
     def _current(self) -> "_Saved":
         survey = _survey(self._path)
         if survey != self._saved.survey:
-            self._saved = _Saved(survey)
+            self._saved = _Saved(survey, self._saved.survey.save)
         return self._saved
 
 
-class _Stamp(NamedTuple):
-    """One state of a file. Clocks tick too slowly to show every write, so the header itself is part of it."""
-
-    identity: tuple[int, ...]
-    header: bytes
-
-
 class _Survey(NamedTuple):
-    """All that changes when a folder is saved again."""
+    """All that changes when a folder is saved again. Clocks tick too slowly to show every write, hence the headers."""
 
     folder: Path
     files: WeightFiles
-    stamps: list[_Stamp]
+    save: Save
+    heads: list[bytes]  # of each shard, all that comes before its tensors
     config: bytes | None
 
 
@@ -104,16 +89,17 @@ class _Location(NamedTuple):
 class _Saved:
     """The folder as it was saved once."""
 
-    def __init__(self, survey: _Survey) -> None:
+    def __init__(self, survey: _Survey, earlier: Save | None = None) -> None:
         self.survey = survey
+        self._lost: set[str] = set()  # the files that could not be read through this sync's maps
         folder = survey.folder
-        with _naming_the_file(folder):
-            for path in survey.files.paths:
-                _require_sound(path)
+        for shard, head in zip(survey.save.shards, survey.heads, strict=True):
+            _require_sound(shard, head)
         if survey.config is not None:
             ModelConfig.read(folder)  # refuses other quantization schemes
-        self.require_unchanged()  # so the headers in the survey are those that were just checked
+        self.require_unchanged()  # so the config in the survey is the one that was just checked
         self._locations = _locate(survey)
+        require_one_save(survey.save, earlier)
         try:  # by name, so that versions share a plan however their files are cut
             self.specs = pair({name: at.stored for name, at in sorted(self._locations.items())})
         except InputError as error:
@@ -122,10 +108,13 @@ class _Saved:
             raise InputError(f"{folder} holds no tensors")
 
     def require_unchanged(self) -> None:
-        if _survey(self.survey.folder) != self.survey:
-            raise InputError(f"{self.survey.folder} changed while it was being read: sync again once it is saved")
+        folder = self.survey.folder
+        if _survey(folder) != self.survey:
+            raise InputError(f"{folder} changed while it was being read: sync again once it is saved")
+        if self._lost:
+            raise InputError(f"the file system failed to give {some(sorted(self._lost))} in {folder}")
 
-    @cached_property
+    @functools.cached_property
     def layout(self) -> Layout:
         held = []
         for spec in self.specs:
@@ -135,9 +124,10 @@ class _Saved:
 
     def map(self) -> list[torch.Tensor]:
         """New maps for each sync: one that was kept would keep a replaced file on the disk."""
+        self._lost = set()
         try:
             with _naming_the_file(self.survey.folder):
-                buffers = [_map_file(path) for path in self.survey.files.paths]
+                buffers = [_map(path, self._lost) for path in self.survey.files.paths]
         finally:  # the maps are of the files that the layout describes; a change also explains a failure best
             self.require_unchanged()
         return buffers
@@ -169,43 +159,61 @@ def _survey(location: Path) -> _Survey:
     with _naming_the_file(folder):
         files = weight_files(folder)
         config = (folder / CONFIG).read_bytes() if (folder / CONFIG).is_file() else None
-        return _Survey(folder, files, [_stamp(path) for path in files.paths], config)
+        shards = [_written(path) for path in files.paths]
+        save = Save(shards, _written(files.index_path) if files.index_path else None)
+        return _Survey(folder, files, save, [_head(path) for path in files.paths], config)
 
 
-def _stamp(path: Path) -> _Stamp:
-    with path.open("rb") as file:
+def _written(path: Path) -> Written:
+    with path.open("rb") as file:  # on NFS, only opening is sure to ask the server
         status = os.fstat(file.fileno())
-        length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
-        header = file.read(length) if length <= _MAX_HEADER_BYTES else b""
-    return _Stamp((status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns), header)
+    return Written(path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
-def _require_sound(path: Path) -> None:
-    try:
-        with safe_open(path, "np"):  # checks the offsets against the shapes and the file's length
-            pass
-    except SafetensorError as error:
-        raise InputError(f"{path} is damaged or truncated: {error}") from None
+def _head(path: Path) -> bytes:
+    with path.open("rb") as file:
+        prefix = file.read(_LENGTH_BYTES)
+        length = int.from_bytes(prefix, "little")
+        return prefix + file.read(length if length <= MAX_HEADER_BYTES else 0)
+
+
+def _require_sound(shard: Written, head: bytes) -> None:
+    """Have safetensors check the offsets against the shapes and the file's length.
+
+    It maps the file that it is given, and would die if that were cut short meanwhile. So it gets a hollow copy.
+    """
+    if head.startswith(_LFS_POINTER):
+        raise InputError(f"{shard.path} is a Git LFS pointer, not the weights: run `git lfs pull`")
+    with open(os.memfd_create("header"), "wb") as hollow:
+        hollow.write(head)
+        hollow.truncate(shard.size)
+        try:
+            with safe_open(f"/proc/self/fd/{hollow.fileno()}", "np"):
+                pass
+        except SafetensorError as error:
+            raise InputError(f"{shard.path} is damaged or truncated: {error}") from None
 
 
 def _locate(survey: _Survey) -> dict[str, _Location]:
     """Where each tensor lies."""
     paths = survey.files.paths
     locations: dict[str, _Location] = {}
-    for number, stamp in enumerate(survey.stamps):
-        entries = json.loads(stamp.header)
-        entries.pop("__metadata__", None)
+    metadata = {}
+    for number, head in enumerate(survey.heads):
+        entries = json.loads(head[_LENGTH_BYTES:])
+        metadata[paths[number]] = entries.pop("__metadata__", None) or {}
         for name, entry in entries.items():
             if name in locations:
                 raise InputError(f"{name} is in both {paths[locations[name].file]} and {paths[number].name}")
-            offset = _LENGTH_BYTES + len(stamp.header) + entry["data_offsets"][0]
+            offset = len(head) + entry["data_offsets"][0]
             stored = Stored(tuple(entry["shape"]), _NAMES.get(entry["dtype"], entry["dtype"]))
             locations[name] = _Location(number, offset, stored)
     if missing := [f"{name} (in {file})" for name, file in survey.files.listed.items() if name not in locations]:
         raise InputError(f"{survey.folder / INDEX} lists tensors that are missing: {some(missing)}")
+    require_one_step(metadata)
     return locations
 
 
-def _map_file(path: Path) -> torch.Tensor:
+def _map(path: Path, lost: set[str]) -> torch.Tensor:
     with path.open("rb") as file, warnings.catch_warnings(action="ignore"):  # torch warns of read-only memory
-        return torch.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), dtype=torch.uint8)
+        return torch.frombuffer(map_file(file, functools.partial(lost.add, path.name)), dtype=torch.uint8)

@@ -96,7 +96,7 @@ class CheckpointSink(Sink):
 
     def finish(self, pulse: Pulse) -> None:
         self._buffers = []
-        flush(*self._partial.iterdir(), self._partial, pulse=pulse)
+        flush(*self._partial.rglob("*"), self._partial, pulse=pulse)
 
     def commit(self, version: int) -> None:
         """Give the new version its name, and swap `current` over to it in one atomic step."""

@@ -6,10 +6,12 @@ import os
 import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import BinaryIO
 
 import torch
 
-from fp8sync.adapters.checkpoint.reader import CODES, INDEX, MAX_FILES, is_side_file
+from fp8sync.adapters.checkpoint.folder import INDEX, MAX_FILE_BYTES, MAX_FILES, is_side_file
+from fp8sync.adapters.checkpoint.reader import CODES, MAX_HEADER_BYTES
 from fp8sync.bridge.errors import RefusedError, SyncError
 from fp8sync.bridge.formats import TensorSpec, round_up
 from fp8sync.bridge.heartbeat import Pulse
@@ -46,7 +48,19 @@ def _header(entries: Mapping[str, object]) -> bytes:
     """All that comes before a file's tensors."""
     text = json.dumps(entries, separators=(",", ":")).encode()
     length = round_up(_LENGTH_BYTES + len(text), _DATA_ALIGNMENT) - _LENGTH_BYTES
+    if length > MAX_HEADER_BYTES:
+        raise RefusedError(f"a file's header would have {length:,} bytes; safetensors reads {MAX_HEADER_BYTES:,}")
     return length.to_bytes(_LENGTH_BYTES, "little") + text.ljust(length)
+
+
+def _require_storable(files: Mapping[str, bytes]) -> None:
+    if len(files) > MAX_FILES:
+        raise RefusedError(f"the sender offers {len(files):,} files; the limit is {MAX_FILES}")
+    if (size := sum(map(len, files.values()))) > MAX_FILE_BYTES:
+        raise RefusedError(f"the files beside the weights have {size:,} bytes; the limit is {MAX_FILE_BYTES >> 20} MiB")
+    for name in files:
+        if not is_side_file(name):
+            raise RefusedError(f"{name[:300]!r} is not a name that a file beside the weights may have")
 
 
 class Blueprint:
@@ -54,6 +68,7 @@ class Blueprint:
 
     def __init__(self, specs: Sequence[TensorSpec], shard_bytes: int = SHARD_BYTES) -> None:
         shards = _into_shards(specs, shard_bytes)
+        self.specs = specs
         # By file.
         self.names = _file_names(len(shards))
         self.sizes: list[int] = []
@@ -101,11 +116,9 @@ class Blueprint:
 
     def create(self, folder: Path, files: Mapping[str, bytes], pulse: Pulse) -> None:
         """Write all but the tensors. Their space is reserved now: through a map, a full disk would kill the process."""
-        if len(files) > MAX_FILES:
-            raise RefusedError(f"the sender offers {len(files):,} files; the limit is {MAX_FILES}")
+        _require_storable(files)
         for name, content in files.items():
-            if not is_side_file(name):
-                raise RefusedError(f"{name[:300]!r} is not a name that a file beside the weights may have")
+            (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_bytes(content)
         if len(self.names) > 1:
             listed = {name: self.names[file] for name, (file, _) in self._starts.items()}
@@ -116,6 +129,13 @@ class Blueprint:
                 file.write(header)
                 os.posix_fallocate(file.fileno(), 0, size)
             pulse()
+
+    def open_at(self, folder: Path, name: str) -> BinaryIO:
+        """The file that holds the tensor `name`, at that tensor's first byte."""
+        number, offset = self._starts[name]
+        file = (folder / self.names[number]).open("rb")
+        file.seek(offset)
+        return file
 
     def map(self, folder: Path) -> list[torch.Tensor]:
         """The bytes of each file that `create` made, as the buffers of `held`."""

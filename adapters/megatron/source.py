@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from fp8sync.adapters.checkpoint.reader import side_files
+from fp8sync.adapters.checkpoint.origin import Origin
 from fp8sync.adapters.lora import MERGED
 from fp8sync.adapters.megatron import lora
 from fp8sync.adapters.megatron.gather import ParameterGather
@@ -80,7 +80,8 @@ class MegatronSource(Source):
             raise InputError("the model list is empty: pass the model chunks of this rank")
         self.group = dist.group.WORLD if group is None else group
         self._naming = Naming(chunks, auto_bridge)
-        self._pretrained = auto_bridge.hf_pretrained
+        name = getattr(auto_bridge.hf_pretrained, "model_name_or_path", None)
+        self.origin = Origin(name, getattr(self._naming.hf_config, "_commit_hash", None))
         require_own_class(self._naming.hf_config)
         check_settings(self._naming.config, auto_bridge.to_megatron_provider(load_weights=False))
         self.power_of_two = _uses_power_of_two()
@@ -259,8 +260,7 @@ class MegatronSource(Source):
         if self._naming.tied != _ties_head(self._naming.hf_config):
             for level in filter(None, (config, config.get("text_config"))):
                 level["tie_word_embeddings"] = self._naming.tied
-        folder = getattr(self._pretrained, "model_name_or_path", None)
-        return {**side_files(folder), "config.json": json.dumps(config, indent=2).encode()}
+        return {**self.origin.files(), "config.json": json.dumps(config, indent=2).encode()}
 
 
 def _ties_head(hf_config: Any) -> bool:

@@ -8,6 +8,7 @@ import torch
 from fp8sync.bridge.links.base import Cargo, LinkKind, Pair
 from fp8sync.bridge.links.slots import HostPacker, Slots, Unpacker
 from fp8sync.bridge.protocol import messages as m
+from fp8sync.transport.mapped import is_in_a_file
 
 _ANY_SIZE = 1 << 40  # ctypes keeps a type for each length, so one length serves all
 
@@ -25,7 +26,8 @@ class _Sender(HostPacker):
     def pack(self, cargo: Cargo, span: range, offset: int) -> object:
         _, size = cargo.tiles.extent(span)
         table = cargo.table
-        if table is not None and table.device.type == "cpu" and (address := table.start_of_run(span, size)):
+        address = table.start_of_run(span, size) if table is not None and table.device.type == "cpu" else None
+        if address and not is_in_a_file(address):
             in_place = (ctypes.c_ubyte * _ANY_SIZE).from_address(address)
             in_place.keepalive = cargo.keepalive  # type: ignore[attr-defined]  # ZeroMQ may outlast a failed sync
             return memoryview(in_place)[:size]

@@ -164,7 +164,12 @@ class EngineUpdate:
         outlets = self._outlets(name)
         if not self._call.is_snapshot_taken:  # this takes no time of its own, since the engine is still reading back
             self._rank.routes.require_same_revision()
-        await gather(outlet.peer.confirm() for outlet in outlets)
+        try:
+            await gather(outlet.peer.confirm() for outlet in outlets)
+        except Exception:
+            if not self._call.is_snapshot_taken:
+                self._rank.routes.layout.require_unchanged()  # a file that was overwritten is the cause to name
+            raise
         # Digests show a change only if they were all taken before it.
         is_digested_ahead = self._rank.options.verify and not any(outlet.route.is_banded for outlet in outlets)
         if not is_digested_ahead and not self._call.is_snapshot_taken:

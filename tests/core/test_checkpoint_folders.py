@@ -3,6 +3,10 @@
 import json
 import os
 import shutil
+import signal
+import subprocess
+import sys
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -199,3 +203,159 @@ def test_a_dangling_link_is_named(tmp_path, name):
     (folder / name).symlink_to("../blobs/lost")
     with pytest.raises(InputError, match=f"{name} -> ../blobs/lost"):
         CheckpointSource(folder)
+
+
+def save_over(folder, tensors, numbers):
+    """Replace some of a folder's three shards, a while after it was last written."""
+    time.sleep(0.02)  # longer than a tick of the file system's clock
+    for number in numbers:
+        names = list(tensors)[number - 1 :: 3]
+        save_file({name: tensors[name] for name in names}, folder / f"model-{number:05}-of-00003.safetensors")
+
+
+def touch(*paths):
+    time.sleep(0.02)
+    for path in paths:
+        path.touch()
+
+
+@pytest.mark.parametrize("index", ["last", "first", "none"])
+@pytest.mark.parametrize("done", [[1], [2, 3]])
+def test_a_save_that_has_stopped_halfway_is_refused_until_it_ends(tmp_path, done, index):
+    folder = write_checkpoint(tmp_path / "model", OLD, shards=3)
+    if index == "none":
+        (folder / INDEX).unlink()
+    with Collector() as collector, Bridge(CheckpointSource(folder), [collector.engine]) as bridge:
+        bridge.sync()
+        if index == "first":
+            touch(folder / INDEX)
+        save_over(folder, NEW, done)
+        for _ in range(2):
+            with pytest.raises(InputError, match=f"half saved: it has new model-0000{done[0]}-of-00003"):
+                bridge.sync()
+        save_over(folder, NEW, {1, 2, 3} - set(done))
+        assert bridge.sync().version == 2
+    oracle.assert_same(collector.latest, NEW)
+
+
+def test_a_save_may_skip_frozen_shards_if_it_ends_with_the_index(tmp_path):
+    folder = write_checkpoint(tmp_path / "model", OLD, shards=3)
+    source = CheckpointSource(folder)
+    (folder / "model-00003-of-00003.safetensors").chmod(0o400)
+    source.layout()
+    save_over(folder, NEW, [1])
+    touch(folder / INDEX)
+    with Collector() as collector, Bridge(source, [collector.engine]) as bridge:
+        bridge.sync()
+    oracle.assert_same(collector.latest, OLD | {name: NEW[name] for name in list(NEW)[::3]})
+
+
+def with_times(folder, seconds):
+    """Date the three shards, in seconds after the index."""
+    for path, offset in zip([*sorted(folder.glob("model-*")), folder / INDEX], [*seconds, 0], strict=True):
+        os.utime(path, (1e9 + offset, 1e9 + offset))
+    return folder
+
+
+def test_a_half_saved_folder_is_told_at_first_sight_and_the_advice_works(tmp_path):
+    folder = with_times(write_checkpoint(tmp_path / "model", OLD, shards=3), [600, -2, -1])
+    with pytest.raises(InputError, match=r"new model-00001-of-00003.safetensors beside old model-00002.*`touch "):
+        CheckpointSource(folder)
+    touch(*folder.iterdir())
+    oracle.assert_same(sent_from(folder), OLD)
+
+
+@pytest.mark.parametrize(
+    "seconds", [[-3, -2, -1], [0.5, -1, -0.5], [600, 900, 700], [-5, 600, 900], [600, -5, 900]], ids=str
+)
+def test_the_times_that_saves_copies_and_downloads_leave_are_accepted(tmp_path, seconds):
+    folder = with_times(write_checkpoint(tmp_path / "model", OLD, shards=3), seconds)
+    assert CheckpointSource(folder).specs == CheckpointSource(write_checkpoint(tmp_path / "plain", OLD)).specs
+
+
+def test_shards_that_name_different_steps_are_refused(tmp_path):
+    for number, step in ((1, "8"), (2, "7")):
+        save_file({f"w{number}": torch.ones(2)}, tmp_path / f"model-0000{number}-of-00002.safetensors", {"step": step})
+    with pytest.raises(InputError, match=r"00001-of-00002.safetensors is of step 8, .* is of step 7"):
+        CheckpointSource(tmp_path)
+
+
+def test_a_clone_without_git_lfs_is_named(tmp_path):
+    (tmp_path / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n")
+    with pytest.raises(InputError, match="git lfs pull"):
+        CheckpointSource(tmp_path)
+
+
+CUT_SHORT = """
+import mmap, os, sys, torch
+from pathlib import Path
+from unittest import mock
+from safetensors.torch import save_file
+from fp8sync.adapters.checkpoint import CheckpointSource, export_checkpoint
+from fp8sync.adapters.tensors import CallbackSink
+from fp8sync.bridge import Bridge, Receiver, Remote, SyncError
+from fp8sync.bridge.layout import Layout
+
+folder = Path(sys.argv[1])
+path = folder / "model.safetensors"
+weights = {f"l{n}.down_proj.weight": torch.full((1024, 1024), n + 1.0).bfloat16() for n in range(16)}
+locate = Layout.locate
+
+
+def cut(*_):
+    os.truncate(path, 0)
+
+
+def locate_and_cut(layout, *arguments):
+    memory = locate(layout, *arguments)
+    cut()
+    return memory
+
+
+def fails(what, call):
+    save_file(weights, path)
+    try:
+        call()
+    except SyncError as error:
+        print(what, error, flush=True)
+    else:
+        sys.exit(f"{what} succeeded")
+
+
+for link, verify in (("tcp", True), ("shm", True), ("tcp", False)):
+    save_file(weights, path)
+    got = []
+    hooks = [cut]
+    with Receiver(CallbackSink(lambda _, tensors: got.append(tensors))) as receiver:
+        options = {"link": link, "verify": verify, "staging_bytes": 1 << 20}
+        progress = lambda *_: [hook() for hook in hooks]
+        with Bridge(CheckpointSource(folder), [Remote(receiver.address)], progress=progress, **options) as bridge:
+            fails(f"sending by {link}:", bridge.sync)
+            hooks.clear()
+            with mock.patch.object(Layout, "locate", locate_and_cut):
+                fails("digesting:", bridge.sync)
+            assert not got
+            save_file(weights, path)
+            bridge.sync()
+            assert all(torch.equal(got[0][name], weight) for name, weight in weights.items())
+with mock.patch.object(Layout, "locate", locate_and_cut):
+    fails("exporting:", lambda: export_checkpoint(CheckpointSource(folder), folder / "out"))
+
+save_file(weights, path)
+guarded = CheckpointSource(folder).layout().locate()
+with path.open("rb") as file:
+    foreign = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+cut()
+print("reading a map that is not fp8sync's", flush=True)
+foreign[0]
+"""
+
+
+def test_a_file_that_is_cut_short_while_it_is_read_fails_that_call_only(tmp_path):
+    command = ["prlimit", "--core=0", sys.executable, "-c", CUT_SHORT, tmp_path]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    lines = done.stdout.splitlines()
+    assert lines[7:] == ["reading a map that is not fp8sync's"], done.stdout + done.stderr
+    assert all("changed while it was being read" in line for line in lines[:7]), done.stdout
+    assert done.returncode == -signal.SIGBUS
+    assert not (tmp_path / "out").exists()

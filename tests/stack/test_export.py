@@ -1,6 +1,7 @@
 """Stock vLLM loads each export, and computes what transformers computes with the oracle's decoding of it."""
 
 import functools
+import json
 import shutil
 
 import pytest
@@ -9,10 +10,11 @@ from safetensors.torch import load_file, save_file
 
 from fp8sync.adapters.checkpoint import CheckpointSource, export_checkpoint
 from fp8sync.adapters.tensors import TensorSource
+from fp8sync.adapters.torch import ModuleSource
 from fp8sync.adapters.vllm import VllmLLM, engine_settings
 from fp8sync.bridge import Bridge
 from tests import oracle, oracle_formats
-from tests.stack import architectures, cpu_formats, engines, gpu_only, processes, tiny
+from tests.stack import architectures, cpu_formats, cpu_vllm, engines, gpu_only, processes, tiny, zoo
 
 PROMPT = list(range(3, 11))
 exhaustive = pytest.mark.exhaustive
@@ -207,3 +209,57 @@ def test_other_families(tmp_path, model_type, format):
     architectures.write(tmp_path / "model", model_type, **plain)
     export_checkpoint(CheckpointSource(tmp_path / "model"), tmp_path / "out", format=format)
     assert_served_as_decoded(tmp_path / "model", tmp_path / "out", {format})
+
+
+def _load_by_hub_id(cache):
+    """A tied model with a tokenizer, in a hub cache that is made here."""
+    import huggingface_hub.constants
+    import tokenizers
+    import transformers
+
+    huggingface_hub.constants.HF_HUB_CACHE = str(cache)
+    huggingface_hub.constants.HF_HUB_OFFLINE = True
+    repository = cache / "models--owner--tiny"
+    snapshot = repository / "snapshots" / ("a" * 40)
+    tiny.write(snapshot, "qwen3", tie_word_embeddings=True)
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{n}": n for n in range(1000)}, unk_token="w0"))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, chat_template="{{ messages }}")
+    tokenizer.save_pretrained(snapshot)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(snapshot.name)
+    return transformers.AutoModelForCausalLM.from_pretrained("owner/tiny", cache_dir=cache), tokenizer, snapshot
+
+
+def _export_a_changed_model_and_load_it(folder):
+    import peft
+
+    model, tokenizer, snapshot = _load_by_hub_id(folder / "hub")
+    export_checkpoint(ModuleSource(model), folder / "as-loaded")
+    for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
+        assert (folder / "as-loaded" / name).read_bytes() == (snapshot / name).read_bytes()
+    assert json.loads((folder / "as-loaded/config.json").read_text())["tie_word_embeddings"] is True
+
+    tokenizer.add_tokens(["<stop>"])
+    model.resize_token_embeddings(1008, mean_resizing=False)
+    model.config.rms_norm_eps = 0.25
+    model.generation_config.eos_token_id = 1000
+    model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"]))
+    head = model.get_output_embeddings().modules_to_save["default"].weight.data.mul_(-2)
+    source = ModuleSource(model)
+    assert json.loads(source.files()["config.json"])["tie_word_embeddings"] is False
+    export_checkpoint(source, folder / "out", base="owner/tiny", tokenizer=tokenizer)
+
+    if not processes.GPU:
+        cpu_vllm.skip_forward_passes()
+    engine = engines.InProcess(folder / "out", skip_tokenizer_init=False)
+    llm, served = engine.llm, zoo.model_of(engine)
+    assert torch.equal(served.lm_head.weight[:1008].cpu(), head)
+    assert torch.equal(served.model.embed_tokens.weight[:1008].cpu(), model.get_input_embeddings().weight)
+    assert served.model.norm.variance_epsilon == 0.25
+    assert llm.get_tokenizer().encode("<stop>") == [1000]
+    assert llm.llm_engine.model_config.try_get_generation_config()["eos_token_id"] == 1000
+
+
+@pytest.mark.oldest_versions
+def test_vllm_loads_a_hub_model_that_gained_tokens_and_a_head_of_its_own(tmp_path):
+    processes.alone(_export_a_changed_model_and_load_it, tmp_path)
