@@ -64,9 +64,10 @@ def _configs_and_extras(folder, colds):
     assert_refused(engine, other, '(?s)hidden_act is "gelu" in the trainer and "silu".*rms_norm_eps is 0.001')
     assert_refused(engine, configured(rope_parameters={"rope_type": "default", "rope_theta": 5.0}), "rope_theta")
     assert "hidden_act" in sync(engine, other, accept_config=["rms_norm_eps", "hidden_act"]).engines[0].notes[0]
-    stretched = config["rope_parameters"] | {"rope_type": "linear", "factor": 2.0}
-    (note,) = sync(engine, configured(max_position_embeddings=1024, rope_parameters=stretched)).engines[0].notes
-    assert "max_position_embeddings" in note and "factor" in note
+    stretched = configured(rope_parameters=config["rope_parameters"] | {"rope_type": "linear", "factor": 2.0})
+    assert_refused(engine, stretched, "rope_parameters.factor is 2.0 in the trainer")
+    assert "factor" in sync(engine, stretched, accept_config=["rope_scaling"]).engines[0].notes[0]
+    assert "max_position_embeddings" in sync(engine, configured(max_position_embeddings=1024)).engines[0].notes[0]
     assert not sync(engine, configured(use_cache=False, pad_token_id=7, attention_dropout=0.1)).engines[0].notes
 
     heads = {"v_head.summary.weight": torch.ones(1, 384), "v_head.summary.bias": torch.ones(1)}
