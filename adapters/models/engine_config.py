@@ -46,8 +46,8 @@ def quantization_config_of(
         raise InputError(f"the quantization_config of {model.where} quantizes no layer that vLLM can run so")
     if own and choice.format is None:
         return served_layers(specs, ignore, choice, trusts_storage=True).added_to(own)
-    layers = served_layers(specs, [*ignore, *model.ignored.entries], choice)
-    result = layers._replace(is_for_old_vllm=for_old_vllm).config(unseen)
+    layers = served_layers(specs, [*ignore, *model.ignored.entries], choice, for_old_vllm=for_old_vllm)
+    result = layers.config(unseen)
     if model.scale_fmt and "weight_block_size" in result:
         result["scale_fmt"] = model.scale_fmt
     return result

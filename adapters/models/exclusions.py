@@ -3,16 +3,9 @@
 import re
 from collections.abc import Iterable, Mapping
 
+from fp8sync.adapters.models.aliases import Aliases
 from fp8sync.adapters.models.fusion import FUSED, Group, holds_experts
 from fp8sync.adapters.models.obstacles import TOWER
-
-# vLLM looks a layer up by its own name for it. Mostly it translates the list; these it does not.
-_VLLM_SPELLINGS = (
-    (re.compile(r"\.block_sparse_moe\.experts$"), ".mlp.experts"),  # MiniMax-M2
-    (re.compile(r"\.mamba\."), ".mixer."),  # Granite's hybrids
-    (re.compile(r"vision_tower\.(encoder|head)\."), r"vision_tower.vision_model.\1."),  # SigLIP and CLIP
-    (re.compile(r"^h\."), "transformer.h."),  # the published GPT-2 and BLOOM
-)
 
 
 def exclusion_list(
@@ -21,7 +14,8 @@ def exclusion_list(
     """The list for the `plain` groups and `more` modules, as vLLM's class for this `quant_method` matches it."""
     # Some models with experts, such as Qwen3-MoE, tell vLLM too late or never what their fused layers are made of.
     by_parts = method == "fp8" and not any(map(holds_experts, [*plain.values(), *quantized.values()]))
-    names = [each for name, group in plain.items() for each in _names_of(name, group, by_parts=by_parts)]
+    aliases = Aliases({*plain, *quantized})
+    names = [each for name, group in plain.items() for each in _names_of(name, group, aliases, by_parts=by_parts)]
     if "lm_head" not in quantized:
         names.append("lm_head")  # a tied head has no tensor
     names = list(dict.fromkeys([*names, *more]))
@@ -39,12 +33,7 @@ def below(experts: str) -> str:
     return f"re:^{re.escape(experts)}\\."
 
 
-def aliases(name: str) -> list[str]:
-    """The other names under which vLLM may look for a layer."""
-    return [ours.sub(theirs, name) for ours, theirs in _VLLM_SPELLINGS if ours.search(name)]
-
-
-def _names_of(fused: str, group: Group, *, by_parts: bool) -> list[str]:
+def _names_of(fused: str, group: Group, aliases: Aliases, *, by_parts: bool) -> list[str]:
     """The group's modules, and the other names under which vLLM may look for them."""
     names = list(group)
     last = fused.rpartition(".")[2]
@@ -52,4 +41,4 @@ def _names_of(fused: str, group: Group, *, by_parts: bool) -> list[str]:
     # vLLM finds a dense language model's two commonest fused layers by their parts, and others only by their own names.
     if not (by_parts and is_complete) or TOWER.search(fused):
         names.append(fused)
-    return names + [alias for name in names for alias in aliases(name)]
+    return names + [alias for name in names for alias in aliases.of(name)]

@@ -106,8 +106,23 @@ def word_for(format: Format) -> str:
 def hidden_size(experts: Group) -> int:
     """The side that all of these experts' matrices have, whichever way round they are stacked."""
     sides = [spec.shape[-2:] for spec in experts.values()]
-    down = next((spec for module, spec in experts.items() if module.endswith(_DOWN)), next(iter(experts.values())))
+    down = _down_projection(experts)
     return next((side for side in down.shape[-2:] if all(side in each for each in sides)), down.shape[-2])
+
+
+def expert_width(experts: Group) -> int:
+    """The inputs of each expert's down projection."""
+    rows, cols = _down_projection(experts).shape[-2:]
+    return cols if rows == hidden_size(experts) else rows
+
+
+def _down_projection(experts: Group) -> TensorSpec:
+    return next((spec for module, spec in experts.items() if module.endswith(_DOWN)), next(iter(experts.values())))
+
+
+def lacks_a_gate(experts: Group) -> bool:
+    """Whether each expert is just an up and a down projection, as Nemotron-H's are."""
+    return {module.rpartition(".")[2] for module in experts} == {"up_proj", "down_proj"}
 
 
 def holds_experts(group: Group) -> bool:

@@ -6,8 +6,17 @@ Only names and shapes are known here, so these rules are a table. tests/stack ho
 import re
 from collections.abc import Mapping, Sequence
 
-from fp8sync.adapters.models.fusion import FUSED, Group, experts_of, holds_experts, module_of
-from fp8sync.bridge.formats import BLOCK, FP8, MXFP4, Format, TensorSpec, fits
+from fp8sync.adapters.models.fusion import (
+    FUSED,
+    Group,
+    expert_width,
+    experts_of,
+    hidden_size,
+    holds_experts,
+    lacks_a_gate,
+    module_of,
+)
+from fp8sync.bridge.formats import BLOCK, FP8, MXFP4, MXFP8, NVFP4, Format, TensorSpec, fits, round_up
 
 ROUTER = re.compile(r"(^|\.)(gate|(\w+_)?router|shared_expert_gate)(\.|$)")
 TOWER = re.compile(r"visual|vision|audio|projector|(^|\.)(connector|aligner|mlp1|resampler\w*|merger)\.")
@@ -33,6 +42,9 @@ _STACKED_GATE_AND_UP = ("gate_up_proj", "input_linear")
 _ATTENTION_OUTPUTS = ("o_proj", "c_proj", "out_proj", "Wo")
 _LAST_PARTS = tuple(parts[-1] for parts in FUSED.values())
 _ROW_MULTIPLE = 16  # of a matrix whose last block is ragged
+_MARLIN_TILE = 64  # Marlin's tiles are this long on one side, and twice as long on the other
+# vLLM pads the hidden states of MXFP4 experts to a multiple of this, and then fails in many models' routers.
+MXFP4_HIDDEN = 256
 
 
 def unquantized_by_kind(specs: Sequence[TensorSpec]) -> dict[str, str]:
@@ -77,6 +89,37 @@ def obstacle(group: Group, neighbours: Mapping[str, TensorSpec] | None = None, f
             reason = misfit(module, spec.shape, format)
         if reason:
             return reason
+    if not holds_experts(group) or any(f"{module}_bias" in (neighbours or {}) for module in group):
+        return None  # the latter are GPT-OSS's, which vLLM pads
+    return _experts_misfit(group, format)
+
+
+def _experts_misfit(experts: Group, format: Format) -> str | None:
+    """Why Marlin, which runs these formats on Hopper, cannot tile the experts. It does not pad their hidden size."""
+    if format.scheme not in (MXFP8.scheme, NVFP4.scheme, MXFP4.scheme):
+        return None
+    hidden = hidden_size(experts)
+    width = expert_width(experts)
+    if format.scheme is NVFP4.scheme:
+        padded_width = round_up(width, 2 * _MARLIN_TILE)
+    elif format.scheme is MXFP8.scheme or hidden % MXFP4_HIDDEN == 0:
+        padded_width = round_up(width, _MARLIN_TILE)
+    else:
+        padded_width = width
+    if hidden % _MARLIN_TILE or padded_width % _MARLIN_TILE or (hidden * padded_width) % (2 * _MARLIN_TILE**2):
+        sizes = f"with a hidden size of {hidden} and a width of {width}"
+        return f"vLLM's {format.scheme.name} kernel has tiles of 64x128, and cannot run experts {sizes}"
+    return None
+
+
+def misfit_on_old_vllm(group: Group, format: Format) -> str | None:
+    """Why a vLLM before 0.35 cannot run these layers in `format`, though later ones can."""
+    if format.scheme is not MXFP4.scheme or format.columnwise or not holds_experts(group):
+        return None
+    if lacks_a_gate(group):
+        return "this vLLM has no mxfp4 experts without a gate"
+    if expert_width(group) % _MARLIN_TILE:
+        return f"this vLLM needs the width of mxfp4 experts to be a multiple of {_MARLIN_TILE}"
     return None
 
 

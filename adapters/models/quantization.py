@@ -6,7 +6,7 @@ from typing import Any
 from fp8sync.adapters.models.choice import Choice
 from fp8sync.adapters.models.fusion import fused_groups, groups_by_name, holds_experts, module_of, require_agreement
 from fp8sync.adapters.models.ignore import IgnoreList
-from fp8sync.adapters.models.obstacles import ROUTER, is_gpt_oss, obstacle, obstacles, oriented
+from fp8sync.adapters.models.obstacles import ROUTER, is_gpt_oss, misfit_on_old_vllm, obstacle, obstacles, oriented
 from fp8sync.adapters.models.spellings import Layers
 from fp8sync.bridge.errors import InputError
 from fp8sync.bridge.formats import FLOATS, FP8, TensorSpec
@@ -34,8 +34,9 @@ def quantization_config(
     """
     choice = Choice.of(format, only)
     specs = gather_specs(source) if isinstance(source, Source) else source
-    layers = stored_layers(specs) if as_stored else served_layers(specs, ignore, choice)
-    return layers._replace(is_for_old_vllm=for_old_vllm).config()
+    if as_stored:
+        return stored_layers(specs)._replace(is_for_old_vllm=for_old_vllm).config()
+    return served_layers(specs, ignore, choice, for_old_vllm=for_old_vllm).config()
 
 
 def stored_layers(specs: Sequence[TensorSpec]) -> Layers:
@@ -47,7 +48,12 @@ def stored_layers(specs: Sequence[TensorSpec]) -> Layers:
 
 
 def served_layers(
-    specs: Sequence[TensorSpec], ignore: Iterable[str], choice: Choice, *, trusts_storage: bool = False
+    specs: Sequence[TensorSpec],
+    ignore: Iterable[str],
+    choice: Choice,
+    *,
+    trusts_storage: bool = False,
+    for_old_vllm: bool = False,
 ) -> Layers:
     """The layers as `quantization_config` describes them. `trusts_storage` keeps any format that a layer is in."""
     layers = stored_layers(specs)
@@ -66,11 +72,14 @@ def served_layers(
     doubted = {name: format for name, format in wanted.items() if not (trusts_storage and format == stored.get(name))}
     unfit = obstacles(specs, groups, doubted)
     turned = {format: oriented(format, specs) for format in set(doubted.values())}
+    for name, format in doubted.items() if for_old_vllm else ():
+        if reason := misfit_on_old_vllm(groups[name], turned[format]):
+            unfit.setdefault(name, reason)
     formats = {name: turned.get(format, format) for name, format in wanted.items() if name not in unfit}
     if not formats and choice != Choice() and choice != Choice(FP8):
         reason = next(iter(unfit.values()), "all are on the ignore list")
         raise InputError(f"no layer of this model can be quantized as asked: {reason}")
-    return layers._replace(formats=formats)
+    return layers._replace(formats=formats, is_for_old_vllm=for_old_vllm)
 
 
 def require_matches(entries: Iterable[str], specs: Sequence[TensorSpec]) -> None:

@@ -5,15 +5,15 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+from fp8sync.adapters.models.aliases import Aliases
 from fp8sync.adapters.models.declared import MIXED, NVFP4_INVERTED, Declared, settings_of
-from fp8sync.adapters.models.exclusions import aliases, below, exclusion_list
-from fp8sync.adapters.models.fusion import Group, hidden_size, holds_experts
+from fp8sync.adapters.models.exclusions import below, exclusion_list
+from fp8sync.adapters.models.fusion import Group, hidden_size, holds_experts, lacks_a_gate
+from fp8sync.adapters.models.obstacles import MXFP4_HIDDEN
 from fp8sync.bridge.errors import InputError, some
 from fp8sync.bridge.formats import FP8, FP8_CHANNEL, FP8_TENSOR, MXFP4, MXFP8, NVFP4, Format, Spelled, TensorSpec
 
 _MODELOPT = {NVFP4: "W4A16_NVFP4", MXFP8: "MXFP8", FP8: "FP8_PB_WO", FP8_CHANNEL: "FP8_PER_CHANNEL_PER_TOKEN"}
-# With Quark's experts vLLM pads the hidden states to a multiple of this, and then fails in many models' routers.
-_QUARK_HIDDEN = 256
 _LIST_KEYS = {
     "fp8": ("ignored_layers", "modules_to_not_convert"),  # vLLM's spelling, and transformers'
     "mxfp8": ("ignored_layers",),
@@ -36,15 +36,17 @@ class Layers(NamedTuple):
     def method(self) -> str:
         """The `quant_method` in which vLLM takes these formats as they are."""
         kinds = {_kind(format) for format in self.formats.values()}
+        experts = {name: _kind(format) for name, format in self.formats.items() if holds_experts(self.groups[name])}
+        if self.is_for_old_vllm and any(lacks_a_gate(self.groups[name]) for name in experts):
+            return "compressed-tensors"  # its `fp8` makes room for a gate regardless
         if kinds <= {FP8} or kinds == {FP8_TENSOR}:
             return "fp8"
-        experts = {name: _kind(format) for name, format in self.formats.items() if holds_experts(self.groups[name])}
         if self.is_gpt_oss and kinds == {MXFP4} and MXFP4.transposed() in self.formats.values():
             return "mxfp4"
         # vLLM 0.24 only emulates Quark's MXFP4. In ModelOpt's spelling it fails on MXFP8, and on many tied heads.
         if self.is_for_old_vllm:
             return "compressed-tensors"
-        if kinds == {MXFP4} and all(hidden_size(self.groups[name]) % _QUARK_HIDDEN == 0 for name in experts):
+        if kinds == {MXFP4} and all(hidden_size(self.groups[name]) % MXFP4_HIDDEN == 0 for name in experts):
             return "quark"
         if kinds == {MXFP8}:
             return "modelopt"
@@ -92,7 +94,8 @@ class Layers(NamedTuple):
         targets = []
         for name in names:
             targets += [name] if holds_experts(self.groups[name]) else [*self.groups[name], name]
-        return list(dict.fromkeys(each for target in targets for each in (target, *aliases(target))))
+        aliases = Aliases(self.groups)
+        return list(dict.fromkeys(each for target in targets for each in (target, *aliases.of(target))))
 
     def _modelopt(self, by_kind: Mapping[Format, list[str]]) -> dict[str, Any]:
         def recipe(kind: Format) -> dict[str, Any]:

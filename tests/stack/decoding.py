@@ -43,7 +43,12 @@ def _marlin(module, stem):
 
 
 def _fp8(module, stem):
-    values, scales = getattr(module, f"{stem}weight"), getattr(module, f"{stem}weight_scale")
+    values = getattr(module, f"{stem}weight")
+    scales = getattr(module, f"{stem}weight_scale", None)
+    scales = getattr(module, f"{stem}weight_scale_inv") if scales is None else scales
+    if scales.dim() == values.dim() and scales.shape[-1] > 1:  # blockwise
+        scales = scales.repeat_interleave(128, -2).repeat_interleave(128, -1)
+        return values.float() * scales[..., : values.shape[-2], : values.shape[-1]]
     if not stem:  # CUTLASS holds it transposed
         return values.T.float() * scales.reshape(-1, 1)
     return values.float() * scales.reshape(len(values), -1, 1)

@@ -43,7 +43,7 @@ def write_config(folder, model_type, **changes):
     return ModelConfig.read(folder)
 
 
-def _held_quantized(folder, quantizations):
+def _held_quantized(folder, quantizations, device="meta"):
     """For each quantization_config, the modules that have a quantized parameter in the model that vLLM builds."""
     from vllm import ModelRegistry, distributed
     from vllm.config import set_current_vllm_config
@@ -60,10 +60,10 @@ def _held_quantized(folder, quantizations):
         config = EngineArgs(str(folder), **engines.settings(quantization, enable_prefix_caching=False))
         config = config.create_engine_config()
         with set_current_vllm_config(config), set_default_torch_dtype(torch.bfloat16):
-            if not found:
+            if not torch.distributed.is_initialized():
                 distributed.init_distributed_environment(1, 0, os.environ["RENDEZVOUS"], 0, "gloo")
                 distributed.ensure_model_parallel_initialized(1, 1)
-            with torch.device("meta"):
+            with torch.device(device):
                 model = initialize_model(vllm_config=config)
         names = [name for name, tensor in model.named_parameters() if tensor.element_size() == 1]
         found.append({re.sub(r"(\.routed_experts)?\.\w+$", "", name) for name in names})
@@ -107,6 +107,22 @@ def test_the_list_holds_in_every_formats_spelling(tmp_path, model_type):
     for modules, (config, kinds, left_alone) in zip(found, cases, strict=True):
         assert modules and not [module for module in modules if re.search(left_alone, module)], config
         assert kinds in (None, {module.rpartition(".")[2] for module in modules}), config
+
+
+def _held_with_all_ignored(folder, model_types):
+    held = {}
+    for model_type in model_types:
+        (folder / model_type).mkdir()
+        specs = meta.checkpoint_specs(write_config(folder / model_type, model_type))
+        device = "cpu" if "gemma3n" in model_type else "meta"  # it computes as it is built
+        (held[model_type],) = _held_quantized(folder / model_type, [quantization_config(specs, ["*"])], device)
+    return held
+
+
+def test_the_list_holds_where_vllm_has_its_own_names_for_layers(tmp_path):
+    model_types = ["falcon_h1", "gemma3n_text", "paligemma", "shieldgemma2", "blip-2", "glm_ocr"]
+    held = processes.alone(_held_with_all_ignored, tmp_path, model_types)
+    assert held == {model_type: set() for model_type in model_types}
 
 
 def test_a_models_own_patterns_hold_on_fused_layers(tmp_path):

@@ -10,6 +10,7 @@ import torch
 from fp8sync.adapters.vllm.worker import accounting
 from fp8sync.adapters.vllm.worker.binding import Binding, bind
 from fp8sync.adapters.vllm.worker.computed import Computed
+from fp8sync.adapters.vllm.worker.ignored import require_ignored_unquantized
 from fp8sync.adapters.vllm.worker.kernel_layouts import SAFE_FLAGS
 from fp8sync.adapters.vllm.worker.layers.catalog import Layers
 from fp8sync.adapters.vllm.worker.layers.survey import packings_for
@@ -116,6 +117,7 @@ def place(models: Models, request: Request, pulse: Pulse) -> Placement:
         trace, models.start_on_dummy_weights, binding.layers.followers if binding else ()
     )
     accounting.require_no_strays(models.target, trace, offered, pulse)
+    require_ignored_unquantized(trace.targets, models.config.model_config)
     claims = m.Claims(accounting.partial_reads(trace, offered), ties)
 
     notes = []
