@@ -1,14 +1,16 @@
 """Each format besides blockwise FP8 in a GPU engine with CUDA graphs, against a cold load of the same checkpoint."""
 
 import importlib.util
+import math
 
 import pytest
+from safetensors.torch import load_file
 
 from fp8sync.adapters.tensors import TensorSource
-from fp8sync.adapters.vllm import VllmLLM
+from fp8sync.adapters.vllm import VllmLLM, engine_settings
 from fp8sync.bridge import Bridge, RefusedError
-from tests.stack.engines import assert_same_ranks, cold_loads
-from tests.stack.format_syncs import Versions, a_b_a
+from tests.stack.engines import InProcess, _load_cold, assert_same_ranks
+from tests.stack.format_syncs import Versions, a_b_a, write_bf16
 from tests.stack.processes import GPU, Ranks, alone
 from tests.stack.test_kernel_layouts import triton_equals_torch
 
@@ -16,7 +18,6 @@ DEVICE = "cuda" if GPU else "cpu"
 MARLIN = {"linear_backend": "marlin", "moe_backend": "marlin"} if GPU else {}
 # Each format has a dense layer and a layer of experts. Two share a model, whose last layer stays in BF16.
 MIXED = {r"layers\.[01]\.": "nvfp4", r"layers\.[23]\.": "mxfp8"}
-# These run on the kernels that vLLM picks: Humming where it is installed, and else Marlin.
 MODELS = {
     "nvfp4, mxfp8 and bf16": (MIXED, {"num_hidden_layers": 5, "mlp_only_layers": [0, 2, 4]}),
     "fp8-tensor": ("fp8-tensor", {}),
@@ -55,12 +56,14 @@ def syncs(tmp_path_factory):
         name: Versions.of(tmp_path_factory.mktemp("model"), choice, **changes)
         for name, (choice, changes) in MODELS.items()
     }
-    folders = [versions.folder / name for versions in models.values() for name in "ab"]
-    loads = iter(cold_loads(folders, all_formats=True))
-    colds = {name: {"a": next(loads), "b": next(loads)} for name in models}
+    mixed = "nvfp4, mxfp8 and bf16"
+    loads = {}
+    for name, versions in models.items():
+        changes = {"all_formats": True} | (MARLIN if name == mixed else {})  # which only an engine with syncs prefers
+        loads[name] = {each: Ranks(1, _load_cold, versions.folder / each, changes, True) for each in "ab"}
+    colds = {name: {each: ranks.results()[0] for each, ranks in loads[name].items()} for name in models}
     assert all(each["a"][1] != each["b"][1] for each in colds.values())
     running = {name: Ranks(1, _sync_and_sleep, models[name], colds[name], {}) for name in models}
-    mixed = "nvfp4, mxfp8 and bf16"
     running[WITHOUT_LAYOUTS] = Ranks(1, _sync_and_sleep, models[mixed], colds[mixed], {}, False)
     yield running
     for ranks in running.values():
@@ -76,28 +79,40 @@ def test_syncs_from_a_dummy_start_equal_a_cold_load(syncs, model):
         if model == WITHOUT_LAYOUTS:
             assert not report.verified and "own post-processing" in notes[0]
         else:
-            assert report.verified or "Humming" in notes[0]
+            assert report.verified
 
 
 @pytest.mark.oldest_versions
 @pytest.mark.parametrize("format", ["fp8-tensor", "fp8-channel", "mxfp8", "nvfp4", "mxfp4"])
 def test_an_engine_as_fp8sync_starts_it_equals_a_cold_load_and_is_verified(tmp_path, format):
-    """The spelling depends on vLLM's version."""
+    """It gets no kernel flag, while the cold load is told to take Marlin. The spelling depends on vLLM's version."""
     kernels = {} if format.startswith("fp8") else MARLIN
     versions = Versions.as_started(tmp_path, format)
-    for report in alone(_sync_and_sleep, versions, versions.cold_loads(**kernels), kernels):
+    for report in alone(_sync_and_sleep, versions, versions.cold_loads(**kernels), {}):
         assert (report.verified, report.left_out, report.engines[0].notes) == (True, [], ())
 
 
-def test_mxfp4_on_marlin_equals_a_cold_load(tmp_path):
-    versions = Versions.of(tmp_path, "mxfp4")
-    reports = alone(_sync_and_sleep, versions, versions.cold_loads(**MARLIN), MARLIN)
-    assert all(report.verified for report in reports)
+def _sync_odd_experts(folder, format, hidden, width):
+    write_bf16(folder, hidden_size=hidden, moe_intermediate_size=width, attention_bias=False)
+    engine = InProcess(folder, all_formats=True, **engine_settings(folder, format))
+    weights = load_file(folder / "model.safetensors", DEVICE)
+    with Bridge(TensorSource(weights), [VllmLLM(engine.llm)]) as bridge:
+        report = bridge.sync()
+    assert all(map(math.isfinite, engine.generate()[1]))
+    return report.verified, any(".experts." in name for name in report.converted)
+
+
+def test_experts_of_odd_sizes_are_served_with_no_kernel_flag(tmp_path):
+    """Those that Marlin cannot tile stay in BF16."""
+    are_quantized = {("nvfp4", 288, 128): False, ("mxfp4", 288, 128): False, ("nvfp4", 320, 96): True}
+    running = [Ranks(1, _sync_odd_experts, tmp_path / f"{case[0]}-{case[1]}", *case) for case in are_quantized]
+    assert [ranks.results()[0] for ranks in running] == [(True, each) for each in are_quantized.values()]
 
 
 def _connect_is_refused(versions):
     weights = {name: tensor.to(DEVICE) for name, tensor in versions.plain("a").items()}
-    bridge = Bridge(TensorSource(weights), [VllmLLM(versions.dummy_engine(enforce_eager=True).llm)])
+    engine = versions.dummy_engine(enforce_eager=True, linear_backend="humming")
+    bridge = Bridge(TensorSource(weights), [VllmLLM(engine.llm)])
     with pytest.raises(RefusedError, match=r"HummingMxFp4.*--linear-backend marlin --moe-backend marlin"):
         bridge.connect()
 

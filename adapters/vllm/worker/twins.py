@@ -94,6 +94,8 @@ def unpadded_bias(module: Any, bias: torch.Tensor) -> torch.Tensor:
     length = getattr(module, "output_size_per_partition", None)
     if length and bias.dim() == 1 and len(bias) > length:
         record.data = torch.empty(length, dtype=bias.dtype, device="meta")
+    if length and not hasattr(record, "weight_loader"):  # before vLLM 0.31, Marlin leaves a bare parameter
+        vars(record).update(weight_loader=module.weight_loader, output_dim=0)
     return record
 
 

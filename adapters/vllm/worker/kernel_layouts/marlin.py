@@ -20,7 +20,13 @@ _LINEAR_KERNELS = {
 _EXPERTS_METHODS = {
     "mxfp8": {"ModelOptMxFp8FusedMoE", "CompressedTensorsW8A8Mxfp8MoEMethod", "QuarkW8A8Mxfp8MoEMethod"},
     "nvfp4": {"ModelOptNvFp4FusedMoE", "CompressedTensorsW4A4Nvfp4MoEMethod", "QuarkNvfp4MoEMethod"},
-    "mxfp4": {"Mxfp4MoEMethod", "GptOssMxfp4MoEMethod", "CompressedTensorsW4A4Mxfp4MoEMethod", "QuarkOCP_MX_MoEMethod"},
+    "mxfp4": {
+        "Mxfp4MoEMethod",
+        "PackedMxfp4MoEMethod",
+        "GptOssMxfp4MoEMethod",
+        "CompressedTensorsW4A4Mxfp4MoEMethod",
+        "QuarkOCP_MX_MoEMethod",
+    },
 }
 _BIAS_DIGITS = (-1, 4, 4, 2)  # of a row's index; the middle two trade places
 

@@ -1,0 +1,65 @@
+"""Having an engine that takes syncs choose Marlin on Hopper, unless its user names a kernel.
+
+There vLLM prefers Humming and FlashInfer for MXFP8, NVFP4 and MXFP4. A sync cannot read their memory back, and Humming
+shapes its MXFP4 tensors by the weights' values, so they cannot be refilled at all. vLLM's flags for kernels do not fit:
+they would also hold on other GPUs, and for layers that Marlin cannot run.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from fp8sync.adapters.versions import OLD_VLLM, VLLM
+from fp8sync.adapters.vllm.settings import BACKEND
+
+
+@functools.cache
+def install() -> None:
+    """Call it before a worker is made. Engines that take no syncs choose as they would without fp8sync."""
+    from vllm.v1.worker.worker_base import WorkerBase
+
+    initialize = WorkerBase.__init__
+
+    @functools.wraps(initialize)
+    def initialize_and_reorder(worker: Any, *arguments: Any, **keywords: Any) -> None:
+        initialize(worker, *arguments, **keywords)
+        if _takes_syncs(worker.vllm_config):
+            _put_marlin_first()
+
+    WorkerBase.__init__ = initialize_and_reorder
+
+
+def _takes_syncs(config: Any) -> bool:
+    return getattr(getattr(config, "weight_transfer_config", None), "backend", None) == BACKEND
+
+
+@functools.cache
+@VLLM.blamed()
+def _put_marlin_first() -> None:
+    if OLD_VLLM.is_installed():  # in the spellings that fp8sync gives it, it takes Marlin by itself
+        return
+    from vllm.model_executor.kernels import linear
+    from vllm.model_executor.layers.fused_moe.oracle import mxfp4
+    from vllm.model_executor.layers.quantization.utils.humming import priority
+
+    def behind_marlin(backends: list[Any]) -> list[Any]:
+        hoppers = mxfp4.Mxfp4MoeBackend.FLASHINFER_CUTLASS_MXFP4_BF16
+        if hoppers in backends:
+            backends.remove(hoppers)
+            backends.insert(backends.index(mxfp4.Mxfp4MoeBackend.BATCHED_MARLIN) + 1, hoppers)
+        return backends
+
+    linear.prefers_humming = priority.prefers_humming = _amended(priority.prefers_humming, lambda _: False)
+    mxfp4._get_priority_backends_for_gpt_oss = _amended(mxfp4._get_priority_backends_for_gpt_oss, behind_marlin)
+
+
+def _amended(function: Callable[..., Any], amend: Callable[[Any], Any]) -> Callable[..., Any]:
+    """`function`, with its result amended for an engine that takes syncs. A process may hold others too."""
+    from vllm.config import get_current_vllm_config_or_none
+
+    @functools.wraps(function)
+    def amended(*arguments: Any, **keywords: Any) -> Any:
+        result = function(*arguments, **keywords)
+        return amend(result) if _takes_syncs(get_current_vllm_config_or_none()) else result
+
+    return amended
