@@ -12,6 +12,7 @@ _IN_ANY_MODEL: list[_Rule] = [
     (r"vision_tower\.(encoder|head)\.", r"vision_tower.vision_model.\1."),  # SigLIP and CLIP
     (r"^h\.", "transformer.h."),  # the published GPT-2 and BLOOM
     (r"^model\.(?=language_model\.model\.)", ""),  # ShieldGemma 2
+    (r"(visual\.blocks\.\d+\.attn)\.q$", r"\1.qkv"),  # Qwen2.5-Omni
 ]
 
 

@@ -16,6 +16,7 @@ from fp8sync.adapters.models.engine_config import quantization_config_of
 from fp8sync.adapters.models.parallel import RolloutSizes, TrainerSizes
 from fp8sync.adapters.models.quantization import quantization_config
 from fp8sync.bridge import InputError
+from fp8sync.bridge.formats import TensorSpec
 from tests.oracle_formats import NAMES
 from tests.stack import architectures, cpu_formats, engines, gpu_only, processes, quantized
 
@@ -114,13 +115,23 @@ def _held_with_all_ignored(folder, model_types):
     for model_type in model_types:
         (folder / model_type).mkdir()
         specs = meta.checkpoint_specs(write_config(folder / model_type, model_type))
+        if model_type.endswith("_thinker"):  # it is published as a part of a larger model
+            specs = [TensorSpec(f"thinker.{spec.name}", spec.shape, spec.format) for spec in specs]
         device = "cpu" if "gemma3n" in model_type else "meta"  # it computes as it is built
         (held[model_type],) = _held_quantized(folder / model_type, [quantization_config(specs, ["*"])], device)
     return held
 
 
 def test_the_list_holds_where_vllm_has_its_own_names_for_layers(tmp_path):
-    model_types = ["falcon_h1", "gemma3n_text", "paligemma", "shieldgemma2", "blip-2", "glm_ocr"]
+    model_types = [
+        "falcon_h1",
+        "gemma3n_text",
+        "paligemma",
+        "shieldgemma2",
+        "blip-2",
+        "glm_ocr",
+        "qwen2_5_omni_thinker",
+    ]
     held = processes.alone(_held_with_all_ignored, tmp_path, model_types)
     assert held == {model_type: set() for model_type in model_types}
 
