@@ -7,6 +7,7 @@ import os
 import tempfile
 from unittest import mock
 
+import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -235,6 +236,7 @@ def test_marlins_linear_layers_get_the_bytes_of_a_cold_load_and_are_read_back():
     alone(_check_all, cases)
 
 
+@pytest.mark.newest_vllm
 def test_marlins_experts_get_the_bytes_of_a_cold_load_and_are_read_back():
     cases = [(_experts, name, 256, 128, {}) for name in FOR_EXPERTS]
     cases += [(_experts, name, 128, 96, {}) for name in FOR_EXPERTS if name != "mxfp4 compressed-tensors"]

@@ -181,6 +181,7 @@ def _first_choices_on_hopper(folder):
     return choices
 
 
+@pytest.mark.newest_vllm
 def test_only_an_engine_that_takes_syncs_puts_marlin_first_on_hopper(tmp_path):
     assert alone(_first_choices_on_hopper, tmp_path) == [
         ("MarlinMxFp4LinearKernel", "MARLIN", False),
