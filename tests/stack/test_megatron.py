@@ -112,6 +112,7 @@ def _pairs_and_tasks(folder):
     assert (data.dtype, scales.shape) == (oracle.E4M3, (2, 3)) and torch.equal(scales, before / 2)
 
 
+@pytest.mark.newest_megatron
 def test_pairs_equal_megatron_bridges_export_and_tasks_stay_live(tmp_path):
     tiny.write(tmp_path, "qwen3_moe")
     alone(_pairs_and_tasks, tmp_path)
@@ -210,6 +211,7 @@ def _overlapped(folder):
     oracle.assert_same(exported, trainer.export())
 
 
+@pytest.mark.newest_megatron
 def test_a_pending_gather_is_finished_before_reading(tmp_path):
     tiny.write(tmp_path, "qwen3")
     alone(_overlapped, tmp_path)

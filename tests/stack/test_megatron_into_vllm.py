@@ -30,6 +30,7 @@ def _sync(folder, reference):
     return report, zoo.differences(zoo.model_of(engine), torch.load(reference))
 
 
+@pytest.mark.newest_megatron
 @pytest.mark.parametrize("model_type", ["glm_moe_dsa", "qwen3_vl_moe"])
 def test_fp8_experts_and_bf16_weights_are_written_in_place(tmp_path, model_type):
     folder = tmp_path / "model"

@@ -81,6 +81,7 @@ def _with_an_fp8_base(folder):
     assert oracle.same_bits(offered["model.layers.0.mlp.down_proj.weight"], expected)
 
 
+@pytest.mark.newest_megatron
 def test_an_fp8_base_is_dequantized_for_the_merge(tmp_path):
     tiny.write(tmp_path, "qwen3")
     alone(_with_an_fp8_base, tmp_path)

@@ -59,6 +59,7 @@ def _a_b_a(folder, colds, generate, reload=False, changes=None):
     return report
 
 
+@pytest.mark.newest_vllm
 @pytest.mark.parametrize(
     ("family", "changes"), [("qwen3", {"tie_word_embeddings": True}), ("qwen3_moe", {}), ("llama", {})]
 )

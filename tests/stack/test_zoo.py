@@ -29,6 +29,8 @@ VARIED = [
 ]
 
 
+@pytest.mark.newest_trl
+@pytest.mark.newest_vllm
 @pytest.mark.parametrize("model_type", VARIED)
 def test_a_transformers_model_goes_in_place(model_type):
     assert str(zoo.judge(model_type)) == zoo.IN_PLACE
