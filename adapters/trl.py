@@ -47,12 +47,17 @@ def install(
     from trl.trainer import async_grpo_trainer
     from trl.trainer.base_trainer import _BaseTrainer
 
-    def warn_of_unused_choices() -> None:
+    def refuse_choices_for_a_server() -> None:
         if format or only or ignore:
-            log.warning("a server keeps the format that it was started in: give --format and --only to `fp8sync serve`")
+            raise InputError(
+                "a server keeps the format that it was started in: "
+                "give --format, --only and --ignore to `fp8sync serve`, and not to install()"
+            )
 
     @_patch(_BaseTrainer, "__init__")
     def remember_trainer(stock: Callable[..., None], trainer: Any, *arguments: Any, **keywords: Any) -> None:
+        if isinstance(trainer, async_grpo_trainer.AsyncGRPOTrainer):
+            refuse_choices_for_a_server()
         stock(trainer, *arguments, **keywords)
         _syncers[trainer.accelerator] = _Syncer(options, trainer)
 
@@ -60,7 +65,7 @@ def install(
     def start_engine(stock: Callable[..., None], generation: Any) -> None:
         """TRL takes no keywords for its `LLM`, opens a NCCL group with a server, and refuses a quantized engine."""
         if generation.mode != "colocate":
-            warn_of_unused_choices()
+            refuse_choices_for_a_server()
         specs = saved_specs(generation.model)  # it also refuses, before the engine starts, what cannot be synced
         make_llm = vllm_generation.LLM
 
@@ -93,7 +98,6 @@ def install(
     @_patch(WeightTransferClient, "init_weight_transfer")
     def open_no_group(_: Callable[..., None], client: Any) -> None:
         """With no NCCL group, the client sends nothing."""
-        warn_of_unused_choices()
         client.vllm.wait_for_server_ready()
 
     @_patch(async_grpo_trainer.AsyncGRPOTrainer, "_streaming_iter")

@@ -268,6 +268,19 @@ def test_no_adapter_is_sent_to_a_server_whose_base_is_dummy_weights(tmp_path):
             )
 
 
+def _choose_a_format_for_a_server(folder):
+    _be_the_only_rank()
+    integration.install(format="nvfp4")
+    for kind, settings in ("GRPO", {"vllm_mode": "server"}), ("AsyncGRPO", {}):
+        with pytest.raises(InputError, match="a server keeps the format"):
+            _make_trainer(folder, kind, settings | {"vllm_server_base_url": f"http://127.0.0.1:{free_port()}"}, False)
+
+
+def test_a_format_that_a_server_would_not_take_is_refused(tmp_path):
+    rl.write_model(tmp_path)
+    alone(_choose_a_format_for_a_server, tmp_path, environment=_rendezvous())
+
+
 def _train_on_a_quantized_base(folder):
     _be_the_only_rank()
     integration.install(CPU_ENGINE)
