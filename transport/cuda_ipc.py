@@ -92,3 +92,14 @@ def allocate(size: int) -> Allocation:
 def free(allocation: Allocation) -> None:
     """Undo `allocate`. This is part of cleaning up, so the driver's errors are ignored."""
     _driver().cuMemFree(allocation.base)
+
+
+def allocate_pinned(size: int) -> Allocation:
+    """Host memory that kernels reach at the same address."""
+    (base,) = _call("cuMemAllocHost", size)
+    return Allocation(int(base), size)
+
+
+def free_pinned(allocation: Allocation) -> None:
+    """Undo `allocate_pinned`. This is part of cleaning up, so the driver's errors are ignored."""
+    _driver().cuMemFreeHost(allocation.base)

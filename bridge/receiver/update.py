@@ -1,11 +1,9 @@
 """A receiver's plan at work: taking in each sender's tiles, and checking them."""
 
-import functools
 import hashlib
 
 import msgspec
 import numpy as np
-import torch
 
 from fp8sync.bridge import kernels, links
 from fp8sync.bridge.errors import PeerError, VerificationError, some
@@ -20,6 +18,8 @@ from fp8sync.bridge.plan.planner import plan
 from fp8sync.bridge.protocol import messages as m
 from fp8sync.bridge.receiver.comparison import Comparison
 from fp8sync.bridge.receiver.conversion import Conversions
+from fp8sync.bridge.receiver.out_of_memory import refused_without_memory
+from fp8sync.bridge.receiver.stage import Stage
 
 _DIGEST_BYTES = 8
 
@@ -36,12 +36,6 @@ class Inflow:
         self.sealed: m.Seal | None = None
         self._pulse = pulse
         self._end = link.ends[1](tiles) if link.ends else None
-
-    @functools.cached_property
-    def stage(self) -> tuple[torch.Tensor, Table]:
-        """A second copy of the route, for staged updates."""
-        buffer = torch.empty(self.tiles.stream_bytes, dtype=torch.uint8, device=self.tiles.device)
-        return buffer, self.tiles.packed_in(buffer)
 
     def attach(self, message: m.Attach) -> None:
         if self._end:
@@ -106,6 +100,7 @@ class Update:
     In a staged update, the data and seals come before `open`, and live memory is first written in `convert`.
     """
 
+    @refused_without_memory("the buffers of a sync")
     def __init__(self, offer: m.Offer, layout: Layout, sink: Sink, pulse: Pulse) -> None:
         terms = offer.terms
         regions = [held.region for held in layout.held]
@@ -116,7 +111,6 @@ class Update:
         self._layout = layout
         self._sink = sink
         self._pulse = pulse
-        self._staged = terms.staged
         self._conversions = Conversions(
             layout, moves, Recipe(terms.power_of_two, terms.compute_dtype), sharing, compared
         )
@@ -128,7 +122,10 @@ class Update:
             for sender, places in sorted(self._conversions.places.items())
         }
         takes_patches = any(inflow.link.takes_patches for inflow in self.inflows.values())
-        self.builds_on_last = terms.delta and takes_patches and not terms.staged  # a stage keeps the last version
+        is_patched = terms.delta and takes_patches
+        routes = {sender: inflow.tiles for sender, inflow in self.inflows.items()}
+        self._stage = Stage(routes, layout.device, keeps_last=is_patched) if terms.staged else None
+        self.builds_on_last = is_patched and not terms.staged  # a stage keeps the last version
         self.window = terms.staging_bytes // max(1, len(self.inflows))  # each sender's part of the staging memory
         claimed = {held.spec.name for held in layout.held}
         self._unclaimed = [index for index, entry in enumerate(offer.catalog.entries) if entry.spec.name not in claimed]
@@ -170,22 +167,25 @@ class Update:
 
     def reset(self) -> None:
         self._conversions.reserve()
-        for inflow in self.inflows.values():
+        if self._stage:
+            self._stage.take(self._pulse)
+        for sender, inflow in self.inflows.items():
             inflow.arrived = 0
             inflow.sealed = None
-            inflow.target = inflow.stage[1] if self._staged else None
+            inflow.target = self._stage.tables[sender] if self._stage else None
 
     def require_stage_complete(self) -> None:
-        if self._staged:
+        if self._stage:
             self._require_sealed()
 
     def open(self) -> None:
         """Aim the routes at live memory, unless they were staged. Writes nothing: other ranks may yet refuse."""
         self._memory = self._conversions.locate()
-        if not self._staged:
+        if not self._stage:
             for inflow in self.inflows.values():
                 inflow.target = inflow.tiles.bind(self._memory.addresses)
 
+    @refused_without_memory("NCCL's buffers")
     def take_seat(self, seat: m.Seat) -> None:
         self._require_cohort().attach(seat)
 
@@ -205,10 +205,10 @@ class Update:
         """
         self._require_sealed()
         assert self._memory is not None
-        if self._staged:
-            for inflow in self.inflows.values():
+        if self._stage:
+            for sender, inflow in self.inflows.items():
                 live = inflow.tiles.bind(self._memory.addresses)
-                kernels.copy(inflow.stage[1], live)
+                kernels.copy(self._stage.tables[sender], live)
                 inflow.verify(live)
         return self._conversions.convert(self._memory, self._pulse)
 
@@ -234,11 +234,15 @@ class Update:
         self._memory = None
         for inflow in self.inflows.values():
             inflow.target = None
+        if self._stage:
+            self._stage.give_back()
 
     def close(self) -> None:
         if self._cohort:
             self._cohort.close()
         kernels.synchronize(self._layout.device)
         self.let_go()
+        if self._stage:
+            self._stage.close()
         for inflow in self.inflows.values():
             inflow.close()
