@@ -56,6 +56,24 @@ def test_kv_scales_are_kept_or_written_in_place(tmp_path):
     alone(_kv_scales, tmp_path)
 
 
+def _unused_kv_scales(folder):
+    engine = InProcess(folder / "calibrated", {}, load_format="auto")
+    sync(engine, tensors_of(folder / "b"))
+    expected = engine.inspect("bits"), engine.generate()
+    for scales in {}, kv_scales(0.125, 0.75), {}:
+        engine.inspect("poison")
+        sync(engine, tensors_of(folder / "b") | scales, reload=True)
+        assert (engine.inspect("bits"), engine.generate()) == expected
+    assert set(map(float, served_kv_scales(engine).values())) == {1.0}
+
+
+@pytest.mark.oldest_versions
+def test_a_reload_needs_no_kv_scales_where_the_cache_uses_none(tmp_path):
+    first, _ = two_versions(tmp_path, "qwen3")
+    tiny.save(tmp_path / "calibrated", tmp_path / "bf16", tensors_of(first) | kv_scales(0.25, 0.5))
+    alone(_unused_kv_scales, tmp_path)
+
+
 def _sinks(folder):
     """FlashInfer needs a GPU. This back end does as it does, and keeps an FP32 copy."""
     engine = _start(folder, "gpt_oss")

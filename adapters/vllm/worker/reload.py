@@ -1,6 +1,6 @@
 """The slow path: whole tensors land in host memory, and vLLM's own reload takes them from there."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -84,9 +84,25 @@ def run_reload(model: Any, model_config: Any, layout: Layout, pulse: Pulse) -> N
     with layout.device:
         if hasattr(reload, "start_reload"):
             reload.start_reload(model)
-            model.load_weights(weights())
+            loaded = model.load_weights(weights())
+            _pass_over_kv_scales(model, loaded)
             reload.finish_reload(model, model_config, layout.device)
         else:  # vLLM 0.26 has only the layerwise kind
             reload.initialize_layerwise_reload(model)
             model.load_weights(weights())
             reload.finalize_layerwise_reload(model, model_config)
+
+
+def _pass_over_kv_scales(model: Any, loaded: Collection[str] | None) -> None:
+    """vLLM insists on each parameter that it has once loaded, also on the scales of a KV cache that uses none.
+
+    A layer that got none takes 1, which is what it uses: `require_reloadable` has refused the others.
+    """
+    layers = set(kv_scales.layers_of(model))
+    for prefix, layer in model.named_modules():
+        own = dict(layer.named_parameters(prefix, recurse=False)) if layer in layers else {}
+        got_none = loaded is not None and own.keys().isdisjoint(loaded)
+        for name, parameter in own.items():
+            reload.direct.mark_loaded(model, name)
+            if got_none and name.endswith(kv_scales.KV_SCALES):
+                parameter.data.fill_(1.0)  # sleep level 2 may have discarded it
