@@ -3,7 +3,7 @@
 import logging
 
 from fp8sync.adapters.versions import VLLM
-from fp8sync.adapters.vllm import kernel_choice
+from fp8sync.adapters.vllm import kernel_choice, loading
 from fp8sync.adapters.vllm.client.actor import VllmActor
 from fp8sync.adapters.vllm.client.llm import VllmLLM
 from fp8sync.adapters.vllm.client.server import VllmServer
@@ -22,5 +22,6 @@ def register() -> None:
             if BACKEND not in Factory._registry:
                 Factory.register_engine(BACKEND, "fp8sync.adapters.vllm.worker.plugin", "Fp8SyncEngine")
             kernel_choice.install()
+            loading.install()
     except RefusedError as error:  # this runs in every engine, also in those that take no weights
         logging.getLogger("fp8sync").warning("%s", error)

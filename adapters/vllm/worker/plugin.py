@@ -11,6 +11,7 @@ from vllm.distributed.weight_transfer import WeightTransferEngine
 
 from fp8sync.adapters.versions import VLLM
 from fp8sync.adapters.vllm.discovery import Announcement, Call, announce
+from fp8sync.adapters.vllm.worker import checkpoint_start, memory
 from fp8sync.adapters.vllm.worker.sink import VllmSink
 from fp8sync.bridge.errors import Failure
 from fp8sync.bridge.receiver.server import Receiver
@@ -51,7 +52,10 @@ class Fp8SyncEngine(WeightTransferEngine):
             worker = _worker()
             owner = self if hasattr(self, "vllm_config") else worker
             self._config = owner.vllm_config
+            checkpoint_start.fill(self.model, self._config, owner.device, worker)
             self._sink = VllmSink(self.model, self._config, owner.device, getattr(worker, "model_runner", None))
+            if worker is not None and self._sink.device.type == "cuda":
+                memory.set_aside(worker, self._sink.layer_needs)
         self._receiver: Receiver | None = None
         if doubt := VLLM.doubt():
             log.warning("%s", doubt)

@@ -13,6 +13,7 @@ from fp8sync.adapters.views import indexed_device
 from fp8sync.adapters.vllm import SCHEDULER
 from fp8sync.adapters.vllm.guard_flags import Marker, path_for
 from fp8sync.adapters.vllm.worker import configs, kv_scales, sleep, sleep_backup
+from fp8sync.adapters.vllm.worker.memory import LayerNeeds
 from fp8sync.adapters.vllm.worker.placement import InPlace, Models, Request, place
 from fp8sync.adapters.vllm.worker.reload import run_reload
 from fp8sync.adapters.vllm.worker.untrained import Untrained
@@ -22,6 +23,7 @@ from fp8sync.bridge.formats import TensorSpec
 from fp8sync.bridge.interfaces import Pulse, Sink
 from fp8sync.bridge.layout import Layout
 from fp8sync.bridge.protocol import messages as m
+from fp8sync.bridge.receiver.out_of_memory import refused_without_memory
 
 log = logging.getLogger("fp8sync")
 
@@ -38,6 +40,7 @@ class VllmSink(Sink):
         draft = runner.get_draft_model() if hasattr(runner, "get_draft_model") else None
         with set_current_vllm_config(vllm_config):
             self._models = Models(model, draft, vllm_config, self.device)
+            self.layer_needs = LayerNeeds.of(self._models.layers, self.device)
         self.starts_on_dummy_weights = self._models.start_on_dummy_weights
         self._config = vllm_config
         self._runner = runner
@@ -88,7 +91,7 @@ class VllmSink(Sink):
         request = Request(offered, self.always_reload)
         if request != self._planned_for:  # a restarted trainer offers the same again
             self._planned_for = None
-            with set_current_vllm_config(self._config):
+            with set_current_vllm_config(self._config), refused_without_memory("the buffers of a sync"):
                 self._plan(request, pulse)
             self._planned_for = request
         return self._layout
@@ -118,6 +121,7 @@ class VllmSink(Sink):
         self._untrained.require_unchanged()
         if self._in_place:
             self._in_place.derived.require_attached()
+            self.layer_needs.require_room(self.device)
         if self._marker:
             self._mark(self._marker)
 
