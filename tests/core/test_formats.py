@@ -288,7 +288,13 @@ def test_quantizing_and_dequantizing_equal_the_oracle_on_random_zero_and_extreme
     trainer = [Shard(region(name, values.shape, stored), values) for name, values in weights.items()]
     engine = [poisoned(region(name, values.shape, format)) for name, values in weights.items()]
     decoded = [poisoned(region(name, values.shape, Format("float32"))) for name, values in weights.items()]
-    assert sync([trainer], engine)[0].verified and sync([engine], decoded)[0].version == 1
-    for shard, floats, values in zip(engine, decoded, weights.values(), strict=True):
+    assert sync([trainer], engine)[0].verified
+    for shard, values in zip(engine, weights.values(), strict=True):
         assert_holds(shard, oracle_formats.quantize(format, values))
+    if format.startswith("mx") and dtype != torch.float16:  # the largest BF16 has been rounded up to 2 ** 128
+        assert isinstance(sync([engine], decoded)[0], DivergedError) and is_untouched(decoded)
+        largest = list(weights).index("largest")
+        del engine[largest], decoded[largest]
+    assert sync([engine], decoded)[0].verified
+    for shard, floats in zip(engine, decoded, strict=True):
         assert_holds(floats, [oracle_formats.dequantize(format, shard.planes)])
