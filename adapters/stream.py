@@ -11,6 +11,7 @@ from fp8sync.bridge.errors import InputError, some
 from fp8sync.bridge.formats import dtype_name
 from fp8sync.bridge.interfaces import Source, recipe_of
 from fp8sync.bridge.layout import Feed, Held, Layout
+from fp8sync.bridge.plan.catalog import MAX_TENSORS, MAX_TOTAL_BYTES
 
 Stream = Callable[[], Iterable[tuple[str, torch.Tensor]]]
 
@@ -56,11 +57,16 @@ class StreamSource(Source):
 
     def _pairs(self) -> Iterator[tuple[str, torch.Tensor, Stored]]:
         seen = set()
+        nbytes = 0
         for name, tensor in self._stream():
             require_plain(name, tensor)
             if name in seen:
                 raise InputError(f"the stream yields {name} twice")
             seen.add(name)
+            nbytes += tensor.nbytes
+            if len(seen) > MAX_TENSORS or nbytes > MAX_TOTAL_BYTES:
+                limits = f"{MAX_TENSORS:,} tensors or {MAX_TOTAL_BYTES >> 40} TiB"
+                raise InputError(f"the stream has passed the limit of {limits} at {name[:300]}: does it never end?")
             yield name, tensor, Stored(tuple(tensor.shape), dtype_name(tensor.dtype))
             del tensor  # before the next is made
 

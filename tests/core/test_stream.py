@@ -1,5 +1,7 @@
 """A source over a stream of named tensors."""
 
+import itertools
+
 import pytest
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -115,3 +117,11 @@ def test_streams_that_cannot_be_used_are_named():
     for pairs, reason in (([], "empty"), ([("w", torch.ones(1))] * 2, "w twice"), ([("w", 1.0)], "not a plain tensor")):
         with pytest.raises(InputError, match=reason):
             StreamSource(pairs.copy).layout()
+
+
+@pytest.mark.parametrize(("elements", "last"), [(1, 100), (1 << 36, 8)])
+def test_a_stream_that_never_ends_is_stopped_at_the_limits(monkeypatch, elements, last):
+    monkeypatch.setattr("fp8sync.adapters.stream.MAX_TENSORS", 100)
+    tensor = torch.ones(1).expand(elements)
+    with pytest.raises(InputError, match=f"100 tensors or 2 TiB at w{last}: does it never end"):
+        StreamSource(lambda: ((f"w{number}", tensor) for number in itertools.count())).layout()
