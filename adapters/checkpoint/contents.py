@@ -61,6 +61,7 @@ def contents_of(
 ) -> Contents:
     """The export of `specs`. `declared` is the config of a checkpoint that they come from, if it has one."""
     config = copy.deepcopy(config)
+    description.normalize_types(config)
     is_quantized = any(spec.format.block for spec in specs)
     kept_config = declared if is_quantized and declared and not declared.is_blockwise and not choice.format else None
     layers = served_layers(specs, ignore, choice, trusts_storage=kept_config is not None)

@@ -19,6 +19,10 @@ _EMBEDDING = re.compile(
 _HEAD = re.compile(r"((model|language_model|thinker)\.)*(lm_head|embed_out|head|output)\.weight")
 _OF_MTP = re.compile(r"num_nextn_predict_layers|num_mtp_\w+|mtp_\w+")
 _LAYER = re.compile(r"model\.layers\.(\d+)\.")
+_SIZES = (
+    "vocab_size", "hidden_size", "intermediate_size", "moe_intermediate_size", "head_dim", "num_hidden_layers",
+    "num_attention_heads", "num_key_value_heads", "num_experts", "n_routed_experts", "max_position_embeddings",
+)  # fmt: skip
 _HALF_TYPES = ("bfloat16", "float16")
 
 
@@ -64,6 +68,16 @@ def set_dtype(config: Settings, dtype: str) -> None:
     if dtype in _HALF_TYPES:
         for key in ("dtype", "torch_dtype"):
             _correct(config, key, dtype)
+
+
+def normalize_types(config: Settings) -> None:
+    """Write a size of 128.0 as 128, and refuse text for a size or for the tie, as transformers would on loading."""
+    for level in levels(config):
+        reader = ModelConfig({key: level.get(key) for key in (*_SIZES, TIED)}, "config.json")
+        reader.flag(TIED)
+        for key in _SIZES:
+            if isinstance(level.get(key), str | float):
+                level[key] = reader.count(key, least=0)
 
 
 def joined(own: Settings, base: Settings) -> Settings:

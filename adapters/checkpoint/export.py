@@ -28,6 +28,7 @@ from fp8sync.bridge.layout import Held
 from fp8sync.bridge.options import Options
 from fp8sync.bridge.plan.catalog import Catalog, Entry, build_catalog
 from fp8sync.bridge.sender.assembly import Assembly, assembled
+from fp8sync.bridge.sender.revision import Revision, write_counts
 from fp8sync.transport.files import lock
 
 _LOCK = ".fp8sync-lock"
@@ -102,9 +103,12 @@ def export_checkpoint(
 
         with contextlib.ExitStack() as cleanups:
             await assembly.on_first_rank(create)
+            revision = Revision(layout.revision) if layout.revision else None
             layout.exchange()
+            revision = revision or Revision(write_counts(layout.locate().buffers))
             for filler in fillers:
                 await filler.run([partial / name for name in blueprint.names])
+            revision.require_unchanged()
             await assembly.on_first_rank(publish)
 
     assembled(source, Options(timeout=timeout), export)

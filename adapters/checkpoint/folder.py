@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,7 +16,9 @@ TEMPLATES = "additional_chat_templates"  # the one subfolder that travels with t
 MAX_FILES = 256  # beside the weights
 MAX_FILE_BYTES = 200 << 20  # of all those together
 
-_WEIGHTS = re.compile(r".*\.(safetensors|bin|pt|pth|ckpt|gguf|h5|msgpack|onnx|distcp|pkl)(\.index\.json)?", re.I)
+_WEIGHTS = re.compile(
+    r".*\.(safetensors|bin|pt|pth|ckpt|gguf|h5|msgpack|onnx|onnx_data|distcp|pkl|ot|tflite|nemo)(\.index\.json)?", re.I
+)
 _SHARD = re.compile(r"(?P<stem>.*)-\d+-of-(?P<count>\d+)\.safetensors")
 _OTHER_MODEL = re.compile(r"adapter|consolidated|.*\..*\.safetensors$")  # the last is a variant, as in model.fp16.*
 _PICKLED = ("pytorch_model.bin", "pytorch_model.bin.index.json")
@@ -35,22 +38,24 @@ def is_side_file(name: str) -> bool:
     return plain and name != TEMPLATES and not _WEIGHTS.fullmatch(name)
 
 
-def side_paths(folder: str | os.PathLike[str] | None) -> list[Path]:
-    """`config.json`, tokenizer files and the like. There are none unless `folder` is a local folder."""
-    if not folder or not Path(folder).is_dir():
-        return []
-    paths = [path for path in Path(folder).iterdir() if is_side_file(path.name)]
-    paths += [path for path in Path(folder, TEMPLATES).glob("*.jinja") if is_side_file(path.name)]
+def side_paths(folder: Path, patterns: Sequence[str] = ("*",)) -> list[Path]:
+    """`config.json`, tokenizer files and the like, as far as they match one of the glob `patterns`."""
+    paths = [*folder.iterdir(), *(folder / TEMPLATES).glob("*.jinja")]
+    paths = [path for path in paths if is_side_file(path.name) and any(map(path.match, patterns))]
     _refuse_dangling(paths)
     return sorted(path for path in paths if path.is_file())
 
 
-def side_files(folder: str | os.PathLike[str] | None) -> dict[str, bytes]:
+def side_files(folder: Path, patterns: Sequence[str] = ("*",)) -> dict[str, bytes]:
     """The contents of the `side_paths`, by their names within `folder`."""
-    paths = side_paths(folder)
-    if len(paths) > MAX_FILES or sum(path.stat().st_size for path in paths) > MAX_FILE_BYTES:
-        raise InputError(f"{folder} has over {MAX_FILES} files or {MAX_FILE_BYTES >> 20} MiB beside its weights")
-    return {str(path.relative_to(folder or "")): path.read_bytes() for path in paths}
+    sizes = {path: path.stat().st_size for path in side_paths(folder, patterns)}
+    if len(sizes) > MAX_FILES or sum(sizes.values()) > MAX_FILE_BYTES:
+        largest = [path.name for path in sorted(sizes, key=sizes.__getitem__, reverse=True)]
+        raise InputError(
+            f"{folder} has over {MAX_FILES} files or {MAX_FILE_BYTES >> 20} MiB beside its weights. "
+            f"Move away what is no part of the model; the largest are {some(largest, 3)}"
+        )
+    return {str(path.relative_to(folder)): path.read_bytes() for path in sizes}
 
 
 def weight_files(folder: Path) -> WeightFiles:

@@ -1,6 +1,7 @@
 """Telling a folder whose shards come from two saves, as a save that is under way or has stopped leaves it."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,7 +28,8 @@ class Written(NamedTuple):
         return self.inode, self.size, self.modified_ns
 
 
-class Save(NamedTuple):
+@dataclass(frozen=True)
+class Save:
     """The files of a checkpoint: its shards in order, and its index, which savers write last."""
 
     shards: Sequence[Written]

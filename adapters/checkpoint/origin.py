@@ -8,8 +8,8 @@ from fp8sync.adapters.checkpoint.folder import CONFIG, side_files, side_paths, w
 from fp8sync.adapters.models import hub
 from fp8sync.bridge.errors import InputError
 
-ADAPTER_CONFIG = "adapter_config.json"  # with it, transformers would load the adapter's base in place of the folder
-_SIDE_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py")
+_ADAPTER_CONFIG = "adapter_config.json"  # with it, transformers would load the adapter's base in place of the folder
+_SIDE_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.model.v*", "*.tiktoken", "*.py")
 _WEIGHTS = ("model*.safetensors",)
 
 
@@ -28,10 +28,12 @@ class Origin:
         folder = self._local or self.in_the_hubs_cache()
         if folder is None or not folder.is_dir():  # trainers remove old checkpoints, even the one they resumed from
             return self._files
-        statuses = {path: path.stat() for path in side_paths(folder)}
+        patterns = ("*",) if self._local else _SIDE_FILES  # a repository may also hold videos or data
+        statuses = {path: path.stat() for path in side_paths(folder, patterns)}
         stamp = {path: (status.st_size, status.st_mtime_ns) for path, status in statuses.items()}
         if stamp != self._stamp:  # a tokenizer is megabytes long
-            self._files = {name: content for name, content in side_files(folder).items() if name != ADAPTER_CONFIG}
+            self._files = side_files(folder, patterns)
+            self._files.pop(_ADAPTER_CONFIG, None)
             self._stamp = stamp
         return self._files
 

@@ -65,7 +65,7 @@ class CheckpointSource(Source):
 
     def _current(self) -> "_Saved":
         survey = _survey(self._path)
-        if survey != self._saved.survey:
+        if survey != self._saved.survey or self._saved.lost:
             self._saved = _Saved(survey, self._saved.survey.save)
         return self._saved
 
@@ -91,7 +91,7 @@ class _Saved:
 
     def __init__(self, survey: _Survey, earlier: Save | None = None) -> None:
         self.survey = survey
-        self._lost: set[str] = set()  # the files that could not be read through this sync's maps
+        self.lost: set[str] = set()  # the files whose maps have given zeros for a page that was gone
         folder = survey.folder
         for shard, head in zip(survey.save.shards, survey.heads, strict=True):
             _require_sound(shard, head)
@@ -111,8 +111,8 @@ class _Saved:
         folder = self.survey.folder
         if _survey(folder) != self.survey:
             raise InputError(f"{folder} changed while it was being read: sync again once it is saved")
-        if self._lost:
-            raise InputError(f"the file system failed to give {some(sorted(self._lost))} in {folder}")
+        if self.lost:
+            raise InputError(f"the file system failed to give {some(sorted(self.lost))} in {folder}")
 
     @functools.cached_property
     def layout(self) -> Layout:
@@ -124,10 +124,9 @@ class _Saved:
 
     def map(self) -> list[torch.Tensor]:
         """New maps for each sync: one that was kept would keep a replaced file on the disk."""
-        self._lost = set()
         try:
             with _naming_the_file(self.survey.folder):
-                buffers = [_map(path, self._lost) for path in self.survey.files.paths]
+                buffers = [_map(path, self.lost) for path in self.survey.files.paths]
         finally:  # the maps are of the files that the layout describes; a change also explains a failure best
             self.require_unchanged()
         return buffers

@@ -5,6 +5,7 @@ import os
 import re
 import tempfile
 from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any
 
 from fp8sync.adapters.checkpoint.folder import TEMPLATES, side_files
@@ -39,7 +40,8 @@ def with_tokenizer(files: Mapping[str, bytes], tokenizer: Any, origin: Origin) -
 
 def _files_of(tokenizer: Any) -> dict[str, bytes]:
     if isinstance(tokenizer, str | os.PathLike):
-        files = {name: content for name, content in side_files(tokenizer).items() if _is_of_a_processor(name)}
+        found = side_files(Path(tokenizer)) if os.path.isdir(tokenizer) else {}
+        files = {name: content for name, content in found.items() if _is_of_a_processor(name)}
         if not _has_tokenizer(files):
             raise InputError(f"{tokenizer} is not a folder that holds a tokenizer")
         return files
@@ -47,7 +49,7 @@ def _files_of(tokenizer: Any) -> dict[str, bytes]:
         raise InputError(f"tokenizer= takes a tokenizer, a processor or a folder, not {type(tokenizer).__name__}")
     with tempfile.TemporaryDirectory() as folder:
         tokenizer.save_pretrained(folder)
-        return side_files(folder)
+        return side_files(Path(folder))
 
 
 def _has_tokenizer(names: Collection[str]) -> bool:

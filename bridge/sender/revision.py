@@ -25,6 +25,6 @@ class Revision:
     def require_unchanged(self) -> None:
         if self._read() != self._at_first:
             raise InputError(
-                "the trainer's weights changed during the sync: let the optimizer step only after sync() or "
-                "start_sync() has returned"
+                "the trainer's weights changed during the sync: let the optimizer step only after sync(), "
+                "start_sync() or export_checkpoint() has returned"
             )

@@ -280,6 +280,17 @@ def test_shards_that_name_different_steps_are_refused(tmp_path):
         CheckpointSource(tmp_path)
 
 
+def test_weights_for_other_frameworks_stay_behind_and_another_large_file_is_named(tmp_path):
+    folder = write_checkpoint(tmp_path / "model", OLD)
+    for name in ("rust_model.ot", "rollouts.jsonl"):
+        with (folder / name).open("wb") as file:
+            file.truncate(201 << 20)
+    with pytest.raises(InputError, match=r"200 MiB beside its weights.*the largest are rollouts\.jsonl"):
+        CheckpointSource(folder)
+    (folder / "rollouts.jsonl").unlink()
+    assert sorted(CheckpointSource(folder).files()) == ["config.json", "tokenizer.json"]
+
+
 def test_a_clone_without_git_lfs_is_named(tmp_path):
     (tmp_path / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n")
     with pytest.raises(InputError, match="git lfs pull"):

@@ -2,6 +2,7 @@
 
 import json
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -102,6 +103,8 @@ def test_a_family_that_vllm_always_ties_cannot_have_a_head_of_its_own(tmp_path):
     [
         (headless(), {}, "tie_word_embeddings is false, and there is no head"),
         (model(), {"intermediate_size": 512}, r"down_proj\.weight has the shape \[128, 256\], and the config gives"),
+        (model(), {"hidden_size": "128"}, "hidden_size must be a whole number from 0 up, not '128'"),
+        (model(), {"tie_word_embeddings": "false"}, "tie_word_embeddings must be true or false, not 'false'"),
         (model(), {"num_hidden_layers": 2}, "there are 1 layers, up to number 0, and num_hidden_layers is 2"),
     ],
 )
@@ -151,4 +154,26 @@ def test_the_config_of_a_checkpoint_does_not_name_its_old_weights_file(tmp_path)
 def test_an_export_keeps_the_limits_of_a_sync(tmp_path, name, files, match):
     with pytest.raises(SyncError, match=match):
         export_checkpoint(TensorSource(model() | {name: torch.ones(128, 128)}, files=files), tmp_path / "out")
+    assert not os.listdir(tmp_path)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_as_windows_saves_it_is_written_as_transformers_reads_it(tmp_path, encoding):
+    config = CONFIG | SIZES | {"tie_word_embeddings": False, "note": "café"}
+    folder = write_checkpoint(tmp_path / "model", model())
+    text = json.dumps(config | {"hidden_size": 128.0}, indent=2, ensure_ascii=False)
+    (folder / "config.json").write_text(text, encoding, newline="\r\n")
+    assert json.dumps(exported_config(CheckpointSource(folder), tmp_path / "out")) == json.dumps(config)
+
+
+def test_a_step_during_an_export_leaves_nothing_behind(tmp_path):
+    tensors = model()
+    write = os.pwrite
+
+    def write_and_step(*arguments):
+        tensors[HEAD].add_(1)
+        return write(*arguments)
+
+    with mock.patch("os.pwrite", write_and_step), pytest.raises(InputError, match="weights changed"):
+        export_checkpoint(TensorSource(tensors), tmp_path / "out")
     assert not os.listdir(tmp_path)

@@ -225,6 +225,8 @@ def _load_by_hub_id(cache):
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{n}": n for n in range(1000)}, unk_token="w0"))
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, chat_template="{{ messages }}")
     tokenizer.save_pretrained(snapshot)
+    with (snapshot / "demo.mp4").open("wb") as video:
+        video.truncate(300 << 20)
     (repository / "refs").mkdir()
     (repository / "refs/main").write_text(snapshot.name)
     return transformers.AutoModelForCausalLM.from_pretrained("owner/tiny", cache_dir=cache), tokenizer, snapshot
