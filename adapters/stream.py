@@ -11,9 +11,10 @@ from fp8sync.bridge.errors import InputError, some
 from fp8sync.bridge.formats import dtype_name
 from fp8sync.bridge.interfaces import Source, recipe_of
 from fp8sync.bridge.layout import Feed, Held, Layout
-from fp8sync.bridge.plan.catalog import MAX_TENSORS, MAX_TOTAL_BYTES
+from fp8sync.bridge.plan.catalog import MAX_NAME_LENGTH, MAX_TENSORS, MAX_TOTAL_BYTES
 
 Stream = Callable[[], Iterable[tuple[str, torch.Tensor]]]
+_PATIENCE = 1024  # bad pairs that are read past, however few good ones there were
 
 
 class StreamSource(Source):
@@ -56,19 +57,27 @@ class StreamSource(Source):
         return self._files
 
     def _pairs(self) -> Iterator[tuple[str, torch.Tensor, Stored]]:
-        seen = set()
-        nbytes = 0
+        """A bad pair is raised only at the stream's end, since other ranks may be gathering with this one."""
+        seen: set[str] = set()
+        errors: list[InputError] = []
+        size = 0
         for name, tensor in self._stream():
-            require_plain(name, tensor)
-            if name in seen:
-                raise InputError(f"the stream yields {name} twice")
+            try:
+                _require_usable(name, tensor, seen)
+            except InputError as error:
+                errors.append(error.with_traceback(None))
+                if len(errors) > max(len(seen), _PATIENCE):  # it may be going round in circles
+                    break
+                continue
             seen.add(name)
-            nbytes += tensor.nbytes
-            if len(seen) > MAX_TENSORS or nbytes > MAX_TOTAL_BYTES:
+            size += tensor.nbytes
+            if len(seen) > MAX_TENSORS or size > MAX_TOTAL_BYTES:
                 limits = f"{MAX_TENSORS:,} tensors or {MAX_TOTAL_BYTES >> 40} TiB"
-                raise InputError(f"the stream has passed the limit of {limits} at {name[:300]}: does it never end?")
+                raise InputError(f"the stream has passed the limit of {limits} at {name}: does it never end?")
             yield name, tensor, Stored(tuple(tensor.shape), dtype_name(tensor.dtype))
             del tensor  # before the next is made
+        if errors:
+            raise errors[0]
 
     def _learn(self) -> Layout:
         self._stored = {}
@@ -96,3 +105,11 @@ class StreamSource(Source):
             del tensor
         if changed or due:
             raise InputError(f"the stream has changed in {some([*changed, *due])}: make a new StreamSource")
+
+
+def _require_usable(name: str, tensor: torch.Tensor, seen: Collection[str]) -> None:
+    require_plain(name, tensor)
+    if name in seen:
+        raise InputError(f"the stream yields {name} twice")
+    if len(name) > MAX_NAME_LENGTH:
+        raise InputError(f"{name[:40]}... has {len(name):,} characters; the limit is {MAX_NAME_LENGTH:,}")
