@@ -4,6 +4,7 @@ Any other model is saved as it is, and transformers need not be installed.
 """
 
 import copy
+import functools
 import importlib.util
 import json
 from collections.abc import Mapping
@@ -13,7 +14,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import Module
 
-from fp8sync.adapters.module.moves import Conversion, Move, learn
+from fp8sync.adapters.module.moves import Conversion, Learned, Move, learn
+from fp8sync.adapters.module.published import WayBack, are_published, published_shapes
 from fp8sync.adapters.module.state import Weight, keys_by_name, read_state
 from fp8sync.adapters.module.wrappers import body_of, lineage, own_class, own_name, unwrap
 from fp8sync.adapters.schemes import Stored, pair
@@ -56,9 +58,8 @@ def describe(model: Module, tensors: Mapping[str, Weight]) -> Saved:
         if spec.format.block and (spec.format.scheme is not FP8.scheme or spec.spelling):
             stored_as = f"{spec.format}, with scales of the shape {list(spec.scale_shape)}"
             raise InputError(f"{spec.name} is stored as {stored_as}: sync its checkpoint, or use a TensorSource")
-    convert = _conversion(model)
     # Scales stay out of it: their places follow from those of the data.
-    learned = learn(convert, {name: tensors[name] for name in own_specs})
+    convert, learned = _conversion(model, {name: tensors[name] for name in own_specs})
     for name in learned.operands:
         if own_specs[name].format.block:
             raise InputError(f"{name} is FP8, and transformers rearranges it across its blocks when it saves")
@@ -110,27 +111,43 @@ def _refuse_quantizer(model: Module) -> None:
         raise InputError(f"the model is quantized with {method}, whose storage fp8sync cannot read")
 
 
-def _conversion(model: Module) -> Conversion:
-    """The function that `save_pretrained` applies to the tensors. A value head's pass through it."""
-    body = body_of(model)
+def _conversion(model: Module, tensors: Mapping[str, Weight]) -> tuple[Conversion, Learned]:
+    """The function from the model's `tensors` to a checkpoint's, and what it does. A value head's pass through it.
+
+    It is the one that `save_pretrained` applies, unless that does not give back the tensors that were loaded.
+    """
+    body: Any = body_of(model)
     # Before version 5, transformers has no conversions, and holds its tensors as checkpoints do.
     if not _is_pretrained(body) or importlib.util.find_spec("transformers.core_model_loading") is None:
-        return dict
+        return dict, learn(dict, tensors)
     from transformers.core_model_loading import revert_weight_conversion
 
-    stand_in = SimpleNamespace(config=body.config, _weight_conversions=_loading_rules(body))
+    config, prefix, kind = body.config, body.base_model_prefix, own_class(body).__name__
     heads = set() if unwrap(model) is body else unwrap(model)._modules.keys() - body._modules.keys()
-    kind = own_class(body).__name__
 
-    def convert(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        passed = {name: tensor for name, tensor in tensors.items() if name.partition(".")[0] in heads}
-        own = {name: tensor for name, tensor in tensors.items() if name not in passed}
+    def revert(rules: list[Any], own: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         try:
-            return revert_weight_conversion(stand_in, own) | passed
+            return revert_weight_conversion(SimpleNamespace(config=config, _weight_conversions=rules), own)
         except Exception as error:
             raise InputError(f"transformers cannot convert {kind} to a checkpoint's layout: {error!r}") from error
 
-    return convert
+    def is_head(name: str) -> bool:
+        return name.partition(".")[0] in heads
+
+    def learned_from(way_back: Conversion) -> tuple[Conversion, Learned]:
+        def convert(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+            passed = {name: tensor for name, tensor in tensors.items() if is_head(name)}
+            return way_back({name: tensor for name, tensor in tensors.items() if name not in passed}) | passed
+
+        return convert, learn(convert, tensors)
+
+    rules = _loading_rules(body)
+    convert, learned = learned_from(functools.partial(revert, rules))
+    published = published_shapes(body) if rules else {}
+    saved = {name: result.shape for name, result in learned.results.items() if not is_head(name)}
+    if not published or are_published(saved, published, prefix):
+        return convert, learned
+    return learned_from(WayBack(published, rules, prefix, revert))
 
 
 def _loading_rules(model: Module) -> list[Any]:
