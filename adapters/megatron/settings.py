@@ -82,6 +82,24 @@ FIXED_BY_THE_MODEL = {
 }
 """Settings that must keep the value which Megatron-Bridge derives from the Hugging Face config, and what else holds."""
 
+_YARN = (
+    "rotary_scaling_factor",
+    "original_max_position_embeddings",
+    "beta_fast",
+    "beta_slow",
+    "mscale",
+    "mscale_all_dim",
+)
+ROPE_SCALING = (
+    "rope_scaling",
+    "rope_scaling_factor",
+    "seq_len_interpolation_factor",
+    "rope_type",
+    *_YARN,  # as latent attention spells them
+    *(f"yarn_{setting}" for setting in (*_YARN, "correction_range_round_to_int")),
+)
+"""More settings that must keep their derived values. In these None is a value too, and not every provider has each."""
+
 
 class Effect(NamedTuple):
     """Settings that are compared by what they make the model do, since several values can mean the same."""
@@ -143,6 +161,13 @@ def check_settings(config: Any, derived: Any) -> None:
         expected = _comparable(getattr(derived, setting, None))
         if None not in (value, expected) and value != expected:
             raise _another_model(f"{setting}={value}", str(expected), consequence)
+    for setting in ROPE_SCALING:
+        if hasattr(config, setting) and hasattr(derived, setting):
+            value, expected = getattr(config, setting), getattr(derived, setting)
+            if value != expected:
+                raise _another_model(
+                    f"{setting}={value}", str(expected), "queries and keys are rotated by other angles"
+                )
     for settings, effect_of, consequence in EFFECTS:
         if effect_of(config) != effect_of(derived):
             raise _another_model(_listed(config, settings), _listed(derived, settings), consequence)
@@ -162,10 +187,11 @@ def _another_model(actual: str, expected: str, consequence: str) -> InputError:
 def _comparable(value: Any) -> Any:
     """Return a setting's value in a form that stays equal when the config is copied or saved.
 
-    A function becomes its name, and a list becomes a tuple.
+    A function becomes its name and any keywords that it was given, and a list becomes a tuple.
     """
     if isinstance(value, functools.partial):
-        value = value.func
+        name = _comparable(value.func)
+        return f"{name} with {dict(sorted(value.keywords.items()))}" if value.keywords else name
     if callable(value):
         # A callable object, such as a torch module, has only its class's name.
         return getattr(value, "__name__", type(value).__name__)

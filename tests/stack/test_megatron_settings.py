@@ -1,5 +1,6 @@
 """Megatron settings and additions that Megatron-Bridge's mappings do not know: each is undone or refused by name."""
 
+import functools
 import json
 import os
 import re
@@ -148,6 +149,11 @@ def _refused_settings(folder):
     for setting, value, others in REFUSED:
         assert_refused(f"{setting}={value}", **{setting: value}, **others)
     assert_refused("activation_func=gelu, .* means silu", activation_func=torch.nn.functional.gelu)
+    assert_refused(
+        "silu with {'inplace': True}", activation_func=functools.partial(config.activation_func, inplace=True)
+    )
+    for setting in ("rope_scaling", "seq_len_interpolation_factor", "yarn_rotary_scaling_factor"):
+        assert_refused(f"{setting}=4, .* other angles", **{setting: 4})
     with mock.patch.dict(os.environ, USE_ACT_FUSION_FOR_DENSE="1"):
         assert_refused("USE_ACT_FUSION_FOR_DENSE", moe_mlp_glu_interleave_size=32)
     MegatronSource(trainer.model, trainer.bridge)
