@@ -1,14 +1,20 @@
-"""LoRA's arithmetic: a weight with its low-rank updates added, a rectangle at a time."""
+"""LoRA's arithmetic: a weight with its low-rank updates added, and whether those would outlast quantizing."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 
-from fp8sync.bridge.formats import Box
+from fp8sync.bridge.errors import RefusedError, some
+from fp8sync.bridge.formats import SAFE_CUT, Box, Format
+from fp8sync.bridge.formats.scheme import Context
+from fp8sync.bridge.kernels.values import largest_magnitudes
 
 MERGED = "merged"  # the word in reports
 _ELEMENTS = 1 << 24  # merged at a time, which bounds the FP32 temporaries
+_TRIAL_UPDATE = 0.005  # of the mean magnitude of a value's neighbours
+_NEIGHBOURS = 32  # along a row; a multiple of the blocks that cannot be partial
+_FEWEST_VALUES = 4096  # in fewer, chance would decide
 
 
 class Update(NamedTuple):
@@ -44,3 +50,44 @@ def merge(values: torch.Tensor, box: Box, updates: Sequence[Update]) -> torch.Te
                 total = update.within(band).add_(total)
             merged[rows] = total
     return merged
+
+
+def lies_on_grid(weight: torch.Tensor, format: Format, power_of_two: bool = True) -> bool:
+    """Whether quantizing to `format` would take back most of a small update to `weight`, judged by its first corner.
+
+    That is so if the weight was dequantized from this format, or from one whose values it can hold. On any other, an
+    update carries some values across a boundary between steps, and so arrives whole on average.
+    """
+    whole = weight.detach()[(0,) * (weight.dim() - 2)]
+    whole = whole.T if format.columnwise else whole
+    corner = whole[:SAFE_CUT, : min(2 * SAFE_CUT, whole.shape[1] // _NEIGHBOURS * _NEIGHBOURS)].float()
+    if corner.numel() < _FEWEST_VALUES:
+        return False
+    amax = None
+    if format.shared_plane is not None:
+        amax = largest_magnitudes(whole.T if format.columnwise else whole, format)[:SAFE_CUT, None]
+    context = Context(amax, power_of_two)
+
+    magnitudes = corner.unflatten(1, (-1, _NEIGHBOURS)).abs()
+    largest = magnitudes.amax(2).repeat_interleave(_NEIGHBOURS, 1)
+
+    def rounded(values: torch.Tensor) -> torch.Tensor:
+        # A larger value could double its block's scale. That rounds the block anew, which is noise and no update.
+        planes = format.scheme.quantize(values.clamp(-largest, largest), context)
+        return format.scheme.dequantize(list(planes), context)
+
+    sizes = magnitudes.mean(2).repeat_interleave(_NEIGHBOURS, 1) * _TRIAL_UPDATE
+    signs = torch.randint(2, corner.shape, generator=torch.Generator().manual_seed(0), device="cpu") * 2 - 1
+    update = sizes * signs.to(corner.device)
+    arrived = (rounded(corner + update) - rounded(corner - update)) / (2 * update)
+    return bool(arrived[sizes > 0].mean() < 0.5)
+
+
+def refuse_rounded_away(formats: Mapping[str, Format]) -> None:
+    """Raises if there are any `formats`: of merged tensors by name, on whose grids their bases lie."""
+    if formats:
+        raise RefusedError(
+            f"LoRA's updates would be rounded away in {some(list(formats))}: the base weights were dequantized, and "
+            f"quantizing to {next(iter(formats.values())).scheme.name} gives them back unchanged. Keep the adapted "
+            "layers unquantized with ignore= or --ignore, or train on the model's unquantized release"
+        )

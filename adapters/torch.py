@@ -4,15 +4,13 @@ from collections.abc import Mapping
 
 import torch
 import torch.distributed as dist
-from torch.distributed.tensor import DTensor
 
 from fp8sync.adapters.checkpoint.model_files import ModelFiles
-from fp8sync.adapters.module.flat import FlatShard
 from fp8sync.adapters.module.offer import Offer, forms_of
-from fp8sync.adapters.module.state import read_state, stored_of
-from fp8sync.adapters.module.wrappers import body_of, compute_dtype_of, unwrap
+from fp8sync.adapters.module.state import read_state
+from fp8sync.adapters.module.wrappers import body_of, compute_dtype_of, group_of, unwrap
 from fp8sync.adapters.transformers import config_json
-from fp8sync.adapters.views import indexed_device
+from fp8sync.adapters.views import indexed_device, unless_absent
 from fp8sync.bridge.interfaces import Source, recipe_of
 from fp8sync.bridge.layout import Layout
 
@@ -22,8 +20,8 @@ class ModuleSource(Source):
 
     A transformers model goes under the names and layouts of its checkpoints, any other under its `state_dict` names.
     Wrappers leave no trace in the names, tied weights go once, and PEFT's LoRA adapters are merged on the way.
-    With FSDP, ZeRO-3 or tensor parallelism each rank sends its own shards. `group` defaults to all ranks if the model
-    is sharded; pass it for DDP. `compute_dtype` defaults to what FSDP, DeepSpeed or accelerate was told.
+    With FSDP, ZeRO-3 or tensor parallelism each rank sends its own shards. `group` defaults to DDP's ranks, or to all
+    under FSDP or DeepSpeed. `compute_dtype` defaults to what FSDP, DeepSpeed or accelerate was told.
     `device` is where shards that are offloaded to the host are quantized, by default the GPU that they are sharded for.
     """
 
@@ -38,12 +36,12 @@ class ModuleSource(Source):
     ) -> None:
         self.model = unwrap(model)
         self.power_of_two = power_of_two
-        state = read_state(model)
         self._wrapped = model
         self._device = None if device is None else indexed_device(device)
-        self._offer = Offer(model, state, self._device)
-        is_sharded = any(isinstance(stored_of(weight), DTensor | FlatShard) for weight in state.values())
-        self.group = dist.group.WORLD if group is None and is_sharded else group
+        self.group = group_of(model) if group is None else group
+        self._offer: Offer | None = None
+        with unless_absent(self.group):
+            self._offer = Offer(model, read_state(model), self._device)
         self.compute_dtype = compute_dtype_of(model) if compute_dtype is None else compute_dtype
         recipe_of(self)  # refuses a type that is none to compute in
         self._files = ModelFiles(body_of(self.model))
@@ -51,9 +49,11 @@ class ModuleSource(Source):
 
     def layout(self) -> Layout:
         state = read_state(self._wrapped)
-        if forms_of(state) != self._offer.forms:
+        if self._offer is None or forms_of(state) != self._offer.forms:
             self._offer = Offer(self._wrapped, state, self._device)
+        self._offer.get_ready(state)
         return self._offer.layout
 
     def files(self) -> Mapping[str, bytes]:
-        return self._files.files(config_json(self.model), self.compute_dtype, self._offer.layout)
+        layout = self._offer.layout if self._offer else self.layout()
+        return self._files.files(config_json(self.model), self.compute_dtype, layout)

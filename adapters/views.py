@@ -1,5 +1,6 @@
 """Between torch tensors and layouts: where a tensor lies, and a layout's regions joined into tensors again."""
 
+import contextlib
 import itertools
 import math
 from collections import defaultdict
@@ -7,11 +8,24 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 
 from fp8sync.bridge.errors import InputError, RefusedError
 from fp8sync.bridge.formats import ALIGNED, DTYPES, FP8, Box, Region, TensorSpec, ceil_div, dtype_name, matrix
 from fp8sync.bridge.formats.elements import stored_as
 from fp8sync.bridge.layout import Held, Layout, Place
+
+
+class AbsentError(InputError):
+    """A weight is not in this rank's memory now. It may be later, and on other ranks."""
+
+
+def unless_absent(group: "dist.ProcessGroup | None") -> contextlib.AbstractContextManager[None]:
+    """For a source's constructor: with several ranks, an `AbsentError` is left for `layout()` to raise again.
+
+    The bridge hands that one to all ranks. Raised here, it would leave the others waiting for this rank.
+    """
+    return contextlib.suppress(AbsentError) if group is not None and group.size() > 1 else contextlib.nullcontext()
 
 
 class Shard(NamedTuple):

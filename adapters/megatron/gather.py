@@ -33,15 +33,22 @@ class ParameterGather:
         self._witnesses = [_first_trainable(chunk) for chunk in self._unwrapped]
         self._check_not_wrapped()
 
-    def finish(self) -> None:
-        """Collective. Until the gather, a step has changed all scales but only this rank's slice of the bytes."""
+    def check(self) -> None:
+        """Raises if this rank could not take part in `finish`."""
         self._check_not_wrapped()
         for slot in self._one_per_storage:
             check_present(slot.name, slot.tensor)
         for chunk in self._overlapping:
             _check_buffers(chunk)
+
+    def finish(self) -> bool:
+        """Collective. Until the gather, a step has changed all scales but only this rank's slice of the bytes.
+
+        Returns whether there was a gather to finish.
+        """
         for chunk in self._overlapping:
             chunk.start_param_sync(force_sync=True)
+        return bool(self._overlapping)
 
     def _check_not_wrapped(self) -> None:
         for store, key in filter(None, self._witnesses):

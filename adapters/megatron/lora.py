@@ -34,6 +34,12 @@ def _group_of(adapter: Any) -> Any:
     return adapter.expert_tp_group if hasattr(adapter, "expert_tp_group") else adapter.tp_group
 
 
+def require_factors(name: str, wrapper: Any) -> None:
+    """Raises if this rank could not take part in `factors_of`."""
+    for layer in (wrapper.adapter.linear_out, wrapper.adapter.linear_in):
+        check_present(f"the LoRA adapter of {name}", layer.weight)
+
+
 def factors_of(name: str, wrapper: Any, rows: int) -> tuple[torch.Tensor, torch.Tensor]:
     """Copies of the two factors, for a base shard of `rows` rows. Collective over the tensor-parallel group.
 
@@ -42,8 +48,6 @@ def factors_of(name: str, wrapper: Any, rows: int) -> tuple[torch.Tensor, torch.
     """
     adapter = wrapper.adapter
     left, right = adapter.linear_out.weight, adapter.linear_in.weight
-    for factor in (left, right):
-        check_present(f"the LoRA adapter of {name}", factor)
     group = _group_of(adapter)
     whole_left = _gathered(left, group) if left.shape[-2] < rows else left.detach().clone()
     whole_right = _gathered(right, group) if right.shape[-2] < left.shape[-1] else right.detach().clone()

@@ -11,13 +11,16 @@ import torch
 import torch.distributed as dist
 
 from fp8sync.adapters.checkpoint.origin import Origin
-from fp8sync.adapters.lora import MERGED
+from fp8sync.adapters.fake_quantization import may_fake_quantize, refuse_fake_quantization
+from fp8sync.adapters.lora import MERGED, lies_on_grid, refuse_rounded_away
 from fp8sync.adapters.megatron import lora
 from fp8sync.adapters.megatron.gather import ParameterGather
 from fp8sync.adapters.megatron.naming import Naming, Slot
 from fp8sync.adapters.megatron.probe import Patch
+from fp8sync.adapters.megatron.sample import Samples
 from fp8sync.adapters.megatron.settings import check_settings, compute_dtype_of, require_own_class
 from fp8sync.adapters.megatron.storage import (
+    amax_of,
     check_present,
     format_of,
     require_unswizzled,
@@ -28,8 +31,22 @@ from fp8sync.adapters.megatron.storage import (
 )
 from fp8sync.adapters.tensors import named_tensors, place_of
 from fp8sync.adapters.versions import MEGATRON_BRIDGE
+from fp8sync.adapters.views import unless_absent
+from fp8sync.adapters.watch import Watch, spread
 from fp8sync.bridge.errors import InputError
-from fp8sync.bridge.formats import FP8_TENSOR, FP32, MXFP8, NVFP4, Box, Format, Region, TensorSpec, dtype_name, matrix
+from fp8sync.bridge.formats import (
+    FP8_TENSOR,
+    FP32,
+    MXFP8,
+    NVFP4,
+    Box,
+    Format,
+    Recipe,
+    Region,
+    TensorSpec,
+    dtype_name,
+    matrix,
+)
 from fp8sync.bridge.interfaces import Source, recipe_of
 from fp8sync.bridge.layout import BATCH, Feed, Held, Layout, Place
 
@@ -52,6 +69,7 @@ class ExportTask:
 
     def tensors(self) -> list[torch.Tensor]:
         """Views of the data and, if it is quantized, of its scales without padding. With LoRA, a merged copy."""
+        self.source._require_exchanged(self)
         indices = [plane.place.buffer for plane in self.held.planes()]
         buffers: Any = {index: self.source._buffer(index) for index in indices}
         return self.held.views(buffers)
@@ -87,12 +105,22 @@ class MegatronSource(Source):
         self.power_of_two = _uses_power_of_two()
         self.compute_dtype = compute_dtype_of(self._naming.config) if compute_dtype is None else compute_dtype
         recipe_of(self)  # refuses a type that weights cannot be rounded to
+        self._chunks = chunks
+        self._suspects = _may_fake_quantize(self._naming.models)
+        refuse_fake_quantization(self._suspects)
+        self._watch = Watch()
+        self._layout: Layout | None = None
+        with unless_absent(self.group):
+            self._layout = self._plan()
 
+    def _plan(self) -> Layout:
+        """Find where each parameter goes. It asks no other rank."""
         self.tasks: list[ExportTask] = []
         self._readers: list[tuple[dict[Any, Any], Any, str | None]] = []  # by buffer: a store, key and attribute
         self._plain_buffers: list[int] = []
         self._computed: list[Slot] = []
         self._outputs: dict[tuple[str, str], torch.Tensor] = {}  # by Megatron name and Hugging Face name
+        self._has_exchanged = False
         self._slots = self._naming.slots()
         self._swizzlable: list[Slot] = []  # their scales can change their order at the same address
         self._with_amax: list[Slot] = []  # in the order of their tensor scales, which are the first buffer
@@ -110,9 +138,12 @@ class MegatronSource(Source):
         # LoRA freezes the base, so its quantized parameters need no gather.
         trained = [slot for slot in self._slots if slot.tensor.requires_grad or not self._adapted]
         quantized = {storage.format for slot in trained if (storage := storage_of(slot.tensor))}
-        self._gather = ParameterGather(chunks, self._slots, quantized)
+        self._gather = ParameterGather(self._chunks, self._slots, quantized)
+        self._samples = Samples([slot for slot in self._slots if slot.wrapper is None])
+        self._by_wrapper = {slot.wrapper: slot for slot in self._adapted.values()}
+        self._sampled = spread(list(self._by_wrapper.values()) or _trained(self._slots))
         held = [task.held for task in self.tasks]
-        self._layout = Layout(
+        return Layout(
             held,
             self._buffers,
             stored(self._slots[0].tensor).device,
@@ -120,6 +151,9 @@ class MegatronSource(Source):
             strided=self._plain_buffers,
             feed=Feed(self._adapted.keys(), lambda wanted, _: self._merge(wanted), can_repeat=True),
             converted={task.name: MERGED for task in self.tasks[own_tasks:]},
+            exchange=self._exchange,
+            revision=self._watch.revision,
+            check_quantizing=self._require_updates_to_arrive,
         )
 
     def _add_tensor_scales(self) -> None:
@@ -137,7 +171,8 @@ class MegatronSource(Source):
             self._add_tasks(slot, format, patches, tuple(slot.tensor.shape), self._add_planes(slot, format))
             return
         self._computed.append(slot)
-        for name, tensor in self._compute(slot).items():
+        blank = torch.zeros(slot.tensor.shape, dtype=slot.tensor.dtype, device=stored(slot.tensor).device)
+        for name, tensor in self._compute(slot, blank, simulate=True).items():
             whole = matrix(tuple(tensor.shape))
             patches = self._naming.place(slot, [Patch(name, tuple(tensor.shape), whole, whole)])
             place = self._add_buffer(self._outputs, (slot.name, name))
@@ -157,7 +192,9 @@ class MegatronSource(Source):
         for index in sorted(wanted):
             slot = self._adapted[index]
             if slot.wrapper not in self._factors:
-                raise InputError(f"the adapter of {slot.name} has not been read: call layout() on every rank first")
+                raise InputError(
+                    f"the adapter of {slot.name} has not been read: call layout().exchange() on every rank"
+                )
             yield index, lora.merged(slot.name, slot.key, slot.wrapper, self._factors[slot.wrapper])
 
     def _add_planes(self, slot: Slot, format: Format) -> list[Place]:
@@ -197,11 +234,10 @@ class MegatronSource(Source):
             held = Held.at(Region(spec, patch.box, grid), whole.part(patch.local).places, patch.transposed)
             self.tasks.append(ExportTask(slot.name, held, self))
 
-    def _compute(self, slot: Slot) -> dict[str, torch.Tensor]:
-        """Run Megatron-Bridge's export of a parameter, into memory that stays where it is."""
-        check_present(slot.name, slot.tensor)
+    def _compute(self, slot: Slot, values: torch.Tensor, *, simulate: bool) -> dict[str, torch.Tensor]:
+        """Run Megatron-Bridge's export of a parameter's `values`, into memory that stays where it is."""
         with torch.no_grad():
-            exported = self._naming.export(slot, values_of(slot.tensor), simulate=False)
+            exported = self._naming.export(slot, values, simulate=simulate)
             for name, value in exported.items():
                 key = slot.name, name
                 if key not in self._outputs:
@@ -234,17 +270,58 @@ class MegatronSource(Source):
         return buffers  # type: ignore[return-value]
 
     def layout(self) -> Layout:
-        self._gather.finish()
+        """It starts no collective, and raises what would else be raised between those of `exchange`."""
+        refuse_fake_quantization(self._suspects)
+        if self._layout is None:
+            self._layout = self._plan()
+        self._gather.check()
         for slot in self._swizzlable:
             require_unswizzled(slot.name, slot.tensor)
+        for slot in self._with_amax:
+            amax_of(slot.name, slot.tensor)
+        for slot in self._computed:
+            check_present(slot.name, slot.tensor)
+        for wrapper, slot in self._by_wrapper.items():
+            lora.require_factors(slot.name, wrapper)
+        self._samples.check()
+        trained = (slot.wrapper.adapter.linear_out.weight if slot.wrapper else slot.tensor for slot in self._sampled)
+        self._watch.follow(data for data in map(stored, trained) if data is not None)
+        return self._layout
+
+    @torch.no_grad()
+    def _exchange(self) -> None:
+        """Collective: finish the parameter gather, and then renew all that is made from the parameters."""
+        if self._gather.finish():
+            self._watch.excuse_writes()
+        for slot in self._computed:
+            self._compute(slot, values_of(slot.tensor), simulate=False)
+        for wrapper, slot in self._by_wrapper.items():
+            self._factors[wrapper] = lora.factors_of(slot.name, wrapper, rows=slot.tensor.shape[0])
         if self._with_amax:
             names = [slot.name for slot in self._with_amax]
             self._tensor_scales.copy_(tensor_scales(names, [slot.tensor for slot in self._with_amax]))
-        for slot in self._computed:
-            self._compute(slot)
-        for wrapper, slot in {slot.wrapper: slot for slot in self._adapted.values()}.items():
-            self._factors[wrapper] = lora.factors_of(slot.name, wrapper, rows=slot.tensor.shape[0])
-        return self._layout
+        self._has_exchanged = True
+
+    def _require_exchanged(self, task: ExportTask) -> None:
+        if not self._has_exchanged and any(slot.name == task.parameter for slot in self._computed + self._with_amax):
+            raise InputError(f"{task.name} has not been made yet: call layout().exchange() on every rank")
+
+    def _require_updates_to_arrive(self, formats: Mapping[str, Format], recipe: Recipe) -> None:
+        """One expert stands for all that share its LoRA layer."""
+        verdicts: dict[object, bool] = {}
+        lost = {}
+        for task in self.tasks if self._adapted else ():
+            slot = self._adapted.get(task.held.data.buffer)
+            format = formats.get(task.name)
+            if slot is None or format is None:
+                continue
+            if (slot.wrapper, format) not in verdicts:
+                check_present(slot.name, slot.tensor)
+                base = values_of(slot.tensor).T if task.held.transposed else values_of(slot.tensor)
+                verdicts[slot.wrapper, format] = lies_on_grid(base, format, recipe.power_of_two)
+            if verdicts[slot.wrapper, format]:
+                lost[task.name] = format
+        refuse_rounded_away(lost)
 
     def __iter__(self) -> Iterator[tuple[str, torch.Tensor]]:
         return named_tensors(self.layout())
@@ -261,6 +338,21 @@ class MegatronSource(Source):
             for level in filter(None, (config, config.get("text_config"))):
                 level["tie_word_embeddings"] = self._naming.tied
         return {**self.origin.files(), "config.json": json.dumps(config, indent=2).encode()}
+
+
+def _trained(slots: list[Slot]) -> list[Slot]:
+    """The parameters that a step is likeliest to change. A norm's values are too large to."""
+    return [slot for slot in slots if slot.tensor.requires_grad and slot.tensor.dim() > 1] or slots
+
+
+def _may_fake_quantize(models: Sequence[torch.nn.Module]) -> list[tuple[str, torch.nn.Module]]:
+    """The layers whose class, or a child's, suggests it."""
+    return [
+        (name, layer)
+        for model in models
+        for name, layer in model.named_modules()
+        if any(may_fake_quantize(type(each).__name__) for each in (layer, *layer.children()))
+    ]
 
 
 def _ties_head(hf_config: Any) -> bool:

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import torch
 
 from fp8sync.adapters.schemes import unsupported
-from fp8sync.adapters.tensors import is_rowwise
+from fp8sync.adapters.views import AbsentError, is_rowwise
 from fp8sync.bridge.errors import InputError
-from fp8sync.bridge.formats import DTYPES, E4M3, FP8, FP8_TENSOR, MXFP8, NVFP4, Format, TensorSpec, dtype_name, nvfp4
+from fp8sync.bridge.formats import DTYPES, E4M3, FP8, FP8_TENSOR, MXFP8, NVFP4, Format, TensorSpec, dtype_name
+from fp8sync.bridge.formats.elements import E2M1_MAX, E4M3_MAX
 
 
 class Storage(NamedTuple):
@@ -90,7 +91,7 @@ def _check_planes(name: str, parameter: Any, storage: Storage) -> None:
     """Scales may be padded on the right. Those of one byte may be padded at the bottom too."""
     data, scales = getattr(parameter, storage.data), getattr(parameter, storage.scales)
     if data is None or scales is None or not data.numel():
-        raise InputError(f"{name} has no rowwise data: it was freed, or quantized for the backward pass only")
+        raise AbsentError(f"{name} has no rowwise data: it was freed, or quantized for the backward pass only")
     spec = TensorSpec(name, tuple(parameter.shape), storage.format)
     due_data, due_scales, *_ = spec.cells(spec.box)
     rows, cols = scales.shape if scales.dim() == 2 else (1, scales.numel())
@@ -120,14 +121,23 @@ def values_of(parameter: Any) -> torch.Tensor:
 
 
 def tensor_scales(names: Sequence[str], parameters: Sequence[Any]) -> torch.Tensor:
-    """The tensor scale of each NVFP4 parameter. Transformer Engine keeps only the amax that it follows from."""
-    amaxes = []
-    for name, parameter in zip(names, parameters, strict=True):
-        amax = getattr(parameter, "_amax_rowwise", None)
-        if amax is None or amax.numel() != 1 or is_freed(amax):
-            raise freed(f"the amax of {name}")
-        amaxes.append(amax.view(1))
-    return nvfp4.tensor_scale(torch.cat(amaxes))
+    """The tensor scale of each NVFP4 parameter. Transformer Engine keeps only the amax that it follows from.
+
+    The amax is the largest element times the largest block scale, which its "four over six" recipe lowers to 256.
+    """
+    amaxes = torch.cat([amax_of(name, parameter) for name, parameter in zip(names, parameters, strict=True)])
+    ranges = [E2M1_MAX * getattr(parameter, "_nvfp4_e4m3_max", E4M3_MAX) for parameter in parameters]
+    return amaxes / torch.tensor(ranges, dtype=torch.float32).to(amaxes.device, non_blocking=True)
+
+
+def amax_of(name: str, parameter: Any) -> torch.Tensor:
+    """The largest magnitude of an NVFP4 parameter, as a vector of one."""
+    amax: torch.Tensor | None = getattr(parameter, "_amax_rowwise", None)
+    if amax is None or not amax.numel() or is_freed(amax):
+        raise freed(f"the amax of {name}")
+    if amax.numel() > 1:
+        raise unsupported(name, "NVFP4 with an amax for each row")
+    return amax.view(1)
 
 
 def is_freed(tensor: torch.Tensor) -> bool:
@@ -136,7 +146,7 @@ def is_freed(tensor: torch.Tensor) -> bool:
 
 
 def freed(name: str) -> InputError:
-    return InputError(f"the storage of {name} has been freed: load the weights back before syncing")
+    return AbsentError(f"the storage of {name} has been freed: load the weights back before syncing")
 
 
 def check_present(name: str, parameter: Any) -> None:

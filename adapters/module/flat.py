@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Shard
 from torch.nn import Module
 
+from fp8sync.adapters.views import AbsentError
 from fp8sync.bridge.errors import InputError
 from fp8sync.bridge.formats import ceil_div
 
@@ -50,10 +51,10 @@ def _from_buffer(
 ) -> torch.Tensor | FlatShard:
     """A tensor, from this rank's part of the long buffer that it lies in. With no `group`, that part is all."""
     if has_no_storage(buffer):
-        raise InputError(f"{name} has storage that has been freed: load the weights back before syncing")
+        raise AbsentError(f"{name} has storage that has been freed: load the weights back before syncing")
     room = buffer.numel()
     if offset + shape.numel() > room * (group.size() if group else 1):
-        raise InputError(f"{name} is not all in memory: load the weights back before syncing")
+        raise AbsentError(f"{name} is not all in memory: load the weights back before syncing")
     if group is None or group.size() == 1:
         return buffer.detach()[offset : offset + shape.numel()].view(shape)
     shard = FlatShard(shape, buffer, group, room, offset)
@@ -101,7 +102,7 @@ def _require_in_place(name: str, original: torch.Tensor, weight: torch.Tensor | 
     """With `use_orig_params`, a parameter that was given other memory reaches the flat buffer only later."""
     local = weight.local if isinstance(weight, FlatShard) else weight
     if local.numel() and original.data_ptr() != local.data_ptr():
-        raise InputError(f"{name} has left FSDP1's flat buffer: change it in place, or run a forward pass first")
+        raise AbsentError(f"{name} has left FSDP1's flat buffer: change it in place, or run a forward pass first")
 
 
 def of_rows(tensor: torch.Tensor) -> FlatShard | None:

@@ -1,5 +1,6 @@
 """A torch model as a layout: which of its tensors go as they lie, and which are put together or merged first."""
 
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -16,9 +17,10 @@ from fp8sync.adapters.module.patches import Patch, is_cut, moved, patch_of_run, 
 from fp8sync.adapters.module.peft import Adapted, Stored
 from fp8sync.adapters.module.state import Weight, check_readable, first_holders, local_part, read_state, stored_of
 from fp8sync.adapters.transformers import describe, saved_keys
-from fp8sync.adapters.views import is_rowwise
+from fp8sync.adapters.views import AbsentError, is_rowwise
+from fp8sync.adapters.watch import Watch, spread
 from fp8sync.bridge.errors import InputError
-from fp8sync.bridge.formats import TensorSpec, dtype_name
+from fp8sync.bridge.formats import Format, Recipe, TensorSpec, dtype_name
 from fp8sync.bridge.layout import Feed, Held, Layout, Place, Plane
 
 
@@ -61,6 +63,10 @@ class Offer:
         self._feed_some(weights, patches, itertools.count(first_computed + len(self._computed)))
         # Merging again is cheap. Fetching a shard from the host again, for each receiver, is not.
         is_all_here = all(_is_on(self._device, local_part(name, weight)) for name, weight in weights.items())
+        self._is_collective = bool(self._adapted) or any(bands.is_needed for bands in self._bands)
+        self._sampled = spread(_trained(state))
+        stored = (each for weight in weights.values() for each in _with_factors(weight))
+        self._watch = Watch(each for each in stored if isinstance(each, torch.Tensor) and not isinstance(each, DTensor))
         self.layout = Layout(
             list(self._held(patches, itertools.count(first_computed))),
             self._buffers,
@@ -69,7 +75,17 @@ class Offer:
             exchange=self._exchange,
             converted={name: lora.MERGED for name in self._saved.moves if self._is_merged(name)},
             untrained=self._from_buffers(weights),
+            revision=self._watch.revision,
+            check_quantizing=self._require_updates_to_arrive,
         )
+
+    def get_ready(self, state: Mapping[str, Weight]) -> None:
+        """Before each call, with the model's present `state`. Raises what would else be raised between collectives."""
+        if self._is_collective:
+            for name, key in self._keys.items():
+                for stored in _with_factors(state[key]):
+                    _present(name, local_part(name, stored))
+        self._watch.follow(local_part(key, _with_factors(state[key])[-1]) for key in self._sampled)
 
     def _from_buffers(self, weights: Mapping[str, Weight]) -> set[str]:
         """The saved tensors that hold no parameter."""
@@ -166,7 +182,7 @@ class Offer:
 
     def _exchange(self) -> None:
         """Collective, if the model is sharded: put the cut bands together, and gather the adapters' factors."""
-        if not self._adapted and not any(bands.is_needed for bands in self._bands):
+        if not self._is_collective:
             return
         weights = self._weights()
         for bands in self._bands:
@@ -192,12 +208,57 @@ class Offer:
 
     def _make(self, wanted: Collection[int], buffers: Sequence[torch.Tensor]) -> Iterator[tuple[int, torch.Tensor]]:
         for index in sorted(wanted):
-            name, (box, place) = self._fed[index]
-            stored = _present(name, buffers[place.buffer])
-            values = Plane(place, box.rows, box.cols, dtype_name(stored.dtype)).view(buffers).to(self._device)
+            name, patch = self._fed[index]
+            box = patch.box
+            values = _values_of(name, patch, buffers).to(self._device)
             if name in self._adapted and name not in self._updates:
                 raise InputError(f"the adapters of {name} have not been read: call the layout's exchange() first")
             yield index, lora.merge(values, box, self._updates[name]) if name in self._adapted else values.contiguous()
+
+    def _require_updates_to_arrive(self, formats: Mapping[str, Format], recipe: Recipe) -> None:
+        if not self._adapted:
+            return
+        buffers = self._buffers()
+        smallest_first = sorted(self._fed.values(), key=lambda fed: fed[1].box.rows * fed[1].box.cols)
+        patches = {name: patch for name, patch in smallest_first if name in self._adapted}
+
+        @functools.cache
+        def is_lost(name: str, transposed: bool, format: Format) -> bool:
+            first_matrix = _values_of(name, patches[name], buffers)[: self._saved.own_specs[name].shape[-2]]
+            return lora.lies_on_grid(first_matrix.T if transposed else first_matrix, format, recipe.power_of_two)
+
+        lora.refuse_rounded_away(
+            {
+                name: format
+                for name, format in formats.items()
+                for move in self._saved.moves.get(name, ())
+                if move.source in patches and is_lost(move.source, move.transposed, format)
+            }
+        )
+
+
+def _values_of(name: str, patch: Patch, buffers: Sequence[torch.Tensor]) -> torch.Tensor:
+    """A view of a rectangle of the tensor `name`, without its adapters."""
+    box, place = patch
+    stored = _present(name, buffers[place.buffer])
+    return Plane(place, box.rows, box.cols, dtype_name(stored.dtype)).view(buffers)
+
+
+def _with_factors(weight: Weight) -> list[Stored]:
+    """What is stored of a weight: itself, and then the factors of its adapters."""
+    if not isinstance(weight, Adapted):
+        return [weight]
+    return [weight.base, *(factor for adapter in weight.adapters for factor in (adapter.a, adapter.b))]
+
+
+def _trained(state: Mapping[str, Weight]) -> list[str]:
+    """The keys of the weights that a step is likeliest to change on this rank. A norm's values are too large to."""
+    here = {
+        key: stored for key, weight in state.items() if local_part(key, stored := _with_factors(weight)[-1]).numel()
+    }
+    matrices = [key for key, stored in here.items() if len(stored.shape) > 1]
+    adapted = [key for key in matrices if isinstance(state[key], Adapted)]
+    return adapted or [key for key in matrices if getattr(here[key], "requires_grad", True)] or list(here)
 
 
 def _working_device(weights: Mapping[str, Weight]) -> torch.device:
@@ -232,7 +293,7 @@ def _flat_and_present(name: str, weight: Weight) -> FlatShard:
 def _present(name: str, tensor: torch.Tensor) -> torch.Tensor:
     """`tensor`, unless its storage is gone: torch would crash on reading that."""
     if flat.has_no_storage(tensor):
-        raise InputError(f"the storage of {name} has been freed: load the weights back before syncing")
+        raise AbsentError(f"the storage of {name} has been freed: load the weights back before syncing")
     return tensor
 
 

@@ -9,10 +9,12 @@ import torch
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.nn import Module
 
+from fp8sync.adapters.fake_quantization import may_fake_quantize, refuse_fake_quantization
 from fp8sync.adapters.module import flat, peft
 from fp8sync.adapters.module.flat import FlatShard
 from fp8sync.adapters.module.peft import Adapted, Stored
 from fp8sync.adapters.module.wrappers import lineage, own_name, unwrap
+from fp8sync.adapters.views import AbsentError
 from fp8sync.bridge.errors import InputError
 
 Weight = Stored | Adapted
@@ -34,6 +36,8 @@ def read_state(model: Module) -> dict[str, Weight]:
     if "ParametrizationList" in kinds:
         path = next(path for path, each in model.named_modules() if "ParametrizationList" in lineage(type(each)))
         raise InputError(f"{own_name(model, path)} {_COMPUTED}")
+    if any(map(may_fake_quantize, kinds)):
+        refuse_fake_quantization((own_name(model, path), each) for path, each in model.named_modules())
     flattened = _flattened(model) if _FSDP1 in kinds else {}
     # FSDP1's own `state_dict` would gather.
     listed = _walk(unwrap(model), "", flattened) if flattened else unwrap(model).state_dict(keep_vars=True).items()
@@ -136,24 +140,30 @@ def check_readable(model: Module, tensors: Mapping[str, Weight]) -> None:
     for name, weight in tensors.items():
         if problem := _problem_of(name, stored_of(weight)):
             raise InputError(f"{name} {problem}")
+        if absence := _absence_of(name, stored_of(weight)):
+            raise AbsentError(f"{name} {absence}")
 
 
 def _problem_of(name: str, tensor: Stored) -> str | None:
-    local = local_part(name, tensor)
     if getattr(tensor, "ds_is_replaced_module", False):
         return "is cut by DeepSpeed's tensor parallelism, whose shards fp8sync cannot place"
     if hasattr(tensor, "_fsdp_flattened"):
         return _OUTSIDE_FSDP1
     if _LORA_FACTOR.search(name):
         return "is a LoRA factor, but not PEFT's: merge it into its weight before syncing"
+    if isinstance(tensor, DTensor) and not all(
+        type(placement) in (Shard, Replicate) for placement in tensor.placements
+    ):
+        return f"is placed as {tensor.placements}; only Shard and Replicate are supported"
+    return None
+
+
+def _absence_of(name: str, tensor: Stored) -> str | None:
+    local = local_part(name, tensor)
     if local.is_meta:
         return "is on the meta device, so it has no values: load the weights before syncing"
     if isinstance(tensor, torch.nn.Parameter) and tensor.shape == (0,):
         return "is empty, as a weight is that has been partitioned or offloaded: load the weights back before syncing"
     if flat.has_no_storage(local):
         return "has storage that has been freed: load the weights back before syncing"
-    if isinstance(tensor, DTensor) and not all(
-        type(placement) in (Shard, Replicate) for placement in tensor.placements
-    ):
-        return f"is placed as {tensor.placements}; only Shard and Replicate are supported"
     return None

@@ -1,4 +1,4 @@
-"""Seeing through what trainers wrap a model in: the model itself, its tensors' own names, and its compute type.
+"""Seeing through what trainers wrap a model in: the model itself, its tensors' names, its ranks and its compute type.
 
 Wrappers are known by the names of their classes, so that none of their libraries has to be imported.
 """
@@ -8,6 +8,8 @@ import sys
 from collections import Counter
 
 import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
 from torch.nn import Module
 
 # Each wrapper, and the child that holds what it wraps.
@@ -24,6 +26,7 @@ _WRAPPED_CHILD = {
     "PeftModel": "base_model",
 }
 _MIXED_IN = {"DDP", "FSDPModule"}
+_ON_ALL_RANKS = {*_MIXED_IN, "DeepSpeedEngine", "FullyShardedDataParallel"}
 _BODY = "pretrained_model"  # TRL keeps the model here, and a value head beside it
 _VALUE_HEAD = "v_head"
 _ACCELERATE_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -87,6 +90,16 @@ def own_name(model: Module, path: str) -> str:
             kept.append(step)
         module = module._modules.get(step)
     return ".".join(kept + steps)
+
+
+def group_of(model: Module) -> "dist.ProcessGroup | None":
+    """The ranks that train `model` together, if anything about it says that there are several."""
+    kinds = frozenset().union(*map(lineage, set(map(type, model.modules()))))
+    is_sharded = any(isinstance(each, DTensor) or hasattr(each, "ds_id") for each in model.parameters())
+    if is_sharded or any(isinstance(each, DTensor) for each in model.buffers()) or kinds & _ON_ALL_RANKS:
+        return dist.group.WORLD
+    replicas = (each for each in model.modules() if isinstance(each, torch.nn.parallel.DistributedDataParallel))
+    return next((each.process_group for each in replicas), None)
 
 
 def compute_dtype_of(model: Module) -> torch.dtype | None:

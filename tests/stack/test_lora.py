@@ -112,6 +112,42 @@ def test_other_methods_are_refused_by_name(tmp_path):
             ModuleSource(peft.get_peft_model(architectures.load(tmp_path), config))
 
 
+def test_an_update_on_a_dequantized_base_is_refused_where_quantizing_would_take_it_back(tmp_path):
+    tiny.write(tmp_path, "qwen3")
+    model = architectures.load(tmp_path)
+    weight = model.model.layers[1].mlp.down_proj.weight
+    weight.data = oracle.dequantize(*oracle.quantize(weight)).bfloat16()
+    adapted = adapt(model, target_modules="all-linear")
+    merged = merged_by_peft(adapted, tmp_path / "merged")
+    lost = r"rounded away in model\.layers\.1\.mlp\.down_proj\.weight: .* ignore="
+
+    def sync_into(served):
+        with Receiver(ShardSink(shards_of(served))) as receiver:
+            with Bridge(ModuleSource(adapted), [Remote(receiver.address)]) as bridge:
+                bridge.sync()
+        return served
+
+    def is_ignored(name):
+        return "layers.1.mlp.down_proj" in name
+
+    with pytest.raises(RefusedError, match=lost):
+        sync_into(oracle.quantize_all(copy.deepcopy(saved(tmp_path))))
+    with pytest.raises(RefusedError, match=lost):
+        export_checkpoint(ModuleSource(adapted), tmp_path / "exported")
+    served = sync_into(oracle.quantize_all(copy.deepcopy(saved(tmp_path)), is_ignored))
+    oracle.assert_same(served, oracle.quantize_all(merged, is_ignored))
+
+
+def test_a_step_of_the_adapters_changes_the_revision(tmp_path):
+    adapted = adapt(architectures.write(tmp_path, "llama"), target_modules="all-linear")
+    revision = ModuleSource(adapted).layout().revision
+    before = revision()
+    for parameter in adapted.parameters():
+        if parameter.requires_grad:
+            parameter.data.mul_(2)
+    assert revision() != before
+
+
 def _with_fsdp1(adapted):
     from peft.utils.other import fsdp_auto_wrap_policy
 

@@ -1,5 +1,6 @@
 """Real Megatron modules in the other formats: Transformer Engine's tensors go as they are, and BF16 is quantized."""
 
+import functools
 from unittest import mock
 
 import pytest
@@ -87,6 +88,24 @@ def test_experts_that_the_checkpoint_stacks_transposed_keep_their_blocks_along_t
     alone(_transposed_stack, tmp_path)
 
 
+def _holds_nvfp4_against_the_librarys_dequantize(trainer):
+    """That needs a Blackwell GPU, so the oracle stands in for it."""
+
+    def dequantize(tensor, dtype, largest_scale=None):
+        rows, cols = tensor.shape
+        scales = tensor._rowwise_scale_inv[:rows, : cols // 16].view(oracle.E4M3)
+        overall = tensor._amax_rowwise / (6 * (largest_scale or getattr(tensor, "_nvfp4_e4m3_max", 448)))
+        return oracle_formats.dequantize("nvfp4", [tensor._rowwise_data, scales, overall])
+
+    kind = type(trainer.model[0].module.decoder.layers[1].mlp.linear_fc2.weight)
+    with mock.patch("fp8sync.adapters.megatron.sample._can_dequantize", lambda *_: True):
+        with mock.patch.object(kind, "dequantize", dequantize):
+            MegatronSource(trainer.model, trainer.bridge).layout()
+        with mock.patch.object(kind, "dequantize", functools.partialmethod(dequantize, largest_scale=448)):
+            with pytest.raises(InputError, match=r"layers.1.mlp.linear_fc2.weight is a variant of nvfp4"):
+                MegatronSource(trainer.model, trainer.bridge).layout()
+
+
 def _follows_and_refuses(folder):
     from megatron.core.distributed import DistributedDataParallelConfig
 
@@ -96,6 +115,9 @@ def _follows_and_refuses(folder):
     weight = trainer.model[0].module.decoder.layers[1].mlp.linear_fc2.weight
     weight._amax_rowwise = torch.tensor([2688.0 * 3])
     assert dict(source)["model.layers.1.mlp.down_proj.weight_scale_2"] == 3
+    weight._amax_rowwise, weight._nvfp4_e4m3_max = torch.tensor([6.0 * 256 * 5]), 256  # "four over six"
+    assert dict(source)["model.layers.1.mlp.down_proj.weight_scale_2"] == 5
+    _holds_nvfp4_against_the_librarys_dequantize(trainer)
     weight._with_gemm_swizzled_scales = True
     with pytest.raises(InputError, match=r"scales of .*layers.1.mlp.linear_fc2.weight are swizzled"):
         source.layout()

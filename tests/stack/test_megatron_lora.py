@@ -8,7 +8,7 @@ import torch
 
 from fp8sync.adapters.checkpoint import export_checkpoint
 from fp8sync.adapters.megatron import MegatronSource
-from fp8sync.bridge import Bridge, InputError, Remote
+from fp8sync.bridge import Bridge, InputError, RefusedError, Remote
 from fp8sync.bridge.sender import bands
 from tests import oracle
 from tests.commands import read_checkpoint
@@ -35,12 +35,24 @@ def adapted(folder, settings, method="lora.LoRA", **options):
     return trainer
 
 
+def _offload_a_factor_on_the_last_rank(trainer, bridge):
+    """The others must not be left waiting in the factors' gather."""
+    storage = trainer.factors[-1].untyped_storage()
+    saved = storage.clone()
+    if int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1:
+        storage.resize_(0)
+    with pytest.raises(InputError, match=r"LoRA adapter of .* has been freed"):
+        bridge.sync()
+    storage.resize_(saved.nbytes()).copy_(saved)
+
+
 def _sync_twice(folder, settings, options, address):
     bands.WINDOW_BYTES = 1 << 16  # so that the shards are merged in bands, as a real model's are
     trainer = adapted(folder, settings, **options)
     source = MegatronSource(trainer.model, trainer.bridge)
     with Bridge(source, [Remote(address)]) as bridge:
         bridge.sync()
+        _offload_a_factor_on_the_last_rank(trainer, bridge)
         for factor in trainer.factors:
             factor.data.mul_(2)
         before = [each.clone() for each in trainer.model[0].parameters()]
@@ -79,10 +91,12 @@ def _with_an_fp8_base(folder):
     expected = (oracle.dequantize(data, scales) + 2 * update).bfloat16()
     offered = dict(MegatronSource(trainer.model, trainer.bridge))
     assert oracle.same_bits(offered["model.layers.0.mlp.down_proj.weight"], expected)
+    with pytest.raises(RefusedError, match=r"rounded away in model\.layers\.0\.mlp\.down_proj\.weight: "):
+        export_checkpoint(MegatronSource(trainer.model, trainer.bridge), folder / "exported")
 
 
 @pytest.mark.newest_megatron
-def test_an_fp8_base_is_dequantized_for_the_merge(tmp_path):
+def test_an_fp8_base_is_dequantized_for_the_merge_and_not_quantized_again(tmp_path):
     tiny.write(tmp_path, "qwen3")
     alone(_with_an_fp8_base, tmp_path)
 

@@ -1,5 +1,6 @@
 """A Megatron trainer whose memory is offloaded between syncs, and one whose DDP wrapper the source cannot see."""
 
+import os
 from unittest import mock
 
 import pytest
@@ -10,7 +11,7 @@ from fp8sync.bridge import Bridge, InputError, Remote
 from tests import oracle
 from tests.rigs import Collector
 from tests.stack import tiny
-from tests.stack.processes import alone
+from tests.stack.processes import Ranks, alone
 from tests.stack.trainer import Trainer
 
 
@@ -21,6 +22,20 @@ def _wrap_in_ddp(trainer):
     config = DistributedDataParallelConfig(use_distributed_optimizer=True, overlap_param_gather=True)
     with mock.patch("torch.cuda.current_stream"), mock.patch("torch.cuda.stream"):
         return DistributedDataParallel(trainer.model[0].config, config, trainer.model[0])
+
+
+def _tell_a_step_from_the_gather(bridge, wrapped):
+    """Both write the flat buffer, and torch counts neither for any parameter."""
+    flip_signs = wrapped.buffers[0].param_data.data.neg_
+    with mock.patch.object(wrapped, "start_param_sync", lambda force_sync: flip_signs()):
+        bridge.connect()
+        bridge.sync()
+    layout = bridge.source.layout()
+    exchange = layout.exchange
+    with mock.patch.object(layout, "exchange", lambda: (exchange(), flip_signs())):
+        with pytest.raises(InputError, match="changed during the sync"):
+            bridge.sync()
+    flip_signs()
 
 
 def _sync_while_offloaded(folder, address):
@@ -39,6 +54,7 @@ def _sync_while_offloaded(folder, address):
         storage.resize_(saved.nbytes()).copy_(saved)
         bridge.sync()
         wrapped.start_param_sync.assert_called_with(force_sync=True)
+        _tell_a_step_from_the_gather(bridge, wrapped)
 
         for parameter in wrapped.parameters():  # another kind of offload: the parameters leave the buffer first
             parameter.data = parameter.data.clone()
@@ -51,6 +67,29 @@ def test_a_sync_after_an_offload_is_refused_before_the_gather_and_works_after_lo
     tensors = tiny.write(tmp_path, "qwen3")
     with Collector() as collector:
         alone(_sync_while_offloaded, tmp_path, collector.address)
+    oracle.assert_same(collector.latest, tensors)
+
+
+def _offload_on_one_rank(folder, address):
+    """Exporting this norm is a collective of the tensor-parallel ranks."""
+    trainer = Trainer(folder, fp8=False, tp=2)
+    storage = trainer.model[0].module.decoder.layers[0].self_attention.out_norm.weight.untyped_storage()
+    saved = storage.clone()
+    if os.environ["RANK"] == "1":
+        storage.resize_(0)
+    bridge = Bridge(MegatronSource(trainer.model, trainer.bridge), [Remote(address)])
+    for call in (bridge.connect, bridge.sync):
+        with pytest.raises(InputError, match=r"rank 1.*out_norm.weight has been freed"):
+            call()
+    storage.resize_(saved.nbytes()).copy_(saved)
+    with bridge:
+        bridge.sync()
+
+
+def test_all_ranks_raise_when_one_has_offloaded_and_then_go_on(tmp_path):
+    tensors = tiny.write(tmp_path, "qwen3_next")
+    with Collector() as collector:
+        Ranks(2, _offload_on_one_rank, tmp_path, collector.address).results()
     oracle.assert_same(collector.latest, tensors)
 
 
