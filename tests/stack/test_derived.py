@@ -64,10 +64,12 @@ def _unused_kv_scales(folder):
         engine.inspect("poison")
         sync(engine, tensors_of(folder / "b") | scales, reload=True)
         assert (engine.inspect("bits"), engine.generate()) == expected
+    assert sync(engine, tensors_of(folder / "b")).verified
     assert set(map(float, served_kv_scales(engine).values())) == {1.0}
 
 
 @pytest.mark.oldest_versions
+@pytest.mark.newest_vllm
 def test_a_reload_needs_no_kv_scales_where_the_cache_uses_none(tmp_path):
     first, _ = two_versions(tmp_path, "qwen3")
     tiny.save(tmp_path / "calibrated", tmp_path / "bf16", tensors_of(first) | kv_scales(0.25, 0.5))

@@ -107,6 +107,9 @@ def _twin_of(record: torch.Tensor, module: Any) -> torch.Tensor:
     twin: torch.Tensor = sanitize.restore_layer_refs(meta.to_meta_tensor(record), module)
     with torch._C.DisableTorchFunction():  # meta copies of one record share their storage
         twin.data = torch.empty_strided(twin.shape, twin.stride(), dtype=twin.dtype, device="meta")
+    # vLLM 0.24's reload leaves its own loader on the record, and outside a reload that one does nothing.
+    while getattr(getattr(twin, "weight_loader", None), "__name__", None) == "online_process_loader":
+        twin.weight_loader = twin.weight_loader.__wrapped__  # type: ignore[attr-defined]
     return twin
 
 
