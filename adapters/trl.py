@@ -1,4 +1,4 @@
-"""fp8sync inside TRL. TRL has no extension point for this, so `install` patches it, and all the patches are here."""
+"""fp8sync inside TRL. TRL has no extension point for this, so `install` patches it, here and in `trl_access`."""
 
 import functools
 import logging
@@ -9,6 +9,7 @@ from unittest import mock
 
 import torch.distributed as dist
 
+from fp8sync.adapters import trl_access
 from fp8sync.adapters.models.choice import Choice
 from fp8sync.adapters.models.fusion import module_of
 from fp8sync.adapters.module.peft import Adapted
@@ -46,6 +47,8 @@ def install(
     from trl.generation.weight_transfer import WeightTransferClient
     from trl.trainer import async_grpo_trainer
     from trl.trainer.base_trainer import _BaseTrainer
+
+    trl_access.install()
 
     def refuse_choices_for_a_server() -> None:
         if format or only or ignore:

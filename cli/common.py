@@ -27,6 +27,7 @@ FormatName = Annotated[
 Only = Annotated[str | None, typer.Option(help="With `experts`, only the routed experts are quantized.")]
 Timeout = Annotated[float, typer.Option(help="Seconds that any wait may last without progress, connecting included.")]
 Insecure = Annotated[bool, typer.Option("--insecure", help="Allow addresses beyond loopback without FP8SYNC_SECRET.")]
+ApiKey = Annotated[str | None, typer.Option(help="The API key of the vLLM servers. By default VLLM_API_KEY.")]
 
 
 def network(insecure: bool) -> Network:
@@ -34,10 +35,10 @@ def network(insecure: bool) -> Network:
     return Network(insecure=True) if insecure else Network()
 
 
-def engine_at(address: str, network: Network, link: Link | None = None) -> Engine:
+def engine_at(address: str, network: Network, link: Link | None = None, api_key: str | None = None) -> Engine:
     """The vLLM server or the plain receiver at `address`."""
     if address.startswith(("http://", "https://")):
-        return VllmServer(address, link=link)
+        return VllmServer(address, api_key=api_key, link=link)
     if not address.startswith(("tcp://", "ipc://")):
         raise InputError(f"{address!r} is not an address: write tcp://HOST:PORT, ipc://PATH or http://HOST:PORT")
     network.check(address)

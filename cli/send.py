@@ -41,12 +41,13 @@ def send(
         list[str] | None, typer.Option(help="A key in which the engine's config may differ. Repeatable.")
     ] = None,
     leave_out: Annotated[list[str] | None, typer.Option(help="A tensor or glob not to send. Repeatable.")] = None,
+    api_key: common.ApiKey = None,
     insecure: common.Insecure = False,
     as_json: common.AsJson = False,
 ) -> None:
     """Send each checkpoint folder in turn, as one version."""
     network = common.network(insecure)
-    engines = [common.engine_at(address, network) for address in to]
+    engines = [common.engine_at(address, network, api_key=api_key) for address in to]
     # Opening them all first names any damage before anything is sent.
     sources = [CheckpointSource(folder) for folder in checkpoints]
     in_turn = _InTurn(sources[0])

@@ -1,5 +1,6 @@
 """`fp8sync serve`: become `vllm serve`, with the settings of an engine that takes syncs."""
 
+import argparse
 import importlib.util
 import json
 import os
@@ -10,15 +11,16 @@ from typing import Annotated, Any
 import typer
 
 from fp8sync.adapters.versions import VLLM
+from fp8sync.adapters.vllm.access import api_key_from_environment
 from fp8sync.adapters.vllm.settings import engine_settings, with_own
 from fp8sync.bridge.errors import InputError
 from fp8sync.cli import common
+from fp8sync.transport.address import LOOPBACK, Network, is_loopback
 
 PASSES_FLAGS_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
 _VLLM = "vllm.entrypoints.cli.main"
 _DEV_MODE = {"VLLM_SERVER_DEV_MODE": "1"}
 _LONGEST_ARGUMENT = 128 << 10  # that Linux passes to a new program
-_LOOPBACK = "127.0.0.1"
 
 
 def serve(
@@ -28,26 +30,45 @@ def serve(
     only: common.Only = None,
     ignore: common.Ignore = None,
     hf_overrides: Annotated[str, typer.Option("--hf-overrides", "--hf_overrides", help="As in vLLM.")] = "{}",
+    insecure: Annotated[
+        bool, typer.Option("--insecure", help="Listen beyond loopback with no API key and no FP8SYNC_SECRET.")
+    ] = False,
 ) -> None:
     """Start a quantized vLLM, on dummy weights and on loopback, to take syncs. Other flags go to `vllm serve`."""
     if model.startswith("-"):
         raise InputError(f"MODEL comes before vLLM's flags, such as {model}")
+    _require_protection(context.args, common.network(insecure))
     try:
         overrides = json.loads(hf_overrides)
     except ValueError as error:
         raise InputError(f"--hf-overrides is not JSON: {error}") from None
     settings = with_own(engine_settings(model, format, only=only, ignore=ignore or []), {"hf_overrides": overrides})
-    flags = [*_flags(settings | {"host": _LOOPBACK}, context.args), *context.args]
+    flags = [*_flags(settings | {"host": LOOPBACK}, context.args), *context.args]
     if importlib.util.find_spec("vllm") is None:
         VLLM.require()
-    _become_vllm(["serve", model, *flags])
+    environment = _DEV_MODE | ({"FP8SYNC_INSECURE": "1"} if insecure else {})  # the workers' receivers read that
+    _become_vllm(["serve", model, *flags], environment)
 
 
-def _become_vllm(arguments: list[str]) -> None:
+def _require_protection(given: list[str], network: Network) -> None:
+    """Raise if anyone on the network could call the workers and replace the weights."""
+    parser = argparse.ArgumentParser(prog="fp8sync serve", add_help=False)
+    parser.add_argument("--host", default=LOOPBACK)
+    parser.add_argument("--api-key", "--api_key", nargs="+")
+    flags, _ = parser.parse_known_args(given)
+    has_key = any(flags.api_key or [api_key_from_environment()])
+    if not (is_loopback(flags.host) or has_key or network.secret or network.insecure):
+        raise InputError(
+            f"--host {flags.host} is beyond loopback, where anyone could replace the weights: "
+            "give --api-key, set VLLM_API_KEY or FP8SYNC_SECRET, or pass --insecure on a network that you trust"
+        )
+
+
+def _become_vllm(arguments: list[str], environment: dict[str, str]) -> None:
     if max(map(len, arguments)) < _LONGEST_ARGUMENT:
-        os.execve(sys.executable, [sys.executable, "-m", _VLLM, *arguments], os.environ | _DEV_MODE)
+        os.execve(sys.executable, [sys.executable, "-m", _VLLM, *arguments], os.environ | environment)
     else:  # as with a config that lists a large model's experts
-        os.environ.update(_DEV_MODE)
+        os.environ.update(environment)
         sys.argv[1:] = arguments
         runpy.run_module(_VLLM, run_name="__main__", alter_sys=True)
 

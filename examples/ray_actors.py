@@ -31,7 +31,7 @@ class Trainer:
 
     def connect(self, engines: list[Any]) -> None:
         self.bridge = Bridge(self.source, [VllmActor(engine) for engine in engines], timeout=600)
-        self.bridge.connect()
+        self.bridge.sync()  # an engine needs weights before its first rollout
 
     def step(self) -> SyncReport:
         """Teaches the model that 42 follows the prompt."""

@@ -1,4 +1,4 @@
-"""fp8sync in a training loop that already exists: two lines before it, and one inside.
+"""fp8sync in a training loop that already exists: three lines before it, and one inside.
 
     fp8sync receive --listen tcp://127.0.0.1:5555 --out /tmp/served &
     python examples/training_loop.py tcp://127.0.0.1:5555
@@ -19,6 +19,7 @@ def train(address: str, steps: int = 3) -> torch.nn.Module:
     optimizer = torch.optim.Adam(model.parameters())
     source = ModuleSource(model)
     with Bridge(source, [Remote(address)]) as bridge:
+        bridge.sync()  # an engine needs weights before its first rollout
         for batch in torch.randn(steps, 32, 256):
             optimizer.zero_grad()
             (model(batch) - batch).square().mean().backward()

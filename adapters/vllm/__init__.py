@@ -1,6 +1,7 @@
 """vLLM. The handles here run in the trainer and never import it; the plug-in runs in its workers."""
 
 import logging
+import sys
 
 from fp8sync.adapters.versions import VLLM
 from fp8sync.adapters.vllm import kernel_choice, loading
@@ -23,5 +24,9 @@ def register() -> None:
                 Factory.register_engine(BACKEND, "fp8sync.adapters.vllm.worker.plugin", "Fp8SyncEngine")
             kernel_choice.install()
             loading.install()
+            if "vllm.engine.arg_utils" in sys.modules:  # other processes configure no engine, and the import is slow
+                from fp8sync.adapters.vllm import front_end
+
+                front_end.install()
     except RefusedError as error:  # this runs in every engine, also in those that take no weights
         logging.getLogger("fp8sync").warning("%s", error)

@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import msgspec
@@ -26,6 +26,12 @@ class Call:
     timeout: float = 60.0
     reload: bool = False
     continues: bool = False  # running requests keep their KV cache over this loan's write
+    pauses_by_sleep: bool = False  # the handle pauses with a sleep at level 0, so other pauses are not its own
+    secret: str = field(default="", repr=False)  # for a side that has none; it comes from the server's API key
+
+    def protecting(self, network: Network) -> Network:
+        """`network`, with this call's secret if it has none of its own."""
+        return replace(network, secret=self.secret) if self.secret and not network.secret else network
 
     def as_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -47,6 +53,8 @@ class Announcement(msgspec.Struct, frozen=True):
     coupled_replicas: int = 1  # data-parallel replicas that compute together, as those of a MoE model do
     has_siblings: bool = False  # it is one of several replicas, whose number only the front end knows
     balanced_outside: bool = False  # some of those have other front ends
+    misses_guard: bool = False  # it is the first of its replica, and is not guarded
+    secret: str | None = None  # of its receiver, if a call gave it that
 
 
 def unreached(fact: str) -> PeerError:
@@ -67,14 +75,14 @@ def announce(call: Call, announcement: Announcement, network: Network) -> None:
         channel.close()
 
 
-def roll_call(rpc: Callable[[Call], None], network: Network, timeout: float, reload: bool) -> list[Announcement]:
+def roll_call(rpc: Callable[[Call], None], network: Network, call: Call) -> list[Announcement]:
     """Have the workers call back. Returns those that did, by rank: at least one, but perhaps not all."""
-    listener = Listener(any_port(network.host), Announcement, network)
+    listener = Listener(any_port(network.host), Announcement, call.protecting(network))
     token = secrets.token_hex(16)
     workers: dict[int, Announcement] = {}
     strangers: list[VersionError] = []
     try:
-        done = background(rpc, Call(rendezvous=listener.address, token=token, timeout=timeout, reload=reload))
+        done = background(rpc, replace(call, rendezvous=listener.address, token=token))
         while not done.done():  # each worker waits for its answer inside the RPC, so none calls after that
             envelope = listener.receive(_POLL_SECONDS)
             if envelope is None:

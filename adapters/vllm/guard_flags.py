@@ -3,45 +3,35 @@
 import mmap
 import os
 import struct
-from pathlib import Path
-from typing import Any
 
-from fp8sync.transport.shm import FOLDER
-
-# The offsets in the file. Each flag is a byte of its own, so that no write needs a lock.
+# The offsets in the memory. Each flag is a byte of its own, so that no write needs a lock.
 _DIRTY = 0
 _MUST_CLEAR = 1
 _IDLE = 2
 _HOLDS = 3
-_SYNCED = 4
+_UNFILLED = 4
 _CHANGED = 5
+_PAUSED = 6
 _STEPS = 8
 _COUNTER = struct.Struct("Q")
 _SIZE = _STEPS + _COUNTER.size
 
 
-def path_for(vllm_config: Any) -> Path:
-    """The file that one scheduler shares with its workers."""
-    parallel = vllm_config.parallel_config
-    name = f"fp8sync-guard-{vllm_config.instance_id}-{parallel.data_parallel_index}"
-    if parallel.distributed_executor_backend == "external_launcher":
-        name += f"-{os.getpid()}"  # each rank has a scheduler, and the instance id is only the time of its start
-    return FOLDER / name
-
-
 class Marker:
     """The flags. All ranks are marked before any is written, and none commits before all are, so one speaks for all."""
 
-    def __init__(self, path: Path, *, create: bool) -> None:
-        flags = os.O_RDWR | os.O_NOFOLLOW
-        if create:
-            flags |= os.O_CREAT | os.O_TRUNC
-        descriptor = os.open(path, flags, 0o600)
-        try:
-            os.ftruncate(descriptor, _SIZE)
-            self._bytes = mmap.mmap(descriptor, _SIZE)
-        finally:
-            os.close(descriptor)
+    def __init__(self, descriptor: int) -> None:
+        os.ftruncate(descriptor, _SIZE)
+        self._bytes = mmap.mmap(descriptor, _SIZE)
+
+    @property
+    def why_not_serve(self) -> str | None:
+        """Why no request may run on these weights."""
+        if self.dirty:
+            return "its weights are partly written, by a sync that has failed or is under way"
+        if self.unfilled:
+            return "it has had no sync since it started on dummy weights, or since a sleep discarded its weights"
+        return None
 
     @property
     def dirty(self) -> bool:
@@ -61,12 +51,25 @@ class Marker:
         """The write is committed."""
         self._bytes[_DIRTY] = False
         self._bytes[_HOLDS] = False
-        self._bytes[_SYNCED] = True
+        self.unfilled = False
 
     @property
-    def synced(self) -> bool:
-        """Whether a version has ever been committed."""
-        return bool(self._bytes[_SYNCED])
+    def unfilled(self) -> bool:
+        """Whether the weights are noise: the dummy loader's, or what a sleep at level 2 leaves."""
+        return bool(self._bytes[_UNFILLED])
+
+    @unfilled.setter
+    def unfilled(self, unfilled: bool) -> None:
+        self._bytes[_UNFILLED] = unfilled
+
+    @property
+    def paused(self) -> bool:
+        """Whether someone has paused the scheduler."""
+        return bool(self._bytes[_PAUSED])
+
+    @paused.setter
+    def paused(self, paused: bool) -> None:
+        self._bytes[_PAUSED] = paused
 
     def take_change(self) -> bool:
         """Whether the weights were written since the last call."""

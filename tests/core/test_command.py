@@ -262,9 +262,24 @@ def serve(*arguments):
     return command[command.index("serve") + 2 :], environment
 
 
+@pytest.mark.parametrize("host", [["--host", "0.0.0.0"], ["--host=::"], ["--host", ""], ["--hos", "10.0.0.1"]])
+def test_serve_listens_beyond_loopback_only_with_a_key_a_secret_or_consent(tmp_path, monkeypatch, host):
+    (tmp_path / "config.json").write_text(json.dumps(SHAPES["small-dense"]))
+    for no_key in ([], ["--api-key", ""]):
+        with pytest.raises(InputError, match=r"beyond loopback.*--api-key.*FP8SYNC_SECRET.*--insecure"):
+            serve(tmp_path, *host, *no_key)
+    assert serve(tmp_path, *host, "--api_key=k")[0][-1] == "--api_key=k"
+    flags, environment = serve(tmp_path, *host, "--insecure")
+    assert "--insecure" not in flags and environment["FP8SYNC_INSECURE"] == "1"
+    for variable in ("VLLM_API_KEY", "FP8SYNC_SECRET"):
+        with monkeypatch.context() as patch:
+            patch.setenv(variable, "sixteen letters or more")
+            assert serve(tmp_path, *host)[0][-len(host) :] == host
+
+
 def test_serve_adds_its_settings_to_the_users_flags_and_gives_way_to_those(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(SHAPES["small-dense"]))
-    own = ["-tp", "2", "--host=10.0.0.1", "--load_format", "auto"]
+    own = ["-tp", "2", "--host=127.0.0.2", "--load_format", "auto"]
     flags, environment = serve(tmp_path, *own, "--ignore", "model.layers.0", "--hf-overrides", '{"rope_theta": 5}')
     assert flags[-len(own) :] == own and environment["VLLM_SERVER_DEV_MODE"] == "1"
     added = dict(zip(flags[: -len(own) : 2], flags[1 : -len(own) : 2], strict=True))

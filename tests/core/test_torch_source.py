@@ -26,7 +26,7 @@ from tests.rigs import Collector
 def test_the_recipe_for_an_existing_loop():
     with Collector() as collector:
         model = training_loop.train(collector.address)
-    oracle.assert_same(collector.versions[3], model.state_dict())
+    oracle.assert_same(collector.versions[4], model.state_dict())
 
 
 def network():

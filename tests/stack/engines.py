@@ -98,6 +98,7 @@ class Server:
     def __init__(self, folder, quantization=None, environment=None, all_formats=False, **changes):
         port = free_port()
         self.url, self._owner = f"http://127.0.0.1:{port}", os.getpid()
+        self.headers = {"Authorization": f"Bearer {changes['api_key']}"} if "api_key" in changes else {}
         command = self.command(folder, port)
         for key, value in settings(quantization, enable_prompt_tokens_details=True, **changes).items():
             flag = "--" + key.replace("_", "-")
@@ -110,11 +111,15 @@ class Server:
             stdout=self._log, stderr=subprocess.STDOUT, start_new_session=True,
         )  # fmt: skip
 
+    @property
+    def pid(self):
+        return self._process.pid
+
     def command(self, folder, port):
         return [sys.executable, "-m", "tests.stack.serve", "serve", str(folder), "--host=127.0.0.1", f"--port={port}"]
 
     def __getstate__(self):
-        return {"url": self.url, "_owner": None}
+        return {"url": self.url, "_owner": None, "headers": self.headers}
 
     def ready(self, seconds=400):
         deadline = time.monotonic() + seconds
@@ -125,13 +130,13 @@ class Server:
         raise AssertionError("the server did not start")
 
     def post(self, route, body=None, timeout=120):
-        response = requests.post(self.url + route, json=body, timeout=timeout)
+        response = requests.post(self.url + route, json=body, headers=self.headers, timeout=timeout)
         assert response.ok, response.text
         return response.json() if response.content else None
 
     @property
     def paused(self):
-        return requests.get(f"{self.url}/is_paused", timeout=60).json()["is_paused"]
+        return requests.get(f"{self.url}/is_paused", headers=self.headers, timeout=60).json()["is_paused"]
 
     def inspect(self, what, *arguments):
         return self.post("/collective_rpc", {"method": f"inspect_{what}", "args": list(arguments)})["results"]
@@ -148,7 +153,7 @@ class Server:
         """Returns an iterator over the answer's tokens, once the first has come."""
         body = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
         body |= {"stream": True, "return_token_ids": True}
-        answer = requests.post(f"{self.url}/v1/completions", json=body, stream=True, timeout=120)
+        answer = requests.post(f"{self.url}/v1/completions", json=body, headers=self.headers, stream=True, timeout=120)
         lines = (line for line in answer.iter_lines(None) if line.startswith(b"data: {"))
         events = (json.loads(line.removeprefix(b"data: ")) for line in lines)
         generated = (token for event in events for token in event["choices"][0]["token_ids"])

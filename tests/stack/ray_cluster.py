@@ -45,7 +45,7 @@ class CpuEngine(ray_actors.Engine):
         from tests.stack.engines import InProcess
 
         cpu_vllm.install()
-        self.llm = InProcess(model, quantization, scheduler_cls=None).llm
+        self.llm = InProcess(model, quantization).llm
 
 
 if __name__ == "__main__":

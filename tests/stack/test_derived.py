@@ -1,6 +1,5 @@
 """What an engine derives from its weights follows each sync: scales, copies and caches."""
 
-import logging
 from types import SimpleNamespace
 from unittest import mock
 
@@ -9,12 +8,12 @@ import torch
 
 from fp8sync.adapters.checkpoint import CheckpointSource
 from fp8sync.adapters.vllm import VllmActor, VllmLLM
-from fp8sync.bridge import Bridge, InputError, status_of
+from fp8sync.bridge import Bridge, InputError
 from tests.stack import tiny, zoo
 from tests.stack.engines import InProcess
 from tests.stack.processes import alone
 from tests.stack.test_accounting import _start, assert_refused, sync, worker_of
-from tests.stack.test_vllm import config_for, tensors_of, two_versions
+from tests.stack.test_vllm import tensors_of, two_versions
 
 
 def kv_scales(key, value):
@@ -135,19 +134,3 @@ def _caches(folder):
 
 def test_each_handle_drops_embeddings_and_a_connectors_blocks(tmp_path):
     alone(_caches, tmp_path)
-
-
-def _noise(folder):
-    engine = InProcess(folder / "bf16", config_for(folder / "a"))
-    with mock.patch.object(logging.getLogger("fp8sync"), "warning") as warning:
-        engine.generate(), engine.generate()
-    assert warning.call_count == 1 and "dummy weights" in warning.call_args.args[0]
-    status = status_of(VllmLLM(engine.llm))
-    assert (status.version, status.whole, status.dummy) == (0, True, True)
-    sync(engine, tensors_of(folder / "a"))
-    assert not status_of(VllmLLM(engine.llm)).dummy
-
-
-def test_an_engine_on_dummy_weights_says_so(tmp_path):
-    two_versions(tmp_path, "qwen3")
-    alone(_noise, tmp_path)

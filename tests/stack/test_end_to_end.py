@@ -53,12 +53,12 @@ def _readme(folder, url):
 def test_the_readmes_lines_reach_both_replicas_of_a_data_parallel_server(tmp_path):
     cold = prepare(tmp_path, "qwen3")
     with Server(tmp_path / "bf16", config_for(cold), data_parallel_size=2, api_server_count=1) as server:
-        assert fp8sync("status", server.ready().url, "--json", "--timeout=60").json()["dummy"]
+        assert fp8sync("status", server.ready().url, "--json", "--timeout=60", status=1).json()["dummy"]
         server.inspect("mute_replica", 1)
         with pytest.raises(PeerError, match="only 1 of the engine's 2 workers"):
             Bridge(CheckpointSource(cold), [VllmServer(server.url)]).sync()
         report = alone(_readme, tmp_path, server.url)
-        assert status_of(VllmServer(server.url)).version == report.version == 2
+        assert status_of(VllmServer(server.url)).version == report.version == 3
         server.inspect("save_by_replica", str(tmp_path))
     assert report.bytes_sent == pytest.approx(2 * (cold / "model.safetensors").stat().st_size, rel=0.01)
     (bits,), _ = cold_loads([cold], generate=False)[0]

@@ -188,14 +188,13 @@ def _rendezvous():
 def run(folder, kind="GRPO", ranks=1, *, with_server=False, lora=False, wrapper=None, **settings):
     rl.write_model(folder)
     with contextlib.ExitStack() as stack:
-        server = None
+        server, environment = None, _rendezvous()
         if with_server:
             changes = {"skip_tokenizer_init": None, "logprobs_mode": "processed_logprobs", "max_num_seqs": 8}
+            changes["api_key"] = environment["VLLM_API_KEY"] = "the key"
             server = stack.enter_context(engines.Server(folder, **engine_settings(folder) | changes)).ready()
             settings |= {"vllm_server_base_url": server.url} | ({} if kind == "AsyncGRPO" else {"vllm_mode": "server"})
-        results = Ranks(
-            ranks, _train, folder, kind, settings, lora, server, wrapper, environment=_rendezvous()
-        ).results()
+        results = Ranks(ranks, _train, folder, kind, settings, lora, server, wrapper, environment=environment).results()
     for seen, log in results:
         assert len(set(seen)) >= STEPS, "the weights did not change from step to step"
         assert sum(entry.get("fp8sync/bytes_sent", 0) > 0 for entry in log) >= STEPS

@@ -243,6 +243,7 @@ def test_a_subclass_keeps_its_pause(moe, server):
 @with_and_without_a_pause
 def test_a_pause_by_someone_else_stays(moe, server, handle):
     folder, colds = moe
+    send(server, folder / "a")
     server.generate()
     server.post("/pause?mode=keep&clear_cache=false")
     send(server, folder / "b", handle)

@@ -4,11 +4,8 @@ from unittest import mock
 
 import pytest
 
-from fp8sync.adapters.checkpoint import CheckpointSource
-from fp8sync.adapters.vllm import VllmServer
-from fp8sync.bridge import Bridge
 from tests.stack import tiny
-from tests.stack.engines import PROMPT, InProcess, Server, cold_loads
+from tests.stack.engines import PROMPT, InProcess, cold_loads
 from tests.stack.processes import alone
 from tests.stack.test_derived import kv_scales
 from tests.stack.test_vllm import config_for, tensors_of, two_versions
@@ -87,20 +84,3 @@ def test_a_quantized_cache_is_kept_only_while_its_scales_stay(tmp_path):
     for name, scales in (("calibrated", kv_scales(0.25, 0.5)), ("recalibrated", kv_scales(0.25, 0.75))):
         tiny.save(tmp_path / name, tmp_path / "bf16", tensors_of(first) | scales)
     alone(_scales, tmp_path)
-
-
-def test_a_server_that_cannot_continue_is_synced_as_with_keep(tmp_path):
-    first, second = two_versions(tmp_path, "qwen3")
-    with Server(tmp_path / "bf16", config_for(first), scheduler_cls=None) as server:
-        server.ready()
-        with Bridge(CheckpointSource(first), [VllmServer(server.url)]) as bridge:
-            bridge.sync()
-        with Bridge(CheckpointSource(second), [VllmServer(server.url)], in_flight="continue") as bridge:
-            with server.slowed(0.05):
-                running = server.start_generating(PROMPT[::-1], 40)
-                server.generate()
-                report = bridge.sync()
-                assert len(list(running)) == 40
-        assert any("acts as" in note and "no GuardedScheduler" in note for note in report.engines[0].notes)
-        server.generate()
-        assert server.cached_tokens == 0

@@ -2,6 +2,8 @@
 
 import contextlib
 import http.server
+import itertools
+import json
 import socket
 import threading
 import time
@@ -11,8 +13,8 @@ from unittest import mock
 import pytest
 
 from fp8sync.adapters.vllm import VllmActor, VllmLLM, VllmServer
-from fp8sync.adapters.vllm.discovery import Announcement
-from fp8sync.bridge import InputError, Network, PeerError, Remote, SyncTimeout
+from fp8sync.adapters.vllm.discovery import Announcement, Call, announce
+from fp8sync.bridge import InputError, Network, PeerError, RefusedError, Remote, SyncTimeout
 from fp8sync.bridge.sender.handles import Handle
 
 ROLL_CALL = "/init_weight_transfer_engine"
@@ -117,6 +119,56 @@ def test_one_worker_of_two_is_too_few_without_the_external_launcher():
             VllmLLM(llm_with("mp", 2)).locate(Network(), 5)
 
 
+def test_an_engine_whose_guard_no_worker_reaches_is_refused():
+    workers = [Announcement("", rank=0, ranks=1, misses_guard=True)]
+    with mock.patch("fp8sync.adapters.vllm.client.base.roll_call", return_value=workers):
+        with pytest.raises(RefusedError, match="cannot reach its scheduler"):
+            VllmLLM(llm_with("ray", 1)).locate(Network(), 5)
+
+
+@contextlib.contextmanager
+def balancer(turns):
+    """A URL that gives each new connection to the next of the one-worker engines in `turns`, round and round."""
+    engines = itertools.cycle(turns)
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        protocol_version = "HTTP/1.1"
+
+        def handle(self):
+            self.receiver = f"ipc://{next(engines)}"
+            super().handle()
+
+        def do_POST(self):
+            if body := self.rfile.read(int(self.headers.get("Content-Length", 0))):
+                call = Call(**json.loads(body)["init_info"])
+                announce(call, Announcement(call.token, 0, 1, self.receiver), Network())
+            answer = b'{"world_size": 1}'
+            self.send_response(200)
+            self.send_header("Content-Length", str(len(answer)))
+            self.end_headers()
+            self.wfile.write(answer)
+
+        do_GET = do_POST
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
+@pytest.mark.parametrize("turns", ["ab", "abc", "aaaab"])
+def test_one_url_for_several_engines_is_refused(turns):
+    with balancer(turns) as url, pytest.raises(RefusedError, match="several engines in turn"):
+        VllmServer(url).locate(Network(), 20)
+
+
+def test_a_proxy_for_one_engine_is_accepted():
+    with balancer("a") as url:
+        assert VllmServer(url).locate(Network(), 20) == ["ipc://a"]
+
+
 GUARDED = {"guarded": True, "clears_cache": True}
 
 
@@ -138,7 +190,7 @@ class OwnPause(VllmServer):
 @pytest.mark.parametrize(
     ("kind", "worker", "reason"),
     [
-        (VllmServer, {}, "no GuardedScheduler"),
+        (VllmServer, {}, "workers on another machine"),
         (VllmServer, GUARDED | {"has_connector": True, "clears_cache": False}, "KV connector"),
         (OwnPause, GUARDED, "OwnPause has methods of its own"),
     ],
@@ -151,7 +203,7 @@ def test_an_engine_that_cannot_continue_gets_just_the_calls_of_keep_and_a_note(k
     with mock.patch.object(engine, "_request") as expected:
         engine.pause(True, "keep", 5), engine.clear_caches(5), engine.lend("loan")
     assert request.call_args_list == expected.call_args_list
-    assert "continues" not in request.call_args.args[-1]["init_info"]
+    assert not request.call_args.args[-1]["init_info"]["continues"]
     assert len(notes) == 1 and reason in notes[0]
 
 

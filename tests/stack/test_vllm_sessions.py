@@ -7,7 +7,7 @@ import pytest
 
 from fp8sync.adapters.checkpoint import CheckpointSource
 from fp8sync.adapters.vllm import VllmLLM
-from fp8sync.bridge import Bridge, SyncError
+from fp8sync.bridge import Bridge, InputError, RefusedError, SyncError, status_of
 from tests.stack.engines import PROMPT, InProcess, cold_loads
 from tests.stack.processes import alone
 from tests.stack.test_vllm import config_for, two_versions
@@ -89,12 +89,27 @@ def computing(engine, tokens):
     assert sum(count for count, _, _ in engine.inspect("passes")[0]) == tokens
 
 
-def _noise_is_not_kept(engine, folder, _):
-    """The cache of a request that began on the dummy weights is computed again."""
-    requests = Requests(engine)
-    requests.start("early", PROMPT, 8)
-    sync(engine, folder / "a", in_flight="continue")
-    assert_recomputed(engine, requests)
+def assert_refuses(engine, reason):
+    with pytest.raises(RefusedError, match=reason):
+        engine.generate()
+
+
+def _dummy_weights_give_no_token(engine, folder, cold):
+    assert_refuses(engine, "dummy weights")
+    status = status_of(VllmLLM(engine.llm))
+    assert (status.version, status.whole, status.dummy) == (0, True, True)
+    sync(engine, folder / "b", in_flight="continue")
+    assert engine.generate() == cold[1] and not status_of(VllmLLM(engine.llm)).dummy
+
+
+def _discarded_weights_give_no_token(engine, folder, cold):
+    sync(engine, folder / "b")
+    engine.llm.sleep(level=1), engine.llm.wake_up()
+    assert engine.generate() == cold[1]
+    engine.llm.sleep(level=2), engine.llm.wake_up()
+    assert_refuses(engine, "a sleep discarded")
+    sync(engine, folder / "b")
+    assert engine.generate() == cold[1]
 
 
 def assert_recomputed(engine, requests):
@@ -215,6 +230,9 @@ def _after_a_failure(engine, folder, cold):
         failure = mock.patch("fp8sync.adapters.vllm.worker.sink.VllmSink.finish", side_effect=SyncError("too late"))
         with failure, pytest.raises(SyncError, match="too late"):
             sync(engine, folder / "b", in_flight=failing)
+        assert_refuses(engine, "partly written")
+        with pytest.raises(RefusedError, match="partly written"):
+            requests.run()
         sync(engine, folder / "b", in_flight=healing)
         if failing == healing:
             engine.inspect("record_passes")
@@ -227,7 +245,8 @@ def _after_a_failure(engine, folder, cold):
 
 
 CHECKS = [
-    _noise_is_not_kept,  # first, while the engine has its dummy weights
+    _dummy_weights_give_no_token,  # first, while the engine has them
+    _discarded_weights_give_no_token,
     _sessions_compute_their_history_again,
     _a_session_continues,
     _the_same_weights_change_no_answer,
@@ -241,7 +260,11 @@ CHECKS = [
 
 def check_all(folder, cold):
     """They share an engine, which takes longer to start than they take to run."""
-    engine = InProcess(folder / "bf16", config_for(folder / "a"))
+    with pytest.raises(InputError, match=r"Scheduler would serve dummy.*derive it from"):
+        InProcess(folder / "bf16", config_for(folder / "a"), scheduler_cls="vllm.v1.core.sched.scheduler.Scheduler")
+    with pytest.raises(InputError, match="a peer's dummy"):
+        InProcess(folder / "bf16", config_for(folder / "a"), load_format="model_share")
+    engine = InProcess(folder / "bf16", config_for(folder / "a"), scheduler_cls=None)  # it gets the guard unasked
     for check in CHECKS:
         check(engine, folder, cold)
 

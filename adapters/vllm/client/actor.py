@@ -18,7 +18,7 @@ class VllmActor(VllmEngine):
     """A Ray actor with the methods of `vllm.LLM` or `AsyncLLM`.
 
     It needs `collective_rpc` and `reset_prefix_cache`. If it also has `is_paused`, `pause_generation` and
-    `resume_generation`, it may serve requests all along. A multimodal engine with no guard also needs
+    `resume_generation`, it may serve requests all along. A multimodal engine on several machines also needs
     `reset_encoder_cache`, and one with data-parallel replicas `get_world_size`.
     """
 

@@ -25,9 +25,11 @@ class VllmEngine(Engine):
         self._workers: list[Announcement] = []
 
     def locate(self, network: Network, timeout: float) -> list[str]:
-        workers = roll_call(lambda call: self._rpc(call.as_dict(), timeout), network, timeout, self._reload)
+        workers = self._roll_call(network, timeout)
         self._require_all(workers, timeout)
+        self._require_guards(workers)
         self._workers = workers
+        self.secret = workers[0].secret
         is_built_in = type(self).__module__.startswith("fp8sync.adapters.")
         is_one_replica = len(workers) == workers[0].ranks
         self.skips_idle_pause = is_built_in and is_one_replica and all(worker.holds_idle for worker in workers)
@@ -49,10 +51,25 @@ class VllmEngine(Engine):
 
     def why_not_continue(self) -> str | None:
         if not all(worker.guarded for worker in self._workers):
-            return "the engine has no GuardedScheduler, or has workers on another machine than it"
+            return "the engine has workers on another machine than its scheduler"
         if any(worker.has_connector for worker in self._workers):
             return "the engine has a KV connector, which could hand old blocks to new requests"
         return super().why_not_continue()
+
+    def _roll_call(self, network: Network, timeout: float) -> list[Announcement]:
+        return roll_call(lambda call: self._rpc(call.as_dict(), timeout), network, self._first_call(timeout))
+
+    def _first_call(self, timeout: float) -> Call:
+        """What the workers learn of this handle in a roll call."""
+        return Call(timeout=timeout, reload=self._reload)
+
+    def _require_guards(self, workers: list[Announcement]) -> None:
+        """A guard that no worker reaches would never learn of the sync, and hold its requests for ever."""
+        if any(worker.misses_guard for worker in workers):
+            raise RefusedError(
+                f"the first worker of {self.name} cannot reach its scheduler: start the engine with engine_settings, "
+                "and run the two on one machine, in one network namespace"
+            )
 
     def _require_all(self, workers: list[Announcement], timeout: float) -> None:
         """Raise unless these are all of the engine's workers. A missing one would go on serving the old weights."""

@@ -2,14 +2,16 @@
 
 import json
 import time
+from dataclasses import replace
 from typing import Any
 from urllib.parse import urlsplit
 
 import urllib3
 
+from fp8sync.adapters.vllm.access import api_key_from_environment, credentials, proof_of
 from fp8sync.adapters.vllm.client.base import RPC, VllmEngine
-from fp8sync.adapters.vllm.discovery import Announcement
-from fp8sync.bridge.errors import InputError, PeerError, SyncTimeout
+from fp8sync.adapters.vllm.discovery import Announcement, Call
+from fp8sync.bridge.errors import InputError, PeerError, RefusedError, SyncTimeout
 from fp8sync.bridge.interfaces import InFlight
 from fp8sync.bridge.protocol.messages import Link
 from fp8sync.transport.address import Network
@@ -18,6 +20,7 @@ _KEEP_ALIVE_SECONDS = 1.0
 _KEPT_CONNECTIONS = 4
 _MAX_ANSWER_BYTES = 1 << 16
 _REDIAL_SECONDS = 0.2
+_MORE_ROLL_CALLS = 7  # each on a new connection, which a load balancer may give to another engine
 _HOW_TO_START = (
     "start it with `fp8sync serve MODEL`, or "
     """start vLLM with VLLM_SERVER_DEV_MODE=1 and --weight-transfer-config '{"backend":"fp8sync"}'"""
@@ -33,7 +36,7 @@ class _RouteFailed(PeerError):
 
 
 class VllmServer(VllmEngine):
-    """A `vllm serve` process."""
+    """A `vllm serve` process. `api_key` is by default `VLLM_API_KEY`."""
 
     calls_may_overlap = True
 
@@ -43,14 +46,16 @@ class VllmServer(VllmEngine):
         super().__init__(url, link, reload)
         self._url = url
         self._root = urlsplit(url).path.rstrip("/").removesuffix("/v1")
-        self._headers = {"Content-Type": "application/json"}
-        if api_key:
-            self._headers["Authorization"] = f"Bearer {api_key}"
+        self._api_key = api_key or api_key_from_environment()
+        self._offered_secret = proof_of(self._api_key) if self._api_key else ""
+        self._network: Network | None = None
+        self._present(Network())
         self._pool: urllib3.HTTPConnectionPool | None = None
         self._pool_used_at = 0.0
 
     def locate(self, network: Network, timeout: float) -> list[str]:
         """Also waits for a server that is still starting."""
+        self._present(network)
         deadline = time.monotonic() + timeout
         while True:
             try:
@@ -61,6 +66,7 @@ class VllmServer(VllmEngine):
             time.sleep(_REDIAL_SECONDS)
 
     def probe(self, network: Network, timeout: float) -> None:
+        self._present(network)
         self._request("GET", "/is_paused", timeout)
 
     def is_running(self, timeout: float) -> bool:
@@ -75,6 +81,29 @@ class VllmServer(VllmEngine):
 
     def resume(self, timeout: float) -> None:
         self._request("POST", "/wake_up?tags=scheduling", timeout)
+
+    def _present(self, network: Network) -> None:
+        """From now on, show the server the API key and this network's secret."""
+        if network != self._network:
+            self._headers = {"Content-Type": "application/json"} | credentials(self._api_key, network)
+            self._network = network
+
+    def _first_call(self, timeout: float) -> Call:
+        has_stock_pause = type(self).pause is VllmServer.pause
+        return replace(super()._first_call(timeout), pauses_by_sleep=has_stock_pause, secret=self._offered_secret)
+
+    def _roll_call(self, network: Network, timeout: float) -> list[Announcement]:
+        """Raises if the URL leads to several engines in turn, of which a sync would reach only one."""
+        workers = super()._roll_call(network, timeout)
+        addresses = {worker.address for worker in workers}
+        for _ in range(_MORE_ROLL_CALLS):
+            self._pool = None
+            if addresses.isdisjoint(worker.address for worker in super()._roll_call(network, timeout)):
+                raise RefusedError(
+                    f"{self.name} leads to several engines in turn, as a load balancer does, "
+                    "and a sync would reach only one: give each engine's own URL"
+                )
+        return workers
 
     def _rpc(self, info: dict[str, Any], timeout: float) -> None:
         try:
@@ -103,6 +132,11 @@ class VllmServer(VllmEngine):
         status, text = self._send(method, route, timeout, body)
         if status != 200:
             self._pool = None  # after an error, vLLM may close the connection without notice
+            if status == 401:
+                raise InputError(
+                    f"{self.name} answered 401: give its API key (api_key=, --api-key or VLLM_API_KEY), "
+                    "or set its FP8SYNC_SECRET"
+                )
             if status == 404:
                 raise InputError(f"{self.name} does not take weights: {_HOW_TO_START}")
             kind = _RouteFailed if status in (400, 500) else PeerError

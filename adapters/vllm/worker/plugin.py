@@ -1,5 +1,6 @@
 """The weight-transfer engine that vLLM makes in each worker."""
 
+import functools
 import logging
 import os
 import traceback
@@ -30,6 +31,27 @@ def _worker() -> Any:
     return None
 
 
+def _follow_sleep(worker: Any, sink: VllmSink) -> None:
+    """A sleep at level 2 discards the weights. A sync brings them back, and so does vLLM's reload of a checkpoint."""
+    sleep, reload_weights = worker.sleep, worker.reload_weights
+
+    @functools.wraps(sleep)
+    def noting_sleep(level: int = 1, *arguments: Any, **keywords: Any) -> Any:
+        if level == 2:
+            sink.set_unfilled(True)
+        return sleep(level, *arguments, **keywords)
+
+    @functools.wraps(reload_weights)
+    def noting_reload(*arguments: Any, **keywords: Any) -> Any:
+        result = reload_weights(*arguments, **keywords)
+        if not sink.starts_on_dummy_weights:
+            sink.set_unfilled(False)
+        return result
+
+    worker.sleep = noting_sleep
+    worker.reload_weights = noting_reload
+
+
 def _has_siblings(parallel: Any) -> bool:
     """vLLM tells each replica of a dense model that it is alone, but leaves it the ports that replicas share."""
     return bool(parallel._data_parallel_master_port_list) or parallel.data_parallel_index > 0
@@ -56,12 +78,12 @@ class Fp8SyncEngine(WeightTransferEngine):
             self._sink = VllmSink(self.model, self._config, owner.device, getattr(worker, "model_runner", None))
             if worker is not None and self._sink.device.type == "cuda":
                 memory.set_aside(worker, self._sink.layer_needs)
+            if worker is not None:
+                _follow_sleep(worker, self._sink)
         self._receiver: Receiver | None = None
+        self._given_secret: str | None = None  # the receiver's, if it came with a call
         if doubt := VLLM.doubt():
             log.warning("%s", doubt)
-        if self._sink.starts_on_dummy_weights and not self._config.scheduler_config.scheduler_cls:
-            # The guard would say this at the first request.
-            log.warning("fp8sync: until the first sync, the dummy weights answer with noise")
 
     def init_transfer_engine(self, call: Call) -> None:
         """Call back, or lend this thread. Never raises: after a worker's error, vLLM would read its stale replies."""
@@ -76,16 +98,19 @@ class Fp8SyncEngine(WeightTransferEngine):
 
     def _call_back(self, call: Call) -> None:
         """Tell the trainer where this worker's receiver listens, or why it has none."""
-        network = Network()
+        own_network = Network()
+        network = call.protecting(own_network)
         announcement = Announcement(token=call.token, rank=0, ranks=1)
         try:
             with VLLM.blamed():
                 announcement = self._describe(call.token)
             self._sink.always_reload = call.reload
+            self._sink.is_paused_by_sleep = call.pauses_by_sleep
             if self._receiver is None:
                 host = os.environ.get("FP8SYNC_WORKER_HOST") or facing(call.rendezvous)
                 self._receiver = Receiver(self._sink, any_port(host), network=network, borrows=True).start()
-            announcement = replace(announcement, address=self._receiver.address)
+                self._given_secret = None if own_network.secret else network.secret
+            announcement = replace(announcement, address=self._receiver.address, secret=self._given_secret)
         except Exception as error:
             announcement = replace(announcement, failure=Failure.of(error))
         announce(call, announcement, network)
@@ -104,6 +129,7 @@ class Fp8SyncEngine(WeightTransferEngine):
             clears_cache=clears_cache,
             holds_idle=clears_cache and not multimodal and parallel.data_parallel_size == 1,
             guarded=self._sink.guarded,
+            misses_guard=self._sink.is_first_worker and not self._sink.guarded,
             has_connector=has_connector,
             coupled_replicas=parallel.data_parallel_size,
             has_siblings=_has_siblings(parallel),

@@ -10,8 +10,8 @@ from vllm.config import set_current_vllm_config
 
 from fp8sync.adapters.versions import VLLM
 from fp8sync.adapters.views import indexed_device
-from fp8sync.adapters.vllm import SCHEDULER
-from fp8sync.adapters.vllm.guard_flags import Marker, path_for
+from fp8sync.adapters.vllm.guard_flags import Marker
+from fp8sync.adapters.vllm.guard_socket import ask_to_lift_pause, fetch_flags, name_for
 from fp8sync.adapters.vllm.worker import configs, kv_scales, sleep, sleep_backup
 from fp8sync.adapters.vllm.worker.memory import LayerNeeds
 from fp8sync.adapters.vllm.worker.placement import InPlace, Models, Request, place
@@ -28,6 +28,15 @@ from fp8sync.bridge.receiver.out_of_memory import refused_without_memory
 log = logging.getLogger("fp8sync")
 
 
+def _draft_of(runner: Any) -> torch.nn.Module | None:
+    """The model that speculates, if there is one. vLLM 0.24's two runners have no method for it."""
+    if hasattr(runner, "get_draft_model"):
+        draft = runner.get_draft_model()
+    else:
+        draft = getattr(getattr(runner, "drafter", None) or getattr(runner, "speculator", None), "model", None)
+    return draft if isinstance(draft, torch.nn.Module) else None
+
+
 class VllmSink(Sink):
     """Make it right after the model is loaded: before any sleep, and before CUDA graphs are captured."""
 
@@ -37,7 +46,10 @@ class VllmSink(Sink):
         self.device = indexed_device(device)
         self.always_reload = False
         self.continues = False  # whether running requests are to keep their KV cache; set with each loan
-        draft = runner.get_draft_model() if hasattr(runner, "get_draft_model") else None
+        self.is_paused_by_sleep = False  # whether the trainer's pause is a sleep at level 0; set with each roll call
+        parallel = vllm_config.parallel_config
+        self.is_first_worker = parallel.rank % parallel.world_size == 0  # an external launcher counts over all engines
+        draft = _draft_of(runner)
         with set_current_vllm_config(vllm_config):
             self._models = Models(model, draft, vllm_config, self.device)
             self.layer_needs = LayerNeeds.of(self._models.layers, self.device)
@@ -49,7 +61,7 @@ class VllmSink(Sink):
         if can_sleep:
             sleep_backup.install(self._models.refilled_after_sleep, self._are_weights_asleep)
         self._marker: Marker | None = None
-        self._marker_path = path_for(vllm_config)  # now: vLLM draws another instance id once it has started
+        self._guard_name = name_for(vllm_config)  # now: vLLM draws another instance id once it has started
         self._in_place: InPlace | None = None  # None on the reload path
         self._claims = m.Claims()
         self._own_config = configs.EngineConfig(vllm_config.model_config)
@@ -66,8 +78,8 @@ class VllmSink(Sink):
     @property
     def guarded(self) -> bool:
         """Whether this worker shares a marker with a GuardedScheduler."""
-        with contextlib.suppress(FileNotFoundError):
-            self._marker = self._marker or Marker(self._marker_path, create=False)
+        with contextlib.suppress(ConnectionRefusedError):
+            self._marker = self._marker or fetch_flags(self._guard_name)
         return self._marker is not None
 
     def is_idle(self) -> bool:
@@ -79,6 +91,20 @@ class VllmSink(Sink):
     def hold_idle(self) -> None:
         assert self._marker is not None
         self._marker.hold()
+
+    def set_unfilled(self, unfilled: bool) -> None:
+        """Tell the guard that the weights were discarded, or loaded again, by other means than a sync."""
+        if self.guarded and self._marker:
+            self._marker.unfilled = unfilled
+
+    def resume(self) -> bool:
+        """The first worker speaks for all. Another would find the pause lifted, and lift an operator's next one."""
+        if not (self.is_first_worker and self._marker):
+            return True
+        is_paused = self._marker.paused
+        if is_paused:
+            ask_to_lift_pause(self._guard_name, only_sleep=self.is_paused_by_sleep)
+        return is_paused
 
     @VLLM.blamed()
     def meet(self, trainer: m.TrainerInfo) -> list[str]:
@@ -105,11 +131,6 @@ class VllmSink(Sink):
         self.may_rewrite = placement.in_place is not None and placement.in_place.derived.may_rewrite
         self.rearranged = placement.in_place.binding.layers.rearranged if placement.in_place else ()
         self._untrained.watch(placement.untrained)
-        parallel = self._config.parallel_config
-        is_first_worker = parallel.rank % parallel.world_size == 0  # an external launcher counts over all engines
-        if not self.guarded and is_first_worker:
-            note = f"without --scheduler-cls {SCHEDULER}, a resume can make it serve a partly written model"
-            self._layout.notes.append(note)
 
     def claims(self) -> m.Claims:
         return self._claims
@@ -127,8 +148,7 @@ class VllmSink(Sink):
 
     def _mark(self, marker: Marker) -> None:
         """Stop the scheduler, and tell it whether running requests may keep their KV cache."""
-        cache_is_noise = self.starts_on_dummy_weights and not marker.synced
-        if self.continues and not cache_is_noise:
+        if self.continues and not marker.unfilled:
             if self.device.type == "cuda":  # if nobody has paused the engine, its last batch may still be running
                 torch.cuda.synchronize(self.device)
             if self._scales_of_kept_cache is None:  # else a write has failed, and may have changed them

@@ -1,0 +1,69 @@
+"""Middleware for vLLM's HTTP server: it keeps strangers from the dev-mode routes, and answers `/ready`."""
+
+import os
+import re
+import secrets
+from typing import Any
+
+from starlette._utils import get_route_path
+from starlette.datastructures import Headers
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
+from vllm import envs
+from vllm.v1.engine.exceptions import EngineDeadError
+
+from fp8sync.adapters.vllm.access import PROOF_HEADER, api_key_from_environment, proof_of
+
+# The routes that vLLM serves to clients without dev mode, and protects as it sees fit.
+# All others need the key, so that one which a later vLLM adds is closed from the start.
+_STOCK_ROUTE = re.compile(
+    r"/(health|health_generate|ping|version|load|metrics|docs|redoc|static|openapi\.json|v1|v2|cohere|invocations"
+    r"|tokenize|detokenize|tokenizer_info|pooling|classify|score|rerank|generative_scoring)(/|$)"
+)
+_DEV_MODE_ENDINGS = ("/render", "/derender")  # these lie under /v1
+
+
+class Gate:
+    """With an API key or `FP8SYNC_SECRET`, a dev-mode route answers 401 to a caller that has neither."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+        secret = os.environ.get("FP8SYNC_SECRET")
+        self._secrets = [secret, proof_of(secret)] if secret else []
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        answer = self._app
+        if scope["type"] == "http" and scope["method"] != "OPTIONS":
+            route = get_route_path(scope)
+            if route == "/ready":
+                answer = await _readiness(scope["app"].state.engine_client)
+            elif _is_closed(route) and not self._admits(scope):
+                answer = JSONResponse({"error": "Unauthorized"}, status_code=401)
+        await answer(scope, receive, send)
+
+    def _admits(self, scope: Scope) -> bool:
+        api_keys = scope["app"].state.args.api_key or [api_key_from_environment()]
+        accepted = [key.encode() for key in (*api_keys, *self._secrets) if key]
+        if not accepted:
+            return True
+        headers = Headers(scope=scope)
+        scheme, _, bearer = headers.get("Authorization", "").partition(" ")
+        given = [headers.get(PROOF_HEADER, ""), bearer if scheme.lower() == "bearer" else ""]
+        return any(secrets.compare_digest(word.encode(), key) for word in given for key in accepted)
+
+
+def _is_closed(route: str) -> bool:
+    is_stock = _STOCK_ROUTE.match(route) and not route.rstrip("/").endswith(_DEV_MODE_ENDINGS)
+    return envs.VLLM_SERVER_DEV_MODE and not is_stock
+
+
+async def _readiness(engine: Any) -> JSONResponse:
+    """A pause does not count: each sync has one, and a router would drop all engines at once."""
+    try:
+        await engine.check_health()
+        reason = await engine.engine_core.call_utility_async("fp8sync_why_not_ready")
+    except EngineDeadError:
+        reason = "the engine is dead"
+    if reason:
+        return JSONResponse({"ready": False, "reason": reason}, status_code=503)
+    return JSONResponse({"ready": True})
