@@ -4,12 +4,14 @@ import functools
 import logging
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import torch.distributed as dist
 
 from fp8sync.adapters import trl_access
+from fp8sync.adapters.checkpoint.grid import was_quantized
 from fp8sync.adapters.models.choice import Choice
 from fp8sync.adapters.models.fusion import module_of
 from fp8sync.adapters.module.peft import Adapted
@@ -129,17 +131,14 @@ def _sends_only_the_adapter(stock: Callable[..., bool], server: Any, *arguments:
 
 
 def _adapted_on_a_quantized_base(model: Any) -> list[str]:
-    """The modules with LoRA adapters, as a checkpoint names them, if the model came from a quantized checkpoint.
-
-    Such a base lies on its format's grid, so quantizing after the merge would round most of an update away.
-    """
-    from transformers import PretrainedConfig
+    """The modules with LoRA adapters, as a checkpoint names them, if the model's own checkpoint was quantized."""
+    from transformers.utils import cached_file
 
     state = read_state(model)
     adapted = {name: state[key] for name, key in saved_keys(model, state).items() if isinstance(state[key], Adapted)}
-    if not adapted or not PretrainedConfig.get_config_dict(model.name_or_path)[0].get("quantization_config"):
+    if not adapted or not was_quantized(Path(cached_file(model.name_or_path, "config.json")).parent):
         return []
-    log.info("the checkpoint is quantized, so the engine holds the layers with LoRA adapters unquantized")
+    log.info("the checkpoint was quantized, so the engine holds the layers with LoRA adapters unquantized")
     return [module_of(spec) for spec in describe(model, adapted).specs]
 
 

@@ -30,7 +30,7 @@ from fp8sync.adapters.megatron.storage import (
     values_of,
 )
 from fp8sync.adapters.tensors import named_tensors, place_of
-from fp8sync.adapters.versions import MEGATRON_BRIDGE
+from fp8sync.adapters.versions import MEGATRON_BRIDGE, MEGATRON_CORE, TRANSFORMER_ENGINE
 from fp8sync.adapters.views import unless_absent
 from fp8sync.adapters.watch import Watch, spread
 from fp8sync.bridge.errors import InputError
@@ -85,6 +85,8 @@ class MegatronSource(Source):
     """
 
     @MEGATRON_BRIDGE.blamed()
+    @MEGATRON_CORE.blamed()
+    @TRANSFORMER_ENGINE.blamed()
     def __init__(
         self,
         model: torch.nn.Module | Sequence[torch.nn.Module],
@@ -93,6 +95,8 @@ class MegatronSource(Source):
         group: "dist.ProcessGroup | None" = None,
         compute_dtype: torch.dtype | None = None,
     ) -> None:
+        for library in (MEGATRON_BRIDGE, MEGATRON_CORE, TRANSFORMER_ENGINE):
+            library.warn()
         chunks = list(model) if isinstance(model, Sequence | torch.nn.ModuleList) else [model]
         if not chunks:
             raise InputError("the model list is empty: pass the model chunks of this rank")
@@ -269,6 +273,7 @@ class MegatronSource(Source):
                 raise InputError("a parameter has changed its precision: make a new MegatronSource")
         return buffers  # type: ignore[return-value]
 
+    @TRANSFORMER_ENGINE.blamed()
     def layout(self) -> Layout:
         """It starts no collective, and raises what would else be raised between those of `exchange`."""
         refuse_fake_quantization(self._suspects)

@@ -1,10 +1,12 @@
 """verl's vLLM server actor, with the settings of an engine that takes syncs."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from verl.workers.rollout.vllm_rollout.vllm_async_server import vLLMHttpServer
 
+from fp8sync.adapters.checkpoint.grid import was_quantized
 from fp8sync.adapters.verl import BACKEND
 from fp8sync.adapters.vllm.settings import engine_settings, with_own
 
@@ -32,9 +34,7 @@ class Fp8SyncServer(vLLMHttpServer):
 def _settings_for(model: Any, options: Mapping[str, Any]) -> dict[str, Any]:
     """`model` is verl's config of it, and `options` are those under `engine_kwargs.fp8sync`."""
     format, only, ignore = options.get("format"), options.get("only"), list(options.get("ignore", ()))
-    is_quantized = getattr(model.hf_config, "quantization_config", None)
-    if is_quantized and not (format or only) and (adapted := _adapted_layers(model)):
-        # The base lies on its format's grid, so quantizing after the merge would round most of an update away.
+    if not (format or only) and (adapted := _adapted_layers(model)) and was_quantized(Path(model.local_path)):
         ignore.append(adapted)
         if adapted == _EVERY_LAYER:
             format = "fp8-block"  # vLLM lets its config leave out any layer

@@ -1,5 +1,7 @@
 """Real Megatron modules, Megatron-Bridge mappings and Transformer Engine tensors, at real parallel layouts."""
 
+import importlib.metadata
+import re
 from types import SimpleNamespace
 from unittest import mock
 
@@ -165,6 +167,28 @@ def _bad_setups(folder):
     good._rowwise_data = None
     with pytest.raises(InputError, match=r"linear_fc2.weight has no rowwise"):
         dict(source)
+
+
+def _with_untested_libraries(folder):
+    trainer = Trainer(folder)
+    installed = importlib.metadata.version
+    with mock.patch("fp8sync.adapters.versions.log") as log:
+        MegatronSource(trainer.model, trainer.bridge)
+        assert not log.warning.called
+        for library in ("transformer-engine", "megatron-core"):
+            doubt = rf"fp8sync is tested with {library} [\d. to]+, and 9\.0\.0 is installed"
+            with mock.patch("importlib.metadata.version", lambda n, k=library: "9.0.0" if n == k else installed(n)):
+                MegatronSource(trainer.model, trainer.bridge)
+                assert re.fullmatch(doubt, log.warning.call_args.args[1])
+                with mock.patch("fp8sync.adapters.megatron.source.format_of", side_effect=AttributeError("_data")):
+                    with pytest.raises(RefusedError, match=f"{doubt}, which does not work: _data"):
+                        MegatronSource(trainer.model, trainer.bridge)
+
+
+@pytest.mark.newest_megatron
+def test_an_untested_library_is_named_in_a_warning_and_blamed_for_a_missing_name(tmp_path):
+    tiny.write(tmp_path, "qwen3")
+    alone(_with_untested_libraries, tmp_path)
 
 
 def test_unsupported_storage_and_frozen_weights_are_named(tmp_path):

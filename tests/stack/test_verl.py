@@ -39,16 +39,18 @@ def run(folder, ranks, modes, *overrides, converted="quantized", family="qwen3",
     for mode, updates in results.items():
         assert len({update["bytes"] for update in updates}) == 3, "the weights did not change"
         for update in updates:
+            assert update["verified"]
             assert update["engines"] == (ranks if mode == "colocated" else 1)
             assert set(update["converted"]) - {"cast"} == {converted}
             assert mode == "colocated" or update["metrics"]["fp8sync/step"] == update["step"]
     assert "Attempted to load weight" not in output
 
 
-def test_fsdp2_colocated_and_separate(tmp_path):
+def test_fsdp2_colocated_and_separate_into_engines_that_loaded_the_checkpoint(tmp_path):
     settings = "timeout:300,format:fp8-block,ignore:[lm_head],accept_config:[use_cache]"
     options = f"rollout.checkpoint_engine.engine_kwargs.fp8sync={{{settings}}}"
-    run(tmp_path, 1, "colocated,separate", "actor.strategy=fsdp2", "actor.fsdp_config.param_offload=True", options)
+    overrides = "actor.strategy=fsdp2", "actor.fsdp_config.param_offload=True", "rollout.load_format=auto"
+    run(tmp_path, 1, "colocated,separate", *overrides, options)
     assert (tmp_path / "host").read_text() == "127.0.0.1", "a run with no secret left loopback"
 
 
