@@ -75,7 +75,7 @@ class Stage:
         """A new block's address. It comes from the driver, since torch would keep a freed one in its cache."""
         if self._device.type != "cuda":
             buffer = torch.empty(size, dtype=torch.uint8, device=self._device)
-            self._blocks.callback(buffer.set_)
+            self._blocks.callback(lambda: buffer)  # keeps it until `close`
             return buffer.data_ptr()
         if self._is_borrowed:
             allocate, free = cuda_ipc.allocate, cuda_ipc.free
