@@ -87,10 +87,3 @@ def _extend_core() -> None:
 
     EngineCore.sleep = noting_level
     EngineCore.wake_up = sparing_pauses
-    if is_ready := getattr(EngineCore, "is_inference_ready", None):  # behind /health_generate, which 0.24 lacks
-
-        @functools.wraps(is_ready)
-        def is_ready_and_whole(core: Any) -> bool:
-            return is_ready(core) and not (hasattr(core.scheduler, "pauses") and _why_not_ready(core))
-
-        EngineCore.is_inference_ready = is_ready_and_whole

@@ -20,6 +20,7 @@ _STOCK_ROUTE = re.compile(
     r"/(health|health_generate|ping|version|load|metrics|docs|redoc|static|openapi\.json|v1|v2|cohere|invocations"
     r"|tokenize|detokenize|tokenizer_info|pooling|classify|score|rerank|generative_scoring)(/|$)"
 )
+_READINESS_ROUTES = ("/ready", "/health_generate")  # the second is vLLM's, which goes on to check more
 _DEV_MODE_ENDINGS = ("/render", "/derender")  # these lie under /v1
 
 
@@ -35,8 +36,10 @@ class Gate:
         answer = self._app
         if scope["type"] == "http" and scope["method"] != "OPTIONS":
             route = get_route_path(scope)
-            if route == "/ready":
-                answer = await _readiness(scope["app"].state.engine_client)
+            if route in _READINESS_ROUTES and (reason := await _why_not_ready(scope["app"].state.engine_client)):
+                answer = JSONResponse({"ready": False, "reason": reason}, status_code=503)
+            elif route == "/ready":
+                answer = JSONResponse({"ready": True})
             elif _is_closed(route) and not self._admits(scope):
                 answer = JSONResponse({"error": "Unauthorized"}, status_code=401)
         await answer(scope, receive, send)
@@ -57,13 +60,10 @@ def _is_closed(route: str) -> bool:
     return envs.VLLM_SERVER_DEV_MODE and not is_stock
 
 
-async def _readiness(engine: Any) -> JSONResponse:
+async def _why_not_ready(engine: Any) -> str | None:
     """A pause does not count: each sync has one, and a router would drop all engines at once."""
     try:
         await engine.check_health()
-        reason = await engine.engine_core.call_utility_async("fp8sync_why_not_ready")
+        return await engine.engine_core.call_utility_async("fp8sync_why_not_ready")
     except EngineDeadError:
-        reason = "the engine is dead"
-    if reason:
-        return JSONResponse({"ready": False, "reason": reason}, status_code=503)
-    return JSONResponse({"ready": True})
+        return "the engine is dead"

@@ -13,15 +13,25 @@ import pytest
 import requests
 
 from fp8sync.adapters.checkpoint import CheckpointSource
-from fp8sync.adapters.vllm import VllmServer
+from fp8sync.adapters.vllm import VllmLLM, VllmServer
 from fp8sync.adapters.vllm.access import credentials
-from fp8sync.bridge import Bridge, InputError, Network, Options, PeerError, Remote, VerificationError, status_of
+from fp8sync.bridge import (
+    Bridge,
+    InputError,
+    Network,
+    Options,
+    PeerError,
+    RefusedError,
+    Remote,
+    VerificationError,
+    status_of,
+)
 from tests.commands import fp8sync
-from tests.stack.engines import Server
-from tests.stack.processes import Ranks
+from tests.stack.engines import Server, settings
+from tests.stack.processes import Ranks, alone
 from tests.stack.test_vllm import config_for, two_versions, wrong_digests
 
-pytestmark = pytest.mark.oldest_versions
+pytestmark = [pytest.mark.oldest_versions, pytest.mark.newest_vllm]
 KEY = "short"
 SECRET = "sixteen letters or more"
 PROMPT = [5, 6, 7]
@@ -52,7 +62,7 @@ def readiness(server):
 
 def test_requests_wait_for_the_first_sync_and_the_server_says_that_it_is_not_ready(server, weights):
     assert "dummy weights" in readiness(server)
-    assert requests.get(f"{server.url}/health_generate", timeout=60).status_code in (503, 404)  # 0.24 has none
+    assert requests.get(f"{server.url}/health_generate", timeout=60).status_code == 503
     assert fp8sync("status", server.url, "--api-key", KEY, "--json", "--timeout=60", status=1).json()["dummy"]
     with ThreadPoolExecutor(1) as pool:
         early = pool.submit(server.generate, PROMPT)
@@ -166,6 +176,27 @@ def test_a_running_engine_has_no_file_that_a_kill_could_leave(server):
 
     maps = "".join(Path(f"/proc/{child.pid}/maps").read_text() for child in psutil.Process(server.pid).children())
     assert set(re.findall(r"(\S*)fp8sync-guard", maps)) == {"/memfd:"}
+
+
+def _generate_around_the_first_sync(weights):
+    from vllm import LLM, SamplingParams
+
+    os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="1")  # as vLLM has it by default
+    llm = LLM(str(weights.parent / "bf16"), **settings(config_for(weights)))
+    request = (
+        {"prompt_token_ids": PROMPT},
+        SamplingParams(temperature=0, max_tokens=6, detokenize=False, ignore_eos=True),
+    )
+    with pytest.raises(RefusedError, match="dummy weights"):
+        llm.generate(*request)
+    Bridge(CheckpointSource(weights), [VllmLLM(llm)]).sync()
+    (result,) = llm.generate(*request)
+    return list(result.outputs[0].token_ids)
+
+
+def test_an_llm_whose_core_has_its_own_process_raises_until_its_first_sync(server, weights):
+    sync(server, weights)
+    assert alone(_generate_around_the_first_sync, weights) == server.generate(PROMPT)[0]
 
 
 def status_through_the_gate(route, headers, api_keys=None):
