@@ -198,8 +198,16 @@ def _with_the_towers_prefix(name, tensor):
     return name.replace("vision_tower.", "vision_tower.vision_model."), tensor
 
 
+def _with_embeddings_in_the_plural(name, tensor):
+    return name.replace(".embedding.", ".embeddings."), tensor  # transformers 5.9 saves the singular
+
+
 # transformers loads these either way, but saves a new model in a way that vLLM cannot load.
-_AS_PUBLISHED = {"gemma3": _with_the_towers_prefix, "qwen3_vl_moe": _with_transposed_experts}
+_AS_PUBLISHED = {
+    "gemma3": _with_the_towers_prefix,
+    "nemotron_h": _with_embeddings_in_the_plural,
+    "qwen3_vl_moe": _with_transposed_experts,
+}
 
 
 def _rewrite(path, change):

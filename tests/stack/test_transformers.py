@@ -63,8 +63,13 @@ def test_a_model_is_offered_as_its_checkpoint_has_it(tmp_path, model_type):
     oracle.assert_same(offered(built), checkpoint)
 
     # Loading may widen a tensor to FP32.
-    loaded = offered(architectures.load(tmp_path))
+    model = architectures.load(tmp_path)
+    loaded = offered(model)
     oracle.assert_same({name: tensor.to(checkpoint[name].dtype) for name, tensor in loaded.items()}, checkpoint)
+
+    # With a tensor that the checkpoint lacks, the way back is found from the checkpoint's own names.
+    model.score = torch.nn.Linear(4, 1, bias=False)
+    oracle.assert_same(offered(model), loaded | {"score.weight": model.score.weight})
 
     with torch.device("meta"):
         empty = architectures.build(architectures.tiny_config(model_type))
