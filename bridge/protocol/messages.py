@@ -110,6 +110,7 @@ class Piece(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
     finite: bool = False  # the receiver will quantize it, so it must be finite in the forward pass's type
     format: Format = FP8
     compared: bool = False  # other pieces share its scale, which therefore goes ahead in a `Scales`
+    rescale: bool = False  # send its data as it is, and its scales as `format` has them
 
     @property
     def quantize(self) -> bool:

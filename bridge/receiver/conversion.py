@@ -7,7 +7,6 @@ import numpy as np
 import torch
 
 from fp8sync.bridge.formats import DTYPES, FP8, Recipe, Region, forward_dtype
-from fp8sync.bridge.formats.elements import divide
 from fp8sync.bridge.heartbeat import Pulse
 from fp8sync.bridge.kernels import values
 from fp8sync.bridge.layout import Arena, Held, Layout, Memory
@@ -16,7 +15,8 @@ from fp8sync.bridge.plan.shared_scales import Sharing, cell_numbers
 from fp8sync.bridge.protocol.messages import Piece
 
 _SCRATCH = -1  # the index of the scratch buffer, which is appended to the layout's
-_LAST_PLANE_ONLY = (Way.WIDEN_SCALES, Way.INVERT_SCALE)
+_RESCALED = (Way.WIDEN_SCALES, Way.INVERT_SCALE)
+_ON_ARRIVAL = (Way.QUANTIZE_ON_ARRIVAL, Way.REGRID)
 
 
 class Conversions:
@@ -52,9 +52,10 @@ class Conversions:
                 box=move.piece.box,
                 convert=at_source,
                 transposed=place.transposed,
-                finite=move.way in (Way.QUANTIZE_ON_ARRIVAL, Way.REGRID),
-                format=place.spec.format if at_source else FP8,
+                finite=move.way in _ON_ARRIVAL,
+                format=place.spec.format if at_source or move.way in _RESCALED else FP8,
                 compared=name in compared,
+                rescale=move.way in _RESCALED,
             )
             self.wanted[move.sender].append(piece)
             self.places[move.sender].append(place)
@@ -67,25 +68,12 @@ class Conversions:
         """The tensors that are converted after they have been verified."""
         return list(dict.fromkeys(self.layout.held[target].spec.name for target, _ in self._pending))
 
-    @property
-    def requantized(self) -> list[str]:
-        """Those of them that are quantized."""
-        targets = [target for target, way in self._pending if way not in _LAST_PLANE_ONLY]
-        return list(dict.fromkeys(self.layout.held[target].spec.name for target in targets))
-
     def _place(self, move: Move, arena: Arena) -> Held:
         """Where the piece of `move` lands. One that needs converting gets room in `arena`, and is noted for later."""
         live = self.layout.held[move.target].part(move.piece.box)
-        if move.way is Way.EXACT or move.way in AT_SOURCE:
+        if move.way not in _ON_ARRIVAL:
             return live
-        if move.way in _LAST_PLANE_ONLY:
-            # The other planes go straight to their places.
-            *direct, _ = live.places
-            place = Held.at(
-                move.piece, [*direct, arena.plane(move.piece, len(direct), live.transposed)], live.transposed
-            )
-        else:
-            place = arena.hold(move.piece, live.transposed)
+        place = arena.hold(move.piece, live.transposed)
         self._pending[move.target, move.way].append(place)
         return place
 
@@ -109,9 +97,6 @@ class Conversions:
         errors: dict[str, float] = {}
         for (index, way), pieces in self._pending.items():
             target = self.layout.held[index]
-            if way in _LAST_PLANE_ONLY:
-                _convert_last_plane(target, pieces, memory, invert=way is Way.INVERT_SCALE)
-                continue
             assembled = self._values(target, pieces, memory)
             for box in values.matrices(target):
                 amax = None
@@ -153,14 +138,6 @@ class Conversions:
         if sent.block is None:
             return assembled.to(DTYPES[forward_dtype(sent.dtype, self._recipe.compute_dtype)])
         return assembled
-
-
-def _convert_last_plane(target: Held, pieces: list[Held], memory: Memory, *, invert: bool) -> None:
-    for piece in pieces:
-        sent = piece.views(memory.buffers)[-1]
-        live = target.part(piece.box).views(memory.buffers)[-1]
-        # A matrix of zeros may have the factor 0, and then any divisor will do.
-        live.copy_(torch.where(sent == 0, 1.0, divide(1.0, sent)) if invert else sent)
 
 
 def _assemble(region: Region, pieces: list[Held], memory: Memory) -> torch.Tensor:

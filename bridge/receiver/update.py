@@ -146,8 +146,10 @@ class Update:
         conversions = self._conversions
         wants = msgspec.msgpack.encode({sender: inflow.pieces for sender, inflow in self._in_cohort.items()})
         notes = [*self._layout.notes, *notes]
-        if conversions.requantized:
-            notes.append(f"verification stops before the conversion on arrival of {some(conversions.requantized, 3)}")
+        if conversions.converted_here:
+            notes.append(
+                f"verification stops before the conversion on arrival of {some(conversions.converted_here, 3)}"
+            )
         return m.Planned(
             inflows={sender: inflow.tiles.stream_bytes for sender, inflow in self.inflows.items()},
             twins=hashlib.sha256(wants).hexdigest(),

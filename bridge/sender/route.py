@@ -23,12 +23,13 @@ from fp8sync.bridge.sender.amaxes import Amaxes
 from fp8sync.bridge.sender.bands import WINDOW_BYTES, BandFiller, BandReader, Bands
 from fp8sync.bridge.sender.fed import FedPieces
 from fp8sync.bridge.sender.infinities import FirstReads, Infinities
+from fp8sync.bridge.sender.rescaling import Rescaler, can_rescale
 from fp8sync.bridge.sender.scale_reader import ScaleReader
 from fp8sync.bridge.sender.screen import Screen, require_none_diverged
 
 # A route appends two buffers of its own to the layout's.
 _WINDOW = -2  # for the pieces that are made a band at a time
-_SHADOW = -1  # for the pieces that are made in the one pass over the feed
+_SHADOW = -1  # for the pieces that are made in the one pass over the feed, and for scales that are rewritten
 
 
 class _Snapshot(NamedTuple):
@@ -84,6 +85,7 @@ class Route:
         regions = [_as_sent(piece, part) for piece, part in zip(self.pieces, parts, strict=True)]
         fed_again = _fed_again(layout, parts, regions, self._window_bytes)
         shadow = Arena(_SHADOW)
+        self._rescaler = Rescaler(shadow)
         pool = self.amaxes.vector if self.amaxes else None
         bands = Bands(_WINDOW, self._window_bytes, layout.device, self._recipe, pool)
         sent: list[Held] = []
@@ -93,10 +95,12 @@ class Route:
             cells = self._pooled_cells(region) if piece.quantize else None
             is_fed = number in fed_again
             if layout.fed_buffers(part) and not is_fed:
-                # Data and scales may come at different times, so they are dequantized only from the shadow.
+                # Data and scales may come at different times, so they are converted only from the shadow.
                 kept = shadow.hold(part.region if part.spec.format.block else region, piece.transposed)
                 fed.append(Job(part, kept, cells))
                 part = kept
+            if piece.rescale:
+                part = self._rescaler.add(part, region)
             sources.append(part)
             if is_fed or part.spec.format != region.spec.format or part.transposed != piece.transposed:
                 part = bands.add(number, part, region, piece.transposed, cells, is_fed=is_fed)
@@ -196,6 +200,7 @@ class Route:
             self._attach(layout)
         own = self._own_buffers()
         memory = Memory([*located.buffers, *own], self._with_own_addresses(located.addresses))
+        self._rescaler.run(memory.buffers, pulse)
         table = self.tiles.bind(memory.addresses)
         if self.is_banded:
             filler = BandFiller(self._bands, memory, own, functools.partial(layout.fed, memory=located))
@@ -290,6 +295,8 @@ def feed(readers: Collection[FeedReader], layout: Layout, memory: Memory, pulse:
 
 def _as_sent(piece: Piece, part: Held) -> Region:
     """The region of `piece` in the format in which it travels."""
+    if piece.rescale:
+        return Region(TensorSpec(piece.name, part.spec.shape, piece.format), piece.box, part.grid)
     if not piece.convert:
         return part.region
     return Region(TensorSpec(piece.name, part.spec.shape, piece.format), piece.box)
@@ -317,6 +324,8 @@ def _find(piece: Piece, candidates: Sequence[Held]) -> Held:
 def _can_give(spec: TensorSpec, piece: Piece) -> bool:
     """Whether `piece` can be read, or converted, from a region of `spec` that holds it."""
     box = piece.box
+    if piece.rescale and (piece.convert or not can_rescale(spec.format, piece.format)):
+        return False
     if not piece.convert:
         return not Region(spec, box).splits_a_block and (spec.format.shared_plane is not None or not piece.compared)
     format = piece.format

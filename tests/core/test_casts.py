@@ -1,4 +1,4 @@
-"""The sender casts and dequantizes, so such tensors are verified and the engine needs no room for them."""
+"""The sender casts, dequantizes and widens scales, so the engine verifies such tensors where they lie."""
 
 import itertools
 
@@ -96,6 +96,19 @@ def test_fp8_is_dequantized_by_the_sender(window, source):
         with Bridge(source({"w": data, "w_scale_inv": scales}), [Remote(receiver.address)]) as bridge:
             assert bridge.sync().verified
     assert oracle.same_bits(served["w"], oracle.dequantize(data, scales).bfloat16())
+
+
+@pytest.mark.parametrize("source", [TensorSource, streamed])
+def test_scales_are_widened_by_the_sender_also_beside_bands(window, source):
+    data, scales = oracle.quantize(oracle.blocky(600, 300, torch.Generator().manual_seed(0)))
+    tensors = weights(0) | {"w": data, "w_scale_inv": scales.bfloat16()}
+    served = weights(9, torch.bfloat16) | {"w": torch.zeros_like(data), "w_scale_inv": torch.zeros_like(scales)}
+    with Receiver(ShardSink(shards_of(served))) as receiver:
+        with Bridge(source(tensors), [Remote(receiver.address)]) as bridge:
+            for factor in (2, 4):
+                tensors["w_scale_inv"] *= 2
+                assert bridge.sync().verified
+                oracle.assert_same(served, weights(0, torch.bfloat16) | {"w": data, "w_scale_inv": scales * factor})
 
 
 def test_release_frees_the_trainers_window(arenas):

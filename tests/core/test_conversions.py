@@ -54,7 +54,8 @@ def test_scales_stored_as_bf16_are_widened_beside_the_same_bytes():
     data, scales = oracle.quantize(weight(), pow2=False)
     source = whole(data.shape, Format(E4M3, (128, 128), "bfloat16"), data, scales.bfloat16())
     target = whole(data.shape, FP8)
-    assert sync_between([[source]], [[[target]]]).converted == {"w": "scales widened"}
+    report = sync_between([[source]], [[[target]]])
+    assert report.converted == {"w": "scales widened"} and report.verified
     assert oracle.same_bits(target.data, data)
     assert torch.equal(target.scale, scales.bfloat16().float())
 

@@ -205,7 +205,12 @@ def test_a_tensor_scale_that_the_engine_keeps_as_a_divisor():
     values = weight(0)
     data, scales, factor = oracle_formats.quantize("nvfp4", values)
     target = poisoned(region("w", values.shape, Format(NVFP4.dtype, NVFP4.block, NVFP4.scale, "divisor")))
-    assert sync([[quantized("w", "nvfp4", values)]], [target])[0].converted == {"w": "tensor scale inverted"}
+    source = quantized("w", "nvfp4", values)
+    (report,) = sync([[source]], [target])
+    assert report.converted == {"w": "tensor scale inverted"} and report.verified
+    for bad in (torch.inf, -1.0, 1e-40):  # the last has no finite reciprocal
+        source.planes[-1].fill_(bad)
+        assert isinstance(sync([[source]], [target])[0], DivergedError)
     assert_holds(target, [data, scales, torch.ones(1, 1) / factor])
     assert sync([[plain("w", values)]], [target])[0].verified
     assert_holds(target, [data, scales, torch.full((1, 1), 2688.0) / values.abs().max().float()])
