@@ -39,7 +39,7 @@ def published_shapes(model: Any) -> Shapes:
 
 
 def _shapes_in(folder: Path) -> Shapes:
-    shapes = {}
+    shapes: dict[str, tuple[int, ...]] = {}
     try:
         for path in weight_files(folder).paths:
             with safe_open(path, "pt") as file:

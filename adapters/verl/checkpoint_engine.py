@@ -148,7 +148,8 @@ class _Rollout:
 
     def bridge(self, source: Source, replicas: list[Replica], options: dict[str, Any]) -> Bridge:
         if self._bridge is None:
-            self._bridge = Bridge(source, [], **options | {"network": _on_this_node(Options.of(options).network)})
+            options = options | {"network": _on_this_node(Options.of(options).network)}
+            self._bridge = Bridge(source, [], **options)
         names = {replica.name for replica in replicas}
         for name in self._names - names:
             self._bridge.remove(name)

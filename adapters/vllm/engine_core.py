@@ -38,7 +38,8 @@ class Pauses:
 
     def lift(self, only_sleep: bool) -> None:
         """Have the engine's thread resume once the pause is complete, unless someone else has paused it too."""
-        core, standing = self._core(), self._standing
+        core: Any = self._core()
+        standing = self._standing
         is_the_trainers = standing == [0] or (standing == [None] and not only_sleep)
         if not (is_the_trainers and hasattr(core, "input_queue")):  # a core in its caller's process has no loop
             return
