@@ -13,7 +13,7 @@ import torch
 from benchmarks.common import DEVICE, median_of, publish
 from fp8sync.adapters.models.choice import Choice
 from fp8sync.bridge import kernels
-from fp8sync.bridge.formats import SCHEMES
+from fp8sync.bridge.formats import SCHEMES, Recipe
 from fp8sync.bridge.kernels.quantizer import fused_variant
 from fp8sync.bridge.kernels.tiles import Tiles
 from fp8sync.cli.bench_model import BenchModel
@@ -36,7 +36,7 @@ def measure(shape: str, format: str | None, only: str | None, repeats: int) -> d
         "format": specs[0].format.scheme.name,
         "only": only,
         "gpu": torch.cuda.get_device_name() if DEVICE == "cuda" else None,
-        "fused": all(fused_variant(job, model.device, None) for job in model.twins),
+        "fused": all(fused_variant(job, model.device, Recipe()) for job in model.twins),
         "bytes": tiles.nbytes,
         "floor_seconds": floor,
         "copy_seconds": median_of(lambda: kernels.copy(source, target), repeats),

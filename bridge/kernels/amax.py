@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from fp8sync.bridge.formats import DTYPES, Format, forward_dtype
+from fp8sync.bridge.formats import DTYPES, Format, Recipe, forward_dtype
 from fp8sync.bridge.kernels import self_check, values
 from fp8sync.bridge.kernels.jobs import JobTable, Row, Variant
 from fp8sync.bridge.layout import Held, Memory
@@ -27,7 +27,7 @@ class AmaxFinder:
         self._in_torch: list[AmaxJob] = []
         rows = []
         for number, job in enumerate(jobs):
-            variant = Variant.of(job.source, job.format, compute_dtype)
+            variant = Variant.of(job.source, job.format, Recipe(compute_dtype=compute_dtype))
             if self_check.can_use(variant, device):
                 rows.append(Row(variant, number, job.source, None, job.cells))
             else:

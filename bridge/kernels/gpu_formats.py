@@ -1,4 +1,4 @@
-"""The fused kernels in Triton for the formats whose blocks lie within a row: amax, quantize and dequantize.
+"""The fused kernels in Triton: amax, quantize, dequantize and cast. One launch serves many matrices.
 
 They repeat the arithmetic of `formats/`, operation by operation. Triton's `/` is approximate, hence `div_rn`.
 """
@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from fp8sync.bridge.formats import DTYPES, E2M1, WHOLE, fp8_channel, mxfp8, nvfp4
+from fp8sync.bridge.formats import DTYPES, E2M1, WHOLE, fp8_block, fp8_channel, mxfp8, nvfp4
 from fp8sync.bridge.kernels import jobs
 from fp8sync.bridge.kernels.gpu_elements import (
     E2M1_MAX,
@@ -27,7 +27,8 @@ from fp8sync.bridge.kernels.gpu_elements import (
 
 _SOURCE, _, _DATA, _, _SCALES, _SCALES_STRIDE = map(tl.constexpr, jobs.PLACE_COLUMNS)
 _ROWS, _COLS, _NUMBER, _FIRST_BLOCK, _TENSOR_SCALE, _FIRST_CELL, _COLUMNS = map(tl.constexpr, jobs.OTHER_COLUMNS)
-_HEIGHT, _WIDTH = map(tl.constexpr, jobs.PROGRAM_BLOCK)
+_WIDTH = tl.constexpr(jobs.PROGRAM_WIDTH)
+_EXPONENT_BITS = tl.constexpr(fp8_block.EXPONENT_BITS)
 _SMALLEST_CHANNEL_SCALE = tl.constexpr(fp8_channel.SMALLEST_SCALE)
 _SMALLEST_NORMAL = tl.constexpr(mxfp8.SMALLEST_NORMAL)
 _NVFP4_RANGE = tl.constexpr(nvfp4.RANGE)
@@ -35,13 +36,13 @@ _FP32_MAX = tl.constexpr(nvfp4.FP32_MAX)
 
 
 @triton.jit
-def _block(table: tl.tensor, owners: tl.tensor, ALIGNED: tl.constexpr) -> tl.tuple:
+def _block(table: tl.tensor, owners: tl.tensor, HEIGHT: tl.constexpr, ALIGNED: tl.constexpr) -> tl.tuple:
     """This program's job; its rows there, and which of them exist; its first column, and how many follow."""
     job = table + tl.load(owners + tl.program_id(0)).to(tl.int64) * _COLUMNS
     cols = tl.load(job + _COLS).to(tl.int32)
     block = tl.program_id(0) - tl.load(job + _FIRST_BLOCK).to(tl.int32)
     blocks_across = tl.cdiv(cols, _WIDTH)
-    rows = block // blocks_across * _HEIGHT + tl.arange(0, _HEIGHT)
+    rows = block // blocks_across * HEIGHT + tl.arange(0, HEIGHT)
     left = block % blocks_across * _WIDTH
     width = cols - left
     if ALIGNED:
@@ -87,6 +88,22 @@ def _scales_of_rows(job: tl.tensor, rows: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _scale_of_block(block: tl.tuple, HEIGHT: tl.constexpr) -> tl.tensor:
+    """For a format whose blocks are the programs'."""
+    job, _, _, left, _ = block
+    down = (tl.program_id(0) - tl.load(job + _FIRST_BLOCK)) // tl.cdiv(tl.load(job + _COLS), _WIDTH)
+    return _scales_of_rows(job, down) + left // _WIDTH
+
+
+@triton.jit
+def _fp8_factor(amax: tl.tensor, LARGEST: tl.constexpr) -> tl.tensor:
+    """What takes `amax` to E4M3's largest value. A tiny one overflows the division, and zero has no useful factor."""
+    factor = tl.div_rn(E4M3_MAX, amax)
+    factor = tl.where(bits_of(factor) == INFINITY_BITS, LARGEST, factor)
+    return tl.where((amax == 0) | (bits_of(amax) == INFINITY_BITS), 1.0, factor)
+
+
+@triton.jit
 def _amax(
     table: tl.tensor,
     owners: tl.tensor,
@@ -94,10 +111,11 @@ def _amax(
     TYPE: tl.constexpr,
     ROUNDED: tl.constexpr,
     BY_ROW: tl.constexpr,
+    HEIGHT: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
     """Raise the pool's magnitudes to those of one block. The pool is given as bits, which have the same order."""
-    block = _block(table, owners, ALIGNED)
+    block = _block(table, owners, HEIGHT, ALIGNED)
     job, rows, has_row, _, _ = block
     values = _values(block, TYPE, ROUNDED, ALIGNED)
     cells = pool + tl.load(job + _FIRST_CELL)
@@ -116,25 +134,34 @@ def _quantize(
     TYPE: tl.constexpr,
     ROUNDED: tl.constexpr,
     LARGEST: tl.constexpr,
+    POWER_OF_TWO: tl.constexpr,
     DIVIDES: tl.constexpr,
     SCHEME: tl.constexpr,
     GROUP: tl.constexpr,
     PACKING: tl.constexpr,
+    HEIGHT: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
     """Quantize one block. A shared scale is written by the first of the job's blocks that lie under it."""
-    block = _block(table, owners, ALIGNED)
+    block = _block(table, owners, HEIGHT, ALIGNED)
     job, rows, has_row, left, _ = block
     is_first = tl.program_id(0) == tl.load(job + _FIRST_BLOCK)
     cells = pool + tl.load(job + _FIRST_CELL)
-    groups = tl.reshape(_values(block, TYPE, ROUNDED, ALIGNED), _HEIGHT, _WIDTH // GROUP, GROUP)
+    groups = tl.reshape(_values(block, TYPE, ROUNDED, ALIGNED), HEIGHT, _WIDTH // GROUP, GROUP)
     largest = float_of(largest_bits(groups, 2))
 
-    if SCHEME == "fp8-tensor":
-        amax = tl.load(cells)
-        factor = tl.div_rn(E4M3_MAX, amax)
-        factor = tl.where(bits_of(factor) == INFINITY_BITS, LARGEST, factor)
-        factor = tl.where(amax == 0, 1.0, factor)
+    most = tl.max(bits_of(largest))
+    if SCHEME == "fp8-block":
+        amax = float_of(most)
+        if most == INFINITY_BITS:  # Transformer Engine skips a NaN here, as a float's `max` does
+            amax = tl.maximum(tl.max(tl.abs(groups)), 0.0)
+        factor = _fp8_factor(amax, LARGEST)
+        if POWER_OF_TWO:
+            factor = float_of(bits_of(factor) & _EXPONENT_BITS)
+        scaled = groups * factor
+        tl.store(_scale_of_block(block, HEIGHT), tl.div_rn(1.0, factor))
+    elif SCHEME == "fp8-tensor":
+        factor = _fp8_factor(tl.load(cells), LARGEST)
         scaled = groups * factor
         tl.store(_scale_at(job, _SCALES), tl.div_rn(1.0, factor), is_first)
     elif SCHEME == "fp8-channel":
@@ -160,10 +187,10 @@ def _quantize(
         scale_bytes, has_scale = _plane(block, _SCALES, tl.uint8, GROUP, False)
         tl.store(scale_bytes, scales.to(tl.uint8), has_scale)
 
-    matrix = tl.reshape(scaled, _HEIGHT, _WIDTH)
+    matrix = tl.reshape(scaled, HEIGHT, _WIDTH)
     data, inside = _plane(block, _DATA, tl.uint8, PACKING, ALIGNED)
     tl.store(data, to_e2m1(matrix) if PACKING == 2 else to_e4m3(matrix), inside)
-    tl.store(infinite + tl.load(job + _NUMBER), 1, tl.max(bits_of(largest)) == INFINITY_BITS)
+    tl.store(infinite + tl.load(job + _NUMBER), 1, most == INFINITY_BITS)
 
 
 @triton.jit
@@ -175,14 +202,17 @@ def _dequantize(
     SCHEME: tl.constexpr,
     GROUP: tl.constexpr,
     PACKING: tl.constexpr,
+    HEIGHT: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
-    block = _block(table, owners, ALIGNED)
+    block = _block(table, owners, HEIGHT, ALIGNED)
     job, rows, has_row, _, _ = block
     data, inside = _plane(block, _DATA, tl.uint8, PACKING, ALIGNED)
     stored = tl.load(data, inside, 0)
     values = from_e2m1(stored) if PACKING == 2 else from_e4m3(stored)
-    if SCHEME == "fp8-tensor":
+    if SCHEME == "fp8-block":
+        values *= tl.load(_scale_of_block(block, HEIGHT))
+    elif SCHEME == "fp8-tensor":
         values *= tl.load(_scale_at(job, _SCALES))
     elif SCHEME == "fp8-channel":
         values *= tl.load(_scales_of_rows(job, rows), has_row, 0.0)[:, None]
@@ -190,7 +220,7 @@ def _dequantize(
         scale_bytes, has_scale = _plane(block, _SCALES, tl.uint8, GROUP, False)
         scales = tl.load(scale_bytes, has_scale, 0)
         factors = from_e4m3(scales) if SCHEME == "nvfp4" else from_e8m0(scales)
-        values = tl.reshape(tl.reshape(values, _HEIGHT, _WIDTH // GROUP, GROUP) * factors[:, :, None], _HEIGHT, _WIDTH)
+        values = tl.reshape(tl.reshape(values, HEIGHT, _WIDTH // GROUP, GROUP) * factors[:, :, None], HEIGHT, _WIDTH)
         if SCHEME == "nvfp4":
             overall = tl.load(_scale_at(job, _TENSOR_SCALE))
             values *= tl.div_rn(1.0, overall) if DIVIDES else overall
@@ -198,10 +228,26 @@ def _dequantize(
     tl.store(floats, values.to(TYPE), has_value)
 
 
+@triton.jit
+def _cast(
+    table: tl.tensor,
+    owners: tl.tensor,
+    FROM: tl.constexpr,
+    TO: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    ALIGNED: tl.constexpr,
+) -> None:
+    block = _block(table, owners, HEIGHT, ALIGNED)
+    target, inside = _plane(block, _DATA, TO, 1, ALIGNED)
+    tl.store(target, _values(block, FROM, FROM, ALIGNED).to(TO), inside)
+
+
 def _run(kernel: triton.JITFunction, launch: jobs.Launch, *arguments: object) -> None:
     # Subnormal numbers must not be flushed to zero, and a product is rounded before anything is added to it.
     options = {"num_warps": 4 if launch.aligned else 16, "enable_reflect_ftz": False, "enable_fp_fusion": False}
-    kernel[(len(launch.owners),)](launch.table, launch.owners, *arguments, launch.aligned, **options)
+    kernel[(len(launch.owners),)](
+        launch.table, launch.owners, *arguments, launch.variant.height, launch.aligned, **options
+    )
 
 
 def _types(variant: jobs.Variant) -> tuple[tl.dtype, tl.dtype]:
@@ -229,8 +275,13 @@ def quantize(launch: jobs.Launch, pool: torch.Tensor | None, infinite: torch.Ten
         pool = infinite  # any pointer will do, as long as it is always of one type
     assert pool is not None
     largest = torch.finfo(DTYPES[variant.rounded]).max
-    _run(_quantize, launch, pool, infinite, *_types(variant), largest, *_scheme(variant))
+    _run(_quantize, launch, pool, infinite, *_types(variant), largest, variant.power_of_two, *_scheme(variant))
 
 
 def dequantize(launch: jobs.Launch) -> None:
     _run(_dequantize, launch, getattr(tl, launch.variant.dtype), *_scheme(launch.variant))
+
+
+def cast(launch: jobs.Launch) -> None:
+    """Round to the nearest, as torch does: a value that is too large becomes an infinity."""
+    _run(_cast, launch, *_types(launch.variant))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from fp8sync.bridge.formats import FP8, Block, Format, ceil_div, forward_dtype
+from fp8sync.bridge.formats import BLOCK, FP8, Format, Recipe, ceil_div, forward_dtype
 from fp8sync.bridge.layout import ALIGNMENT, Held, Place
 
 # The columns of a table, which has a row for each job. Addresses and strides are in bytes.
@@ -19,12 +19,12 @@ _ADDRESSES = [SOURCE, *_TARGETS]
 _MUST_BE_ALIGNED = [SOURCE, SOURCE_STRIDE, DATA, DATA_STRIDE, COLS]  # for a kernel to move 16 bytes at a time
 _MOST_PLANES = 3
 
-PROGRAM_BLOCK: Block = (64, 128)
-"""The values that one program works on, in the formats whose own blocks are too small or too large for that."""
+PROGRAM_WIDTH = BLOCK  # the columns that one program of a kernel works on
+_PROGRAM_HEIGHT = 64
 
 
 class Job(NamedTuple):
-    """A region, and the region in another format to fill from it.
+    """A region, and the region to fill from it.
 
     A quantized target starts at a block's corner, and its source is floating-point. If its format has a shared scale,
     it lies within one matrix, and `cells` is where the pool has its amax.
@@ -33,6 +33,7 @@ class Job(NamedTuple):
     source: Held
     target: Held
     cells: range | None = None
+    inverts: bool = False  # both are scales, and the target gets the reciprocals
 
 
 class Variant(NamedTuple):
@@ -41,12 +42,19 @@ class Variant(NamedTuple):
     format: Format  # as it lies in memory
     dtype: str  # of the floating-point side, or of the source of a cast
     rounded: str  # the type that those values are rounded to first
+    power_of_two: bool = True  # only blockwise FP8 has a choice
 
     @classmethod
-    def of(cls, source: Held, format: Format, compute_dtype: str | None) -> "Variant":
+    def of(cls, source: Held, format: Format, recipe: Recipe) -> "Variant":
         dtype = source.spec.format.dtype
-        rounded = forward_dtype(dtype, compute_dtype) if format.block else format.dtype
-        return cls(format.transposed() if source.transposed else format, dtype, rounded)
+        rounded = forward_dtype(dtype, recipe.compute_dtype) if format.block else format.dtype
+        stored = format.transposed() if source.transposed else format
+        return cls(stored, dtype, rounded, recipe.power_of_two or format != FP8)
+
+    @property
+    def height(self) -> int:
+        """The rows that one program works on. A block of blockwise FP8 needs one program for its amax."""
+        return BLOCK if self.format == FP8 else _PROGRAM_HEIGHT
 
 
 class Row(NamedTuple):
@@ -144,8 +152,7 @@ class JobTable:
         return Launch(torch.from_numpy(table).to(self._device), group.owners, variant, aligned)
 
     def _group_of(self, table: np.ndarray, rows: np.ndarray, variant: Variant) -> _Group:
-        height, width = FP8.unit if variant.format == FP8 else PROGRAM_BLOCK
-        counts = ceil_div(table[:, ROWS], height) * ceil_div(table[:, COLS], width)
+        counts = ceil_div(table[:, ROWS], variant.height) * ceil_div(table[:, COLS], PROGRAM_WIDTH)
         edges = np.concatenate([[0], np.cumsum(counts)])
         owners = np.repeat(np.arange(len(table), dtype=np.int32), counts)
         return _Group(rows, table[:, NUMBER].copy(), edges, torch.from_numpy(owners).to(self._device))

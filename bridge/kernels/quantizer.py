@@ -7,7 +7,8 @@ import numpy as np
 import torch
 
 from fp8sync.bridge import kernels
-from fp8sync.bridge.formats import BLOCK, DTYPES, FP8, Box, forward_dtype, fp8_block
+from fp8sync.bridge.formats import DTYPES, Box, Recipe, forward_dtype
+from fp8sync.bridge.formats.elements import divide
 from fp8sync.bridge.kernels import self_check, values
 from fp8sync.bridge.kernels.jobs import Job, JobTable, Launch, Row, Variant
 from fp8sync.bridge.layout import Held, Memory
@@ -16,12 +17,13 @@ from fp8sync.bridge.plan.shared_scales import cell_numbers
 __all__ = ["Job", "Quantizer", "fused_variant"]
 
 
-def fused_variant(job: Job, device: torch.device, compute_dtype: str | None, reverse: bool = False) -> Variant | None:
+def fused_variant(job: Job, device: torch.device, recipe: Recipe, reverse: bool = False) -> Variant | None:
     """The kernel for `job`, or None if it is left to torch. The first call for a kernel can take seconds."""
-    if job.source.transposed != job.target.transposed or job.source.spec.format.block:
+    have, want = job.source.spec.format, job.target.spec.format
+    if job.source.transposed != job.target.transposed or have.block or have == want:
         return None
-    variant = Variant.of(job.source, job.target.spec.format, compute_dtype)
-    if variant.format == FP8 or not variant.format.block:
+    variant = Variant.of(job.source, want, recipe)
+    if not want.block:
         return variant if kernels.uses_triton(device) else None
     return variant if self_check.can_use(variant, device, reverse=reverse) else None
 
@@ -30,7 +32,7 @@ class Quantizer:
     """Fills quantized regions from floating-point ones, in as few kernel launches as it can.
 
     Values are rounded to the trainer's compute type first; see `forward_dtype`.
-    A job whose target is not quantized is a cast, or dequantizes. It has no reverse.
+    A job whose target is not quantized copies, casts or dequantizes. It has no reverse.
     """
 
     def __init__(
@@ -43,8 +45,7 @@ class Quantizer:
     ) -> None:
         self._jobs = [Job(*job) for job in jobs]
         self._device = device
-        self._pow2 = pow2
-        self._compute_dtype = compute_dtype
+        self._recipe = Recipe(pow2, compute_dtype)
         self._pool = pool
         self._infinite = torch.zeros(len(jobs), dtype=torch.int32, device=device)  # a flag for each job
         self._forward = self._divide(reverse=False)
@@ -58,8 +59,8 @@ class Quantizer:
         rows = []
         in_torch = []
         for number, job in enumerate(self._jobs):
-            if variant := fused_variant(job, self._device, self._compute_dtype, reverse):
-                rows.append(Row(variant, number, *job))
+            if variant := fused_variant(job, self._device, self._recipe, reverse):
+                rows.append(Row(variant, number, job.source, job.target, job.cells))
             else:
                 in_torch.append(number)
         return JobTable(rows, self._device), in_torch
@@ -71,13 +72,10 @@ class Quantizer:
         for launch in in_kernels.launches(memory.addresses):
             self._launch(launch, reverse)
         for number in in_torch:
-            format = self._jobs[number].target.spec.format
-            if not format.block:
-                self._decode_in_torch(number, memory)
-            elif format == FP8:
-                self._run_blockwise_in_torch(number, memory, reverse)
-            else:
+            if self._jobs[number].target.spec.format.block:
                 self._run_in_torch(number, memory, reverse)
+            else:
+                self._decode_in_torch(number, memory)
             pulse()
 
     def bind(self, addresses: np.ndarray) -> None:
@@ -93,18 +91,19 @@ class Quantizer:
             self._launch(launch, reverse=False)
 
     def infinite(self) -> list[str]:
-        """The tensors in whose quantizing the last run met an infinity, or a NaN that the result does not show."""
+        """The tensors in whose quantizing the last run met an infinity or a NaN."""
         return [self._jobs[number].source.spec.name for number in np.flatnonzero(self._infinite.cpu()).tolist()]
 
     def _decode_in_torch(self, number: int, memory: Memory) -> None:
-        source, target, _ = self._jobs[number]
+        source, target, _, inverts = self._jobs[number]
         (written,) = target.views(memory.buffers)
         for box in values.portions(source, self._device) if source.spec.format.block else [source.box]:
-            written[box.within(target.box)] = values.decode(source.part(box), memory.buffers)
+            found = values.decode(source.part(box), memory.buffers)
+            written[box.within(target.box)] = _reciprocal(found) if inverts else found
 
     def _run_in_torch(self, number: int, memory: Memory, reverse: bool) -> None:
-        source, target, cells = self._jobs[number]
-        dtype = DTYPES[forward_dtype(source.spec.format.dtype, self._compute_dtype)]
+        source, target, cells, _ = self._jobs[number]
+        dtype = DTYPES[forward_dtype(source.spec.format.dtype, self._recipe.compute_dtype)]
         (all_values,) = source.views(memory.buffers)
         for box in values.portions(target, self._device):
             portion = all_values[box.within(target.box)]
@@ -112,27 +111,9 @@ class Quantizer:
                 portion[:] = values.decode(target.part(box), memory.buffers)
                 continue
             rounded = portion.to(dtype)
-            values.encode(rounded, target.part(box), memory.buffers, self._amax(target, box, cells), self._pow2)
+            amax = self._amax(target, box, cells)
+            values.encode(rounded, target.part(box), memory.buffers, amax, self._recipe.power_of_two)
             self._infinite[number] |= ~torch.stack(rounded.aminmax()).isfinite().all()
-
-    def _run_blockwise_in_torch(self, number: int, memory: Memory, reverse: bool) -> None:
-        """This format needs no second pass over the values. It keeps a NaN, for the digest to find."""
-        source, target, _ = self._jobs[number]
-        views = source.views(memory.buffers) + target.views(memory.buffers)
-        if source.transposed and target.transposed:
-            views = [view.T for view in views]  # blocks are square, so the work can follow the rows in memory
-        floats, data, scales = views
-        dtype = DTYPES[forward_dtype(source.spec.format.dtype, self._compute_dtype)]
-        rows = values.rows_at_a_time(floats.shape[1], self._device)
-        portions = zip(floats.split(rows), data.split(rows), scales.split(rows // BLOCK), strict=True)
-        for portion, its_data, its_scales in portions:
-            if reverse:
-                portion[:] = fp8_block.dequantize(its_data, its_scales)
-                continue
-            rounded = portion.to(dtype)
-            its_data[:], its_scales[:] = fp8_block.quantize(rounded, self._pow2)
-            if (its_scales == 1).any():  # the scale of a block that holds an infinity
-                self._infinite[number] |= rounded.isinf().any()
 
     def _amax(self, target: Held, box: Box, cells: range | None) -> torch.Tensor | None:
         """The magnitudes for the part `box` of a job."""
@@ -143,20 +124,16 @@ class Quantizer:
         return self._pool[cells.start + skipped :][: len(cell_numbers(target.spec, box))]
 
     def _launch(self, launch: Launch, reverse: bool) -> None:
-        table, owners, (format, dtype, rounded), aligned = launch
-        if not format.block:
-            from fp8sync.bridge.kernels import gpu_cast
-
-            gpu_cast.cast(launch)
-            return
-        if format == FP8:
-            from fp8sync.bridge.kernels import gpu_quantize
-
-            gpu_quantize.launch(table, owners, self._infinite, dtype, rounded, self._pow2, aligned, reverse)
-            return
         from fp8sync.bridge.kernels import gpu_formats
 
-        if reverse:
+        if not launch.variant.format.block:
+            gpu_formats.cast(launch)
+        elif reverse:
             gpu_formats.dequantize(launch)
         else:
             gpu_formats.quantize(launch, self._pool, self._infinite)
+
+
+def _reciprocal(scales: torch.Tensor) -> torch.Tensor:
+    """A matrix of zeros may have the factor 0, and then any divisor will do. An infinity stays, to be refused."""
+    return torch.where(scales == 0, 1.0, torch.where(scales.isinf(), scales, divide(1.0, scales)))

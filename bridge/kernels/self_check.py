@@ -9,7 +9,7 @@ import torch
 from fp8sync.bridge import kernels
 from fp8sync.bridge.formats import DTYPES, FLOATS, Format, Region, TensorSpec, round_up
 from fp8sync.bridge.kernels import values
-from fp8sync.bridge.kernels.jobs import PROGRAM_BLOCK, JobTable, Row, Variant
+from fp8sync.bridge.kernels.jobs import PROGRAM_WIDTH, JobTable, Row, Variant
 from fp8sync.bridge.layout import Arena
 from fp8sync.bridge.plan.shared_scales import cell_numbers
 
@@ -45,8 +45,8 @@ def _passes(variant: Variant, device: torch.device, reverse: bool) -> bool:
 def _samples(variant: Variant) -> list[torch.Tensor]:
     """Random, zero and extreme matrices, and then one for each of `_NOT_FINITE`."""
     generator = torch.Generator(_CPU).manual_seed(0)
-    height, width = PROGRAM_BLOCK
-    _, unit = variant.format.unit
+    height, width = variant.height, PROGRAM_WIDTH
+    unit = 1 if variant.format.scheme.has_partial_blocks else variant.format.unit[1]
     narrowest = min((torch.finfo(DTYPES[name]) for name in (variant.dtype, variant.rounded)), key=lambda info: info.max)
     largest = narrowest.max * (1 - 2**-8)  # finite in both types, also after rounding to BF16
 
@@ -101,7 +101,7 @@ class Trial:
         if row.cells:
             amax = self._pool[row.cells.start : row.cells.stop]
             amax.copy_(values.largest_magnitudes(rounded, row.variant.format))
-        values.encode(rounded, row.target, self._buffers, amax, power_of_two=True)
+        values.encode(rounded, row.target, self._buffers, amax, row.variant.power_of_two)
 
     def fault(self, device: torch.device, reverse: bool) -> str | None:
         """What the kernels get wrong on `device`, if anything."""

@@ -77,7 +77,7 @@ class Bands:
         is_converted = region.spec.format != source.spec.format
         if is_converted:
             # A kernel checks itself now: the band may first be filled while an engine is out of service.
-            fused_variant(job, band.device, band.recipe.compute_dtype)
+            fused_variant(job, band.device, band.recipe)
         if is_fed:
             band.from_feed.append(job)
         elif is_converted:

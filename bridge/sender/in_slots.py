@@ -46,7 +46,7 @@ class SlotFiller:
         jobs = []
         for piece, job in self._jobs.items():
             positions = self._tiles.packed_planes(piece)
-            if positions is None or fused_variant(job, device, self._recipe.compute_dtype) is None:
+            if positions is None or fused_variant(job, device, self._recipe) is None:
                 return None
             target = job.target
             places = [Place(_STREAM, at, old.stride) for at, old in zip(positions, target.places, strict=True)]

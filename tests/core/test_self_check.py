@@ -39,3 +39,11 @@ def test_torch_takes_over_with_one_warning(format, kernel, reason, monkeypatch, 
         assert all(map(oracle.same_bits, planes, oracle_formats.quantize(format, weight)))
     (warning,) = caplog.messages
     assert format in warning and reason in warning
+
+
+def test_the_default_formats_kernel_is_checked_too(monkeypatch, caplog):
+    monkeypatch.setattr(kernels, "gpu_formats", SimpleNamespace(quantize=lambda *_: None), raising=False)
+    weight = oracle.blocky(200, 300, torch.Generator().manual_seed(0)).bfloat16()
+    (planes,) = fused.Matrices({"w": weight}, "fp8-block", "cpu").quantize()
+    assert all(map(oracle.same_bits, planes, oracle.quantize(weight)))
+    assert "failed their check" in caplog.text

@@ -94,7 +94,13 @@ def test_each_fused_quantizer_and_its_reverse_equal_the_oracle(format, dtype):
     fused.check_round_trip("cuda", format, dtype)
 
 
-@pytest.mark.parametrize("format", NAMES)
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("pow2", [True, False])
+def test_blockwise_fp8_passes_its_own_check_with_either_kind_of_scale(pow2, reverse):
+    assert self_check.can_use(Variant(FP8, "bfloat16", "bfloat16", pow2), torch.device("cuda", 0), reverse=reverse)
+
+
+@pytest.mark.parametrize("format", ["fp8-block", *NAMES])
 @pytest.mark.parametrize(("dtype", "rounded"), STILL_FINITE)
 def test_each_fused_quantizer_passes_its_own_check_in_each_compute_type(format, dtype, rounded):
     assert self_check.can_use(Variant(Format.named(format), dtype, rounded), torch.device("cuda", 0))

@@ -8,7 +8,19 @@ import pytest
 import torch
 
 from fp8sync.bridge import kernels
-from fp8sync.bridge.formats import BF16, E2M1, E4M3, NVFP4, SCHEMES, Format, Region, TensorSpec
+from fp8sync.bridge.formats import (
+    BF16,
+    E2M1,
+    E4M3,
+    FP8,
+    NVFP4,
+    SCHEMES,
+    Format,
+    Region,
+    TensorSpec,
+    dtype_name,
+    forward_dtype,
+)
 from fp8sync.bridge.formats.elements import STILL_FINITE
 from fp8sync.bridge.kernels import cpu, self_check
 from fp8sync.bridge.kernels.jobs import Launch, Variant
@@ -120,6 +132,7 @@ def test_copies_and_digests_of_strided_tiles_equal_the_cpus(interpreted, aligned
 def _blockwise(dtype, pow2, names):
     weights = {name: weight for name, weight in tables.awkward_weights(dtype).items() if not names or name in names}
     with on_triton():
+        assert self_check.can_use(Variant(FP8, dtype_name(dtype), forward_dtype(dtype_name(dtype), None), pow2), CPU)
         for name, got in tables.quantize_with_kernel(weights, "cpu", pow2).items():
             assert all(map(oracle.same_bits, got, oracle.quantize(weights[name], pow2))), name
         if not names:
@@ -147,13 +160,12 @@ def _compile_what_every_sync_runs():
         kernels.copy(table, table)
         for check in (False, True):
             kernels.digest(tiles, table, check=check)
-        tables.quantize_with_kernel({"w": torch.ones(16, 16, dtype=torch.bfloat16)}, "cpu", True)
     return [(kernel.name, kernel.asm["ptx"], len(kernel.asm["cubin"])) for kernel in cpu_triton.compiled]
 
 
 def test_the_kernels_of_every_sync_compile_for_hopper_and_load_in_vectors(compiling):
     compiled = compiling(_compile_what_every_sync_runs)
-    assert [name for name, _, _ in compiled] == ["_copy", "_digest", "_digest", "_quantize"]
+    assert [name for name, _, _ in compiled] == ["_copy", "_digest", "_digest"]
     for name, ptx, size in compiled:
         assert size and ".target sm_90" in ptx, name
         assert "ld.global.v2.b64" in ptx or "ld.global.v4.b32" in ptx, name
@@ -187,7 +199,7 @@ def _passes_its_check(format, dtype, rounded):
 
 
 @exhaustive
-@pytest.mark.parametrize("format", [*map(Format.named, NAMES), DIVIDING], ids=str)
+@pytest.mark.parametrize("format", [*map(Format.named, SCHEMES), DIVIDING], ids=str)
 @pytest.mark.parametrize(("dtype", "rounded"), STILL_FINITE)
 def test_values_are_rounded_to_each_compute_type(interpreted, format, dtype, rounded):
     assert interpreted(_passes_its_check, format, dtype, rounded)
@@ -261,17 +273,17 @@ def assert_exact_arithmetic(ptx):
     assert not re.findall(r"\b\S*(?:\.ftz|\.approx|div\.full|fma\.|\.rz\.|\.f64)\S*", ptx)
 
 
-@pytest.mark.parametrize("format", NAMES)
+@pytest.mark.parametrize("format", SCHEMES)
 def test_each_fused_quantizer_compiles_for_hopper_with_exact_arithmetic_and_loads_in_vectors(compiling, format):
     compiled = compiling(_compile_fused, Format.named(format), "bfloat16", "bfloat16", [True], False)
-    assert len(compiled) == (1 if format.startswith("mx") else 2)
+    assert len(compiled) == (1 if format.startswith(("mx", "fp8-block")) else 2)
     for ptx in compiled:
         assert_exact_arithmetic(ptx)
         assert "ld.global.v4.b32" in ptx and "ld.global.b16" not in ptx
 
 
 @exhaustive
-@pytest.mark.parametrize("format", [*map(Format.named, NAMES), DIVIDING], ids=str)
+@pytest.mark.parametrize("format", [*map(Format.named, SCHEMES), DIVIDING], ids=str)
 @pytest.mark.parametrize(("dtype", "rounded"), STILL_FINITE)
 def test_every_variant_and_its_reverse_compile_with_exact_arithmetic(compiling, format, dtype, rounded):
     compiled = compiling(_compile_fused, format, dtype, rounded, [True, False], True)
