@@ -13,7 +13,7 @@ from benchmarks.common import publish
 from benchmarks.planning import LINK_BYTES_PER_SECOND, PROJECTED
 from fp8sync.adapters.models import families, parallel
 from fp8sync.adapters.models.shapes import named
-from fp8sync.bridge.links.forward import Flow, deal
+from fp8sync.bridge.links.forward_rounds import Flow, deal
 from fp8sync.bridge.plan.catalog import build_catalog
 from fp8sync.bridge.plan.planner import plan
 

@@ -1,4 +1,4 @@
-"""Plans and runs syncs between any source and any sink. Knows no framework."""
+"""Plans and runs syncs between any source and any sink. Knows no bucketwork."""
 
 from fp8sync.bridge.errors import (
     DivergedError,

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Collection, Mapping, Sequence
-from typing import Literal
+from typing import ClassVar, Literal
 
 import torch
 
@@ -140,6 +140,13 @@ class Engine(abc.ABC):
     parts = 1
     """The number of those parts."""
 
+    _stock_class: ClassVar["type[Engine] | None"] = None  # fp8sync's own handle, of which this may be a subclass
+
+    def __init_subclass__(cls, *, stock: bool = False, **keywords: object) -> None:
+        super().__init_subclass__(**keywords)
+        if stock:
+            cls._stock_class = cls
+
     @abc.abstractmethod
     def locate(self, network: Network, timeout: float) -> list[str]:
         """The addresses of the engine's receivers, one per rank."""
@@ -173,10 +180,14 @@ class Engine(abc.ABC):
         To return None is to promise that no new request will use what the old weights computed, though the bridge
         does not call `clear_caches`. A handle with its own `pause`, `clear_caches` or `lend` has to say so itself.
         """
-        for method in (self.pause, self.clear_caches, self.lend):
-            if not method.__module__.startswith("fp8sync."):
-                return f"{type(self).__name__} has methods of its own that may not know that value"
+        if self._overrides("pause", "clear_caches", "lend"):
+            return f"{type(self).__name__} has methods of its own that may not know that value"
         return None
+
+    def _overrides(self, *methods: str) -> bool:
+        """Whether any of these is other code than fp8sync's."""
+        stock = self._stock_class or Engine
+        return any(getattr(getattr(self, name), "__func__", None) is not getattr(stock, name) for name in methods)
 
     def lend_continuing(self, loan: str) -> None:
         """Called in place of `lend` where running requests keep their caches."""

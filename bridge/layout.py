@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from fp8sync.bridge.errors import InputError, RefusedError, some
-from fp8sync.bridge.formats import ALIGNED, DTYPES, Box, Format, Grid, Recipe, Region, TensorSpec, round_up
+from fp8sync.bridge.formats import ALIGNED, DTYPES, E4M3, Box, Format, Grid, Recipe, Region, TensorSpec, round_up
 
 BATCH = 2048  # buffers whose addresses are read at a time
 ALIGNMENT = 16  # the GPU kernels are fastest on multiples of this many bytes
@@ -118,6 +118,15 @@ class Held(NamedTuple):
         by_plane = zip(self.places, self.spec.planes, self._stored_cells(self.box), strict=True)
         return [Plane(place, cells.rows, cells.cols, plane.dtype) for place, plane, cells in by_plane]
 
+    def by_plane(self) -> list["Held"]:
+        """Each plane as an unquantized matrix of its own, for work that treats data and scales apart."""
+        matrices = []
+        for plane in self.planes():
+            shape = (plane.cols, plane.rows) if self.transposed else (plane.rows, plane.cols)
+            spec = TensorSpec(self.spec.name, shape, Format("uint8" if plane.dtype == E4M3 else plane.dtype))
+            matrices.append(Held(spec, spec.box, plane.place, transposed=self.transposed))
+        return matrices
+
     def views(self, buffers: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """The planes as tensors on live memory, with the region's own rows and columns."""
         views = [plane.view(buffers) for plane in self.planes()]
@@ -143,9 +152,9 @@ class Feed(NamedTuple):
 
     `make` is given the indices that are wanted, and the layout's other buffers as this sync found them.
     It yields each index with its contiguous tensor, in any order.
-    The bridge quantizes or copies what it needs from one tensor into a shadow, before it asks for the next.
+    The bridge quantizes or copies what it needs from one tensor, before it asks for the next.
 
-    With `can_repeat` there is no shadow of more than a window. The bridge makes each buffer again while it sends it,
+    With `can_repeat` it keeps no more than a bucket of that. It makes each buffer again while it sends it,
     for each receiver. `make` must then give the same values each time, in a tensor that it does not write again.
     """
 
@@ -155,8 +164,8 @@ class Feed(NamedTuple):
     can_repeat: bool = False
 
     @property
-    def can_be_banded(self) -> bool:
-        """Whether it has buffers that may be made again for each band. Ranks do not send their bands in step."""
+    def can_be_bucketed(self) -> bool:
+        """Whether it has buffers that may be made again for each bucket. Ranks do not send their buckets in step."""
         return bool(self.buffers) and self.can_repeat and not self.is_collective
 
 
@@ -203,7 +212,7 @@ class _Extents:
 class Layout:
     """What one rank holds, and where.
 
-    `buffers` is called on every sync, because frameworks move their storage. It gives tensors of the same
+    `buffers` is called on every sync, because bucketworks move their storage. It gives tensors of the same
     shapes and strides each time, and may be lazy. `notes` go into every report.
 
     A tensor can be given other strides at the same address, so each sync checks those too. `strided` limits that

@@ -43,21 +43,21 @@ LATE = 2.5 * TIMEOUT
 HANG = 8 * TIMEOUT
 ON_MESSAGES = ["kill", "stop", "fail", "corrupt", "drop", "repeat"]
 CONNECTING = ["Hello", "Welcome", "Offer", "Planned", "Join", "Wanted", "Attach"]
-DATA = ["Frame", "Patch", "Seal"]
+DATA = ["Bucket", "Patch", "Seal"]
 HANDLE = ["is_running", "pause", "lend", "resume"]
 SOURCE = {"layout": TensorSource, "locate": Layout}
 STEPS = {
     "trainer 0": [
-        "Hello", "Offer", "Join", "Attach", "Begin", "Pausing", "Open", "OpenIdle", "Basis", *DATA, "Finish", "Commit",
+        "Hello", "Offer", "Join", "Attach", "Begin", "Pausing", "Open", "Basis", *DATA, "Finish", "Commit",
         "Verdict", *HANDLE, *SOURCE,
     ],
     "trainer 1": ["Join", "Attach", "Basis", *DATA, "Vote", *SOURCE],
     "receiver": [
-        "Welcome", "Planned", "Wanted", "Attach", "Ready", "Pausing", "Open", "Opened", "Matches", *DATA, "Finished",
+        "Welcome", "Planned", "Wanted", "Attach", "Ready", "Pausing", "Opened", "Matches", *DATA, "Finished",
         "Commit",
     ],
 }  # fmt: skip
-SKIPS = {"Vote": 3, "Verdict": 3, "Frame": 2, "Pausing": 2}  # how many such messages a sync has, at the least
+SKIPS = {"Vote": 3, "Verdict": 3, "Bucket": 2, "Pausing": 2}  # how many such messages a sync has, at the least
 # The versions: what the engines start with, a sync before the fault, the faulty sync, and the one that heals.
 FIRST, WARM, FAULTY, HEALED = 1, 2, 3, 4
 
@@ -98,8 +98,8 @@ def faults(seed):
 def _in_some_setting(chance, victim, step, action):
     """A random set-up in which `step` comes."""
     needs_pause = step in ("Pausing", "is_running", "pause", "resume")
-    idle = step in ("OpenIdle", "Opened") or (step != "Open" and not needs_pause and chance.random() < 0.25)
-    delta = step in ("Basis", "Matches", "Patch") or (step not in ("Frame", *CONNECTING) and chance.random() < 0.3)
+    idle = not needs_pause and chance.random() < (0.5 if step in ("Open", "Opened") else 0.25)
+    delta = step in ("Basis", "Matches", "Patch") or (step not in ("Bucket", *CONNECTING) and chance.random() < 0.3)
     standalone = not (idle or needs_pause or step == "lend") and chance.random() < 0.25
     operator = chance.choice([None, "after"] if step in ("Pausing", "resume") else [None, "before", "after"])
     # A trainer that vanishes between a pause or resume and its record leaves no way to tell whose a later pause is.

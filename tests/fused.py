@@ -11,9 +11,9 @@ from fp8sync.bridge.formats import dtype_name
 from fp8sync.bridge.kernels import values
 from fp8sync.bridge.kernels.amax import AmaxFinder, AmaxJob
 from fp8sync.bridge.kernels.quantizer import Job, Quantizer
+from fp8sync.bridge.payload import buckets
 from fp8sync.bridge.plan import planner
 from fp8sync.bridge.plan.shared_scales import cell_numbers
-from fp8sync.bridge.sender import bands
 from tests import oracle, oracle_formats
 from tests.core.test_formats import region
 
@@ -49,7 +49,7 @@ class Matrices:
             jobs.append(Job(source, target, range(size, size + count) or None))
             size += count
         self._pool = torch.zeros(size, device=device)
-        amax_jobs = [AmaxJob(source, target.spec.format, cells) for source, target, cells in jobs if cells]
+        amax_jobs = [AmaxJob(source, target.spec.format, cells) for source, target, cells, _ in jobs if cells]
         self._finder = AmaxFinder(amax_jobs, layout.device, None)
         self.quantizer = Quantizer(jobs, layout.device, True, None, self._pool)
 
@@ -107,7 +107,7 @@ def check_banded_sync(device, format):
     trainer = [Shard(region(name, shapes[name], Format("bfloat16")), weights[name]) for name in shapes]
     engine = [Shard.empty(region(name, shape, format), device) for name, shape in shapes.items()]
     with (
-        mock.patch.object(bands, "WINDOW_BYTES", 4096),
+        mock.patch.object(buckets, "BUCKET_BYTES", 4096),
         mock.patch.object(planner, "MOST_QUANTIZED_VALUES", 1),
         Receiver(ShardSink(engine, fused=[("q", "k")])) as receiver,
         Bridge(ShardSource(trainer), [Remote(receiver.address)]) as bridge,

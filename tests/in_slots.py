@@ -10,8 +10,8 @@ from fp8sync.adapters.tensors import Shard, ShardSink, ShardSource
 from fp8sync.bridge import Bridge, Format, Receiver, Remote, VerificationError, kernels
 from fp8sync.bridge.formats import dtype_name
 from fp8sync.bridge.kernels.tiles import TILE_BYTES
+from fp8sync.bridge.payload import buckets
 from fp8sync.bridge.plan import planner
-from fp8sync.bridge.sender import bands
 from tests import ipc_driver, oracle, oracle_formats
 from tests.core.test_formats import region
 
@@ -57,13 +57,15 @@ def _connected(device, format, dtype=torch.bfloat16):
     rig.train()
     with pytest.MonkeyPatch.context() as monkeypatch:
         driver = ipc_driver.install(monkeypatch, device)
-        monkeypatch.setattr(bands, "WINDOW_BYTES", 40_000)
+        monkeypatch.setattr(buckets, "BUCKET_BYTES", 40_000)
         monkeypatch.setattr(planner, "MOST_QUANTIZED_VALUES", 128 * 128)
         with (
             Receiver(ShardSink(list(rig.engine.values()))) as receiver,
             Bridge(ShardSource(rig.trainer), [Remote(receiver.address)]) as bridge,
         ):
-            monkeypatch.setattr(bands.Band, "fill", mock.Mock(side_effect=AssertionError("went through the window")))
+            monkeypatch.setattr(
+                buckets.Bucketed, "_make", mock.Mock(side_effect=AssertionError("went through the window"))
+            )
             yield rig, driver, bridge
 
 

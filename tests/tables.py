@@ -43,7 +43,7 @@ def check_copy(device, seed, aligned):
     expected = buffer.clone()
     for view, values in zip(target_views(expected), source_views(), strict=True):
         view.copy_(values)
-    for span in tiles.frames(300_000):
+    for span in tiles.buckets(300_000):
         position, size = tiles.extent(span)
         frame = torch.empty(size, dtype=torch.uint8, device=device)
         kernels.copy(source, tiles.packed, span, target_base=frame.data_ptr() - position)
@@ -51,7 +51,7 @@ def check_copy(device, seed, aligned):
     assert torch.equal(buffer, expected)
     sums = kernels.digest(tiles, source).sums
     in_parts = kernels.Digester(tiles, target, False, lambda: None)
-    for span in tiles.frames(300_000):
+    for span in tiles.buckets(300_000):
         in_parts.advance(span.stop)
     assert np.array_equal(sums, in_parts.finish().sums)
     return sums

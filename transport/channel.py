@@ -1,4 +1,4 @@
-"""Typed messages over ZeroMQ. A message is a header, a MessagePack body and an optional payload.
+"""Typed messages over ZeroMQ. A message is a header, a MessagePack body and an optional attachment.
 
 No call here blocks beyond its timeout. Each endpoint belongs to one thread at a time.
 """
@@ -41,7 +41,7 @@ class Envelope(NamedTuple):
 
     peer: bytes
     message: Any
-    payload: memoryview | None
+    attachment: memoryview | None
 
 
 def header(body: bytes | memoryview) -> bytes:
@@ -49,18 +49,18 @@ def header(body: bytes | memoryview) -> bytes:
     return b"%s %08x" % (PROTOCOL, zlib.crc32(body))
 
 
-def _frames(message: object, payload: object) -> list[Any]:
+def _frames(message: object, attachment: object) -> list[Any]:
     body = msgspec.msgpack.encode(message)
     if len(body) > MAX_MESSAGE_BYTES:
         raise TransportError(f"a message of {len(body):,} bytes is over the limit of {MAX_MESSAGE_BYTES:,}")
     frames: list[Any] = [header(body), body]
-    if payload is not None:
-        frames.append(payload)
+    if attachment is not None:
+        frames.append(attachment)
     return frames
 
 
 def decode(decoder: msgspec.msgpack.Decoder, frames: list[memoryview]) -> tuple[Any, memoryview | None]:
-    """The message and payload in `frames`. Whatever they hold, the only error is TransportError."""
+    """The message and attachment in `frames`. Whatever they hold, the only error is TransportError."""
     version = bytes(frames[0][:_LONGEST_VERSION]).partition(b" ")[0] if frames else b""
     if version != PROTOCOL and version.startswith(FAMILY):
         theirs = version.decode(errors="replace")
@@ -70,11 +70,11 @@ def decode(decoder: msgspec.msgpack.Decoder, frames: list[memoryview]) -> tuple[
     if version != PROTOCOL or len(frames) not in (2, 3):
         raise TransportError("the peer does not speak fp8sync's protocol")
     head, body = frames[:2]
-    payload = frames[2] if len(frames) == 3 else None
+    attachment = frames[2] if len(frames) == 3 else None
     if head != header(body):
         raise TransportError("a message was damaged on the way")
     try:
-        return decoder.decode(body), payload
+        return decoder.decode(body), attachment
     except (msgspec.MsgspecError, ValueError, OverflowError, RecursionError, MemoryError) as error:
         raise TransportError(f"malformed message: {error}") from None
 
@@ -124,10 +124,10 @@ class Dialer:
             self.close()
             raise AddressError(f"cannot connect to {address}: {error.strerror}") from None
 
-    def send(self, message: object, payload: object = None) -> None:
-        """Queue a message. `payload` is not copied: leave it alone until the peer has answered."""
+    def send(self, message: object, attachment: object = None) -> None:
+        """Queue a message. `attachment` is not copied: leave it alone until the peer has answered."""
         try:
-            self._socket.send_multipart(_frames(message, payload), zmq.NOBLOCK, copy=False)
+            self._socket.send_multipart(_frames(message, attachment), zmq.NOBLOCK, copy=False)
         except zmq.ZMQError as error:
             raise TransportError(f"cannot send to {self.address}: {error.strerror}") from None
 

@@ -26,9 +26,9 @@ from fp8sync.bridge.heartbeat import patiently
 from fp8sync.bridge.interfaces import Source, recipe_of
 from fp8sync.bridge.layout import Held
 from fp8sync.bridge.options import Options
+from fp8sync.bridge.payload.revision import Revision, write_counts
 from fp8sync.bridge.plan.catalog import Catalog, Entry, build_catalog
 from fp8sync.bridge.sender.assembly import Assembly, assembled
-from fp8sync.bridge.sender.revision import Revision, write_counts
 from fp8sync.transport.files import lock
 
 _LOCK = ".fp8sync-lock"

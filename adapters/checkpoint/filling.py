@@ -16,16 +16,17 @@ from fp8sync.bridge.errors import RefusedError, some
 from fp8sync.bridge.formats import Format, Recipe, TensorSpec
 from fp8sync.bridge.kernels.tiles import Tiles
 from fp8sync.bridge.layout import Held, Layout
-from fp8sync.bridge.plan.planner import Move, Problem, Way, in_bands, plan
+from fp8sync.bridge.payload import buckets
+from fp8sync.bridge.payload.amaxes import Amaxes
+from fp8sync.bridge.payload.feeding import Reader, read_weights
+from fp8sync.bridge.payload.replicas import Replicas
+from fp8sync.bridge.payload.route import Route
+from fp8sync.bridge.plan.planner import Move, Problem, Way, in_buckets, plan
 from fp8sync.bridge.plan.replicas import replica_groups
 from fp8sync.bridge.plan.shared_scales import Sharing, cell_numbers, pool_for, settle, sharing_of
 from fp8sync.bridge.protocol.messages import Piece
-from fp8sync.bridge.sender import bands
 from fp8sync.bridge.sender.agreement import Halted
-from fp8sync.bridge.sender.amaxes import Amaxes
 from fp8sync.bridge.sender.assembly import Assembly
-from fp8sync.bridge.sender.replicas import Replicas
-from fp8sync.bridge.sender.route import FeedReader, Route, feed
 
 _BUFFER_BYTES = 32 << 20
 _DECODED_BYTES = 64 << 20  # of BF16 that is converted before any of it is written
@@ -72,7 +73,7 @@ class Filler:
                 reason = f"no one rank can write it, as it must be {move.way.value}; {way_out}"
                 whole.problems.append(Problem(move.piece.spec.name, reason))
         whole.require_sound()
-        return _Work(places, list(in_bands(whole.moves, regions)), sharing, compared)
+        return _Work(places, list(in_buckets(whole.moves, regions)), sharing, compared)
 
     async def run(self, paths: Sequence[Path]) -> None:
         team, layout, catalog, pulse = self._assembly
@@ -83,7 +84,6 @@ class Filler:
         replicas = Replicas(replica_groups(catalog, left_out), team.rank, pulse)
         own_moves = [move for move in work.moves if move.sender == team.rank]
         route = self._write(work, own_moves, layout, amaxes, paths, replicas)
-        replicas.read(layout.locate())
         if failure := await replicas.compare(team, "export"):
             raise Halted(failure)
         if work.compared:
@@ -101,7 +101,7 @@ class Filler:
             band._replace(way=move.way)
             for move in work.moves
             if move.sender == self._assembly.team.rank
-            for band in in_bands([move._replace(way=Way.QUANTIZE_AT_SOURCE)], regions)  # even if it stays BF16
+            for band in in_buckets([move._replace(way=Way.QUANTIZE_AT_SOURCE)], regions)  # even if it stays BF16
         ]
         layout = decoded_layout(self._assembly.layout, [move.piece for move in moves])
         amaxes = await self._agree_on_amaxes(self._decoding._replace(layout=layout), work)
@@ -151,23 +151,22 @@ class Filler:
         layout: Layout,
         amaxes: Amaxes | None,
         paths: Sequence[Path],
-        *others: FeedReader,
+        *others: Reader,
     ) -> Route:
         pulse = self._assembly.pulse
         places = [work.places[move.target].part(move.piece.box) for move in moves]
         pieces = [_piece(place.spec, move, place.transposed, work) for move, place in zip(moves, places, strict=True)]
-        route = Route(pieces, layout, *self._recipe, window_bytes=bands.WINDOW_BYTES, amaxes=amaxes)
-        memory = layout.locate()
-        feed([route, *others], layout, memory, pulse)
-        route.prepare(layout, memory, verify=True, snapshot=False, pulse=pulse)
+        route = Route(pieces, layout, self._recipe, buckets.BUCKET_BYTES, amaxes)
+        read_weights([route, *others], layout, layout.locate(), pulse)
+        route.prepare(pulse)
         tiles = Tiles(places, torch.device("cpu"))
         addresses = tiles.bind(np.arange(len(paths)) << _FILE_BITS).array
         buffer = torch.empty(_BUFFER_BYTES, dtype=torch.uint8, device=layout.device)
         with contextlib.ExitStack() as stack:
             files = [stack.enter_context(path.open("r+b", buffering=0)).fileno() for path in paths]
-            for span in tiles.frames(_BUFFER_BYTES):
+            for span in tiles.buckets(_BUFFER_BYTES):
                 position, size = tiles.extent(span)
-                route.cargo().pack_at(span, buffer.data_ptr())
+                route.payload.write(span, buffer.data_ptr())
                 packed = buffer[:size].cpu().numpy()
                 for tile in span:
                     _write_tile(files, *addresses[tile].tolist(), packed=packed[tiles.positions[tile] - position :])

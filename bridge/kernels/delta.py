@@ -40,7 +40,7 @@ class Base:
     """A sender's copy of the version that it last prepared. It costs the route's size, on the device or the host."""
 
     def __init__(self, tiles: Tiles, on_host: bool) -> None:
-        self._spans = list(tiles.frames(_CHUNK_BYTES[tiles.device.type]))
+        self._spans = list(tiles.buckets(_CHUNK_BYTES[tiles.device.type]))
         self._on_host = on_host and tiles.device.type == "cuda"
         self._chunks: dict[range, torch.Tensor] = {}
         self._digests: bytes | None = None

@@ -1,7 +1,7 @@
 """Tables of tiles: what the kernels replay on every sync.
 
 Both ends of a route cut its pieces into the same tiles, from shapes alone. So tile `i` means the same bytes
-to both, however each lays them out in memory, and a frame is only a range of tiles.
+to both, however each lays them out in memory, and a bucket is only a range of tiles.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -209,7 +209,7 @@ class Tiles:
         stride = np.where(self._rows == 1, self._width, stride)
         return Table(np.stack([address, stride, self._rows, self._width], axis=1), self.device)
 
-    def frames(self, limit: int, within: range | None = None) -> Iterator[range]:
+    def buckets(self, limit: int, within: range | None = None) -> Iterator[range]:
         """Runs of tiles of at most `limit` packed bytes, or of one tile."""
         within = within or range(len(self))
         start = within.start

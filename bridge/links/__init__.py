@@ -1,4 +1,4 @@
-"""How a route's tiles travel. Each link is one file, and one entry in `KINDS`."""
+"""How a route's tiles travel. Each link has a file of its name, and one entry in `KINDS`."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -9,7 +9,14 @@ from fp8sync.bridge.links.base import LinkKind, Pair
 
 KINDS: dict[str, LinkKind] = {
     kind.name: kind
-    for kind in (local.Local(), cuda_ipc.CudaIpc(), shm.SharedMemory(), nccl.Nccl(), forward.NcclForward(), tcp.Tcp())
+    for kind in (
+        local.Local(),
+        cuda_ipc.CudaIpc(),
+        shm.SharedMemory(),
+        nccl.Nccl(),
+        forward.NcclForward(),
+        tcp.Tcp(),
+    )
 }
 LINKS = tuple(KINDS)
 

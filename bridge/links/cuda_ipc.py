@@ -14,8 +14,9 @@ from fp8sync.bridge import kernels
 from fp8sync.bridge.errors import PeerError
 from fp8sync.bridge.kernels.delta import Change
 from fp8sync.bridge.kernels.tiles import Table, Tiles
-from fp8sync.bridge.links.base import Budget, Cargo, LinkKind, Pair, ReceiveEnd, Sent, SharedBuffer, Target
+from fp8sync.bridge.links.base import Accept, Budget, LinkKind, Pair, ReceiveEnd, Sent, SharedBuffer
 from fp8sync.bridge.links.slots import Packer, Slots, require_room, unpack_from
+from fp8sync.bridge.payload.base import Payload
 from fp8sync.bridge.protocol import messages as m
 from fp8sync.bridge.protocol.peer import Peer
 from fp8sync.transport import cuda_ipc
@@ -81,15 +82,16 @@ class _Sender(Packer):
         self._slot_memory: Allocation | None = None
         self._sharers = budget.shares_free_memory_with
 
-    async def attach(self, cargo: Cargo | None) -> None:
-        if cargo is None:
+    async def attach(self, payload: Payload | None) -> None:
+        if payload is None:
             return
-        self._choose_export(cargo.table)
+        self._choose_export(payload.table)
         if self._export is None:
-            await super().attach(cargo)
-            self._frames_to_make(cargo)  # the first call builds tables
+            await super().attach(payload)
+            assert self.slots is not None
+            payload.buckets(self.slots.size, range(len(self.tiles)))  # the first call builds tables
         elif self._export.untold:
-            await self.peer.do(self._export.untold)
+            await self.peer.ask(self._export.untold)
             self._export.untold = None
 
     def _choose_export(self, table: Table | None) -> None:
@@ -109,21 +111,12 @@ class _Sender(Packer):
             except TransportError:
                 self._unshareable = table
 
-    async def send(self, cargo: Cargo, changes: Sequence[Change], sent: Sent) -> int:
-        if cargo.hurry:
-            self.peer.hurry()
+    async def send(self, payload: Payload, changes: Sequence[Change], sent: Sent) -> int:
         if self._export is None:
-            if frames := self._frames_to_make(cargo):
-                return await super().send(cargo, [Change(span, None) for span in frames], sent)
-            return await super().send(cargo._replace(maker=None), changes, sent)
+            return await super().send(payload, changes, sent)
         self.peer.post(m.Grant())
-        sent(cargo.tiles.stream_bytes)
-        return cargo.tiles.nbytes
-
-    def _frames_to_make(self, cargo: Cargo) -> list[range] | None:
-        """The cargo's frames, if it can be made straight in the slots."""
-        assert self.slots is not None
-        return cargo.maker.frames(self.slots.size) if cargo.maker else None
+        sent(payload.tiles.stream_bytes)
+        return payload.tiles.nbytes
 
     def allocate(self) -> tuple[Slots, bytes]:
         budget = self.budget.nbytes
@@ -133,16 +126,15 @@ class _Sender(Packer):
         self._slot_memory = cuda_ipc.allocate(slots.nbytes)
         return slots, cuda_ipc.export(self._slot_memory.base)
 
-    def pack(self, cargo: Cargo, span: range, offset: int) -> None:
+    def pack(self, payload: Payload, span: range, offset: int) -> None:
         assert self._slot_memory is not None
-        pack_at = cargo.maker.make_at if cargo.maker else cargo.pack_at
-        pack_at(span, self._slot_memory.base + offset)
+        payload.write(span, self._slot_memory.base + offset)
         kernels.synchronize(self.tiles.device)
 
     async def give_back(self) -> None:
         if self._slot_memory and self._sharers is not None:
             try:
-                await self.peer.do(m.Unmap(slots=True))
+                await self.peer.ask(m.Unmap(slots=True))
             finally:
                 self.close()
 
@@ -178,11 +170,11 @@ class _Receiver(ReceiveEnd):
             rows = np.frombuffer(message.table, np.int64).reshape(-1, 3)
             self._source = granted_table(rows, self._mapped, self.tiles)
 
-    def take(self, message: m.Grant | m.Frame, payload: memoryview | None, target: Target) -> None:
+    def take(self, message: m.Grant | m.Bucket, attachment: memoryview | None, accept: Accept) -> None:
         if isinstance(message, m.Grant):
-            self._read_trainer(target(range(len(self.tiles))))
+            self._read_trainer(accept(range(len(self.tiles))))
         else:
-            self._read_slot(message, target(range(message.start, message.stop)))
+            self._read_slot(message, accept(range(message.start, message.stop)))
         kernels.synchronize(self.tiles.device)
 
     def _read_trainer(self, table: Table) -> None:
@@ -190,11 +182,11 @@ class _Receiver(ReceiveEnd):
             raise PeerError("the sender's memory is not mapped")
         kernels.copy(self._source, table)
 
-    def _read_slot(self, frame: m.Frame, table: Table) -> None:
-        span = range(frame.start, frame.stop)
+    def _read_slot(self, bucket: m.Bucket, table: Table) -> None:
+        span = range(bucket.start, bucket.stop)
         base, size = self._slot_memory or Allocation(0, 0)
-        require_room(self.tiles, span, size - frame.offset)
-        unpack_from(self.tiles, span, base + frame.offset, table)
+        require_room(self.tiles, span, size - bucket.offset)
+        unpack_from(self.tiles, span, base + bucket.offset, table)
 
     def unmap(self, message: m.Unmap) -> None:
         if message.slots:
@@ -231,8 +223,9 @@ def granted_table(rows: np.ndarray, allocations: list[Allocation], tiles: Tiles)
 
 class CudaIpc(LinkKind):
     name = "cuda_ipc"
-    messages = (m.Grant, m.Frame)
+    messages = (m.Grant, m.Bucket)
     reads_in_place = True
+    is_worth_polling = True
     ends = _Sender, _Receiver
 
     def usable(self, pair: Pair) -> bool:

@@ -1,176 +1,189 @@
 """The forwarding link: NCCL to the trainer rank on the receiver's GPU, which hands the bytes over there.
 
-NCCL allows one rank per GPU, so the communicator holds only trainer ranks, and each may both send and forward.
-The routes are dealt into rounds, in each of which a rank sends at most one and forwards at most one. All ranks go
-through the rounds and their frames in the same order, so none can wait for another in a circle.
+A receiver that fails does not disturb the exchange: its buckets are thrown away. A rank that fails ends it for all.
 """
 
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import pairwise, zip_longest
-from typing import NamedTuple
+import enum
+import functools
+import time
+from collections import deque
+from collections.abc import Callable, Collection, Iterator
 
-import numpy as np
-import torch
+from fp8sync.bridge.errors import Failure, SessionOver
+from fp8sync.bridge.links.base import LinkKind, Pair
+from fp8sync.bridge.links.forward_rounds import SLOTS, Flow, FlowRounds, slot_bytes
+from fp8sync.bridge.links.group import CANCELLED, Carried, GroupLink, Member, Members, SharedBuffer
+from fp8sync.bridge.links.hand_over import HandOver
+from fp8sync.bridge.payload.route import Route
+from fp8sync.bridge.protocol.loop import Async, Wait, each, gather, next_turn
+from fp8sync.bridge.protocol.votes import Votes
 
-from fp8sync.bridge import kernels
-from fp8sync.bridge.formats import ceil_div
-from fp8sync.bridge.heartbeat import Pulse
-from fp8sync.bridge.kernels.tiles import TILE_BYTES, Tiles
-from fp8sync.bridge.links.base import Cargo, LinkKind, Pair
-from fp8sync.transport import nccl
-
-SLOTS = 2  # a rank has this many to send from, and as many to hand over from
-
-
-class Flow(NamedTuple):
-    """One forwarded route. Its sender and its forwarder, both trainer ranks, know it by the same value."""
-
-    session: str
-    receiver: int
-    sender: int
-    forwarder: int
-    nbytes: int  # packed
-
-    @property
-    def ends(self) -> tuple[int, int]:
-        return self.sender, self.forwarder
+_VOTE_SECONDS = 0.25  # how soon the other ranks hear that one has failed
+_RECEIVER_TIMEOUTS = 1.5  # longer than a forwarder's wait for a silent receiver, after which the exchange goes on
 
 
-class Frame(NamedTuple):
-    """The tiles of a flow that go through a slot at one time."""
+class _State(enum.IntEnum):
+    """How far a rank is with its work. The greatest counts for all."""
 
-    flow: Flow
-    span: range
-    nbytes: int
-
-
-class Turn(NamedTuple):
-    """What one rank sends and receives at the same time."""
-
-    leaving: Frame | None
-    arriving: Frame | None
+    DONE = 0
+    WORKING = 1
+    FAILED = 2
 
 
-def slot_bytes(budget: int) -> int:
-    """The size of each slot. The least budget gives two tiles."""
-    return budget // (2 * SLOTS) // 256 * 256
+class _Forwarding(GroupLink):
+    """Sends this rank's far routes, and forwards those of other ranks."""
 
+    def __init__(self, votes: Votes, staging_bytes: int, timeout: float) -> None:
+        super().__init__(votes, staging_bytes, timeout)
+        self._slot_size = slot_bytes(staging_bytes)
+        self._slots: dict[str, SharedBuffer] = {}  # those that receivers read, by the link that shares them
+        self._hand_overs: dict[Flow, HandOver] = {}
+        self._rounds: FlowRounds | None = None  # None on a rank that neither sends nor forwards
 
-def deal(flows: Iterable[Flow], ranks: int) -> dict[Flow, int]:
-    """The round of each flow, among `ranks` trainer ranks. Every rank derives the same.
+    def serves(self, members: Members) -> bool:
+        return all(member.session in self.sessions for member in members.values())
 
-    A round lasts as long as its largest flow, so the largest go first, each into the first round that has room.
-    """
-    sending: dict[int, int] = defaultdict(int)  # by rank, with a bit for each round in which it does
-    forwarding: dict[int, int] = defaultdict(int)
-    rounds = {}
-    # Flows that reach equally many ranks ahead never get in each other's way.
-    for flow in sorted(flows, key=lambda flow: (-flow.nbytes, (flow.forwarder - flow.sender) % ranks, flow)):
-        taken = sending[flow.sender] | forwarding[flow.forwarder]
-        lowest_free_bit = ~taken & (taken + 1)
-        sending[flow.sender] |= lowest_free_bit
-        forwarding[flow.forwarder] |= lowest_free_bit
-        rounds[flow] = lowest_free_bit.bit_length() - 1
-    return rounds
+    async def attach(self, rendezvous: bytes, members: Members) -> dict[str, Failure]:
+        self.close()
+        flows = [flow for member in members.values() for flow in _flows_of(member)]
+        timeout = self.timeout * _RECEIVER_TIMEOUTS
+        failures: dict[str, Failure] = {}
 
+        def meet() -> None:
+            rank = self.votes.rank
+            self._rounds = FlowRounds(rendezvous, flows, rank, self.device, self._slot_size, timeout, self.watch)
+            self._rounds.greet({flow: route.tiles for flow, route in self._far_routes(members).items()})
 
-class Exchange:
-    """One trainer rank's part in carrying `flows`. Its calls wait for other ranks, and call `watch` meanwhile."""
+        async def work() -> None:
+            _, failed = await each({name: self._attach_hand_overs(member) for name, member in members.items()})
+            failures.update(failed)
+            if any(self.votes.rank in flow.ends for flow in flows):
+                await self.beside_the_loop(meet)
 
-    def __init__(
-        self,
-        rendezvous: bytes,
-        flows: Sequence[Flow],
-        rank: int,
-        device: torch.device,
-        slot_size: int,
-        timeout: float,
-        watch: Pulse,
-    ) -> None:
-        ranks = sorted({end for flow in flows for end in flow.ends})
-        self._rounds = {flow: number for flow, number in deal(flows, ranks[-1] + 1).items() if rank in flow.ends}
-        self._seats = {trainer_rank: seat for seat, trainer_rank in enumerate(ranks)}  # NCCL's ranks
-        self._rank = rank
-        self._device = device
-        self._slots = torch.empty((SLOTS, slot_size), dtype=torch.uint8, device=device)
-        # A frame has the tiles that start within one stretch of the packed stream. The last may reach beyond it.
-        self._stretch = slot_size - TILE_BYTES
-        self._frames: dict[Flow, list[Frame]] = {}
-        # Loading a kernel waits for the GPU, with no deadline: do it before anything can be stuck there.
-        kernels.warm_up(device)
-        self._communicator = nccl.Communicator(rendezvous, self._seats[rank], len(ranks), timeout, watch)
+        await self._with_all_ranks(work)
+        self.sessions = [member.session for member in members.values()]
+        return failures
 
-    def greet(self, tiles: Mapping[Flow, Tiles]) -> None:
-        """Each sender tells its forwarder where the frames start. This also makes NCCL open each connection.
+    async def _attach_hand_overs(self, member: Member) -> None:
+        """Make this rank ready to hand over to the engine's receivers on its GPU."""
+        for index, endpoint in enumerate(member.endpoints):
+            flows = [flow for flow in _flows_of(member) if (flow.receiver, flow.forwarder) == (index, self.votes.rank)]
+            if not endpoint.forwarder or not flows or flows[0] in self._hand_overs:
+                continue
+            link = endpoint.forwarder.link
+            if link not in self._slots:
+                self._slots[link] = member.share(link, SLOTS * self._slot_size, self.device)
+            hand_over = HandOver({flow: member.dial(index) for flow in flows}, self._slots[link])
+            self._hand_overs |= dict.fromkeys(flows, hand_over)
+            await hand_over.attach()
 
-        `tiles` has the flows that this rank sends.
+    def _far_routes(self, members: Members) -> dict[Flow, Route]:
+        """This rank's routes that another rank forwards."""
+        return {
+            flow: member.routes[flow.receiver]
+            for member in members.values()
+            for flow in _flows_of(member)
+            if flow.sender == self.votes.rank
+        }
+
+    async def send(self, members: Members) -> Carried:
+        """No rank may seal a forwarded route before its forwarder has voted that all of it was read."""
+        routes = self._far_routes(members)
+        names = {member.session: name for name, member in members.items()}
+        hand_overs = {flow: hand_over for flow, hand_over in self._hand_overs.items() if flow.session in names}
+        await self._with_all_ranks(lambda: self._take_turns(routes, hand_overs))
+        failures = {names[flow.session]: each.failure for flow, each in hand_overs.items() if each.failure}
+        return Carried(sum(route.tiles.nbytes for route in routes.values()), failures)
+
+    async def _take_turns(self, routes: dict[Flow, Route], hand_overs: dict[Flow, HandOver]) -> None:
+        """While one bucket arrives, a receiver reads the one before from the other slot."""
+        if self._rounds is None:
+            return
+        payloads = {flow: route.payload for flow, route in routes.items()}
+        unread: deque[Flow] = deque()  # whose buckets lie in the slots, the oldest first
+
+        async def leave_unread(count: int) -> None:
+            while len(unread) > count:
+                oldest = unread.popleft()
+                await hand_overs[oldest].confirm(oldest, but_last=unread.count(oldest))
+
+        turns = self._rounds.turns([*payloads, *hand_overs])
+        arrivals = 0
+        for number, (_, bucket) in enumerate(turns):
+            take_turn = functools.partial(self._rounds.take_turn, turns, number, payloads)
+            if bucket is None:
+                await self.beside_the_loop(functools.partial(take_turn, 0))
+                continue
+            hand_over = hand_overs[bucket.flow]
+            offset = arrivals % SLOTS * self._slot_size
+            await leave_unread(SLOTS - 1)
+            await self.beside_the_loop(functools.partial(take_turn, hand_over.slots.address + offset))
+            hand_over.post(bucket, offset)
+            unread.append(bucket.flow)
+            arrivals += 1
+        await leave_unread(0)
+
+    async def _with_all_ranks(self, work: Callable[[], Async[None]]) -> None:
+        """Do `work`, and wait for that of the other ranks. If it fails on one, it is cancelled and raises on all.
+
+        NCCL does not notice a rank that has given up, so the ranks keep voting on how they are doing.
         """
-        tables = {flow: self._edges(flow, tiles.get(flow)) for flow in sorted(self._rounds)}
-        self._communicator.post([self._transfer(flow, t.data_ptr(), t.nbytes) for flow, t in tables.items()])
-        self._communicator.wait()
-        for flow, table in tables.items():
-            self._frames[flow] = [
-                Frame(flow, range(start, stop), end - position)
-                for (start, position), (stop, end) in pairwise(table.tolist())
-                if start < stop
-            ]
+        state = _State.WORKING
+        failure = Failure.of(SessionOver(CANCELLED))
 
-    def _edges(self, flow: Flow, tiles: Tiles | None) -> torch.Tensor:
-        """The first tile and packed position of each frame, and then the flow's end. Without `tiles`, room for that."""
-        count = ceil_div(flow.nbytes, self._stretch)
-        if tiles is None:
-            return torch.zeros((count + 1, 2), dtype=torch.int64, device=self._device)
-        first_tiles = tiles.positions[:-1].searchsorted(np.arange(count + 1) * self._stretch)
-        return torch.from_numpy(np.column_stack([first_tiles, tiles.positions[first_tiles]])).to(self._device)
+        async def attempt() -> None:
+            nonlocal state, failure
+            try:
+                await work()
+                state = _State.DONE
+            except Exception as error:
+                state, failure = _State.FAILED, Failure.of(error).at(f"trainer rank {self.votes.rank}")
 
-    def turns(self, flows: Iterable[Flow]) -> list[Turn]:
-        """This rank's turns, for those of its flows that are still wanted."""
-        leaving: dict[int, list[Frame]] = defaultdict(list)
-        arriving: dict[int, list[Frame]] = defaultdict(list)
-        for flow in flows:
-            side = leaving if flow.sender == self._rank else arriving
-            side[self._rounds[flow]] = self._frames[flow]
-        return [
-            Turn(*frames)
-            for number in sorted({*leaving, *arriving})
-            for frames in zip_longest(leaving[number], arriving[number])
-        ]
+        async def worst(states: list[_State]) -> _State:
+            return max(states)
 
-    def take_turn(self, turns: Sequence[Turn], number: int, cargo: Mapping[Flow, Cargo], address: int) -> None:
-        """Send one frame and receive one, at `address`. The next turn's frame is packed while they travel."""
-        if number == 0:
-            self._pack(turns, 0, cargo)
-        leaving, arriving = turns[number]
-        transfers = []
-        if leaving:
-            transfers.append(self._transfer(leaving.flow, self._slot(number), leaving.nbytes))
-        if arriving:
-            transfers.append(self._transfer(arriving.flow, address, arriving.nbytes))
-        self._communicator.post(transfers)
-        if number + 1 < len(turns):
-            self._pack(turns, number + 1, cargo)
-        self._communicator.wait()
+        async def keep_voting() -> None:
+            verdict = _State.WORKING
+            while verdict is _State.WORKING:
+                deadline = time.monotonic() + _VOTE_SECONDS
+                while state is _State.WORKING and time.monotonic() < deadline:
+                    await next_turn(Wait())
+                verdict = await self.votes.agree("forwarding", state, _State, worst, _State)
+            if verdict is _State.FAILED:
+                raise failure.error()
 
-    def _pack(self, turns: Sequence[Turn], number: int, cargo: Mapping[Flow, Cargo]) -> None:
-        if frame := turns[number].leaving:
-            cargo[frame.flow].pack_at(frame.span, self._slot(number))
+        try:
+            await gather([attempt(), keep_voting()])
+        except BaseException:
+            self.close()
+            raise
 
-    def _slot(self, number: int) -> int:
-        return self._slots[number % SLOTS].data_ptr()
-
-    def _transfer(self, flow: Flow, address: int, nbytes: int) -> nccl.Transfer:
-        is_sending = flow.sender == self._rank
-        peer = flow.forwarder if is_sending else flow.sender
-        return nccl.Transfer(is_sending, self._seats[peer], address, nbytes)
+    def keep_only(self, sessions: Collection[str]) -> None:
+        self._hand_overs = {flow: each for flow, each in self._hand_overs.items() if flow.session in sessions}
+        if not self._hand_overs and set(self.sessions).isdisjoint(sessions):
+            self.close()
+            while self._slots:
+                self._slots.popitem()[1].free()
 
     def close(self) -> None:
-        self._communicator.close()
+        if self._rounds:
+            self._rounds.close()
+        self._rounds = None
+        self.sessions = []
+
+
+def _flows_of(member: Member) -> Iterator[Flow]:
+    """The forwarded routes of all trainer ranks."""
+    for index, endpoint in enumerate(member.endpoints):
+        if forwarder := endpoint.forwarder:
+            for sender in forwarder.senders:
+                yield Flow(member.session, index, sender, forwarder.rank, endpoint.inflows[sender])
 
 
 class NcclForward(LinkKind):
     name = "nccl_forward"
     is_forwarded = True
+    group = _Forwarding
 
     def usable(self, pair: Pair) -> bool:
         return pair.forwarder is not None and pair.sender.gpu not in (None, pair.receiver.gpu)

@@ -9,24 +9,25 @@ import torch
 from fp8sync.bridge import kernels
 from fp8sync.bridge.errors import PeerError
 from fp8sync.bridge.kernels.delta import Change
-from fp8sync.bridge.links.base import Cargo, LinkKind, Pair, ReceiveEnd, SendEnd, Sent, SharedBuffer, Target
+from fp8sync.bridge.links.base import Accept, LinkKind, Pair, ReceiveEnd, SendEnd, Sent, SharedBuffer
 from fp8sync.bridge.links.slots import require_room, unpack_from
+from fp8sync.bridge.payload.base import Payload
 from fp8sync.bridge.protocol import messages as m
 
 # By token, since no address from a message is ever trusted.
-_GRANTED: dict[str, tuple[Cargo, range]] = {}
-_SHARED: dict[bytes, torch.Tensor] = {}  # the slots of forwarded frames
+_GRANTED: dict[str, tuple[Payload, range]] = {}
+_SHARED: dict[bytes, torch.Tensor] = {}  # the slots of forwarded buckets
 _GRANT_BYTES = 1 << 30  # where tiles are quantized as they are read, each answer is a sign of progress
 
 
 class _Sender(SendEnd):
-    async def send(self, cargo: Cargo, changes: Sequence[Change], sent: Sent) -> int:
-        tiles = cargo.tiles
-        for span in tiles.frames(_GRANT_BYTES if cargo.table is None else tiles.stream_bytes):
+    async def send(self, payload: Payload, changes: Sequence[Change], sent: Sent) -> int:
+        tiles = payload.tiles
+        for span in tiles.buckets(_GRANT_BYTES if payload.table is None else tiles.stream_bytes):
             token = secrets.token_hex(16)
-            _GRANTED[token] = cargo, span
+            _GRANTED[token] = payload, span
             try:
-                await self.peer.do(m.Grant(token=token))
+                await self.peer.ask(m.Grant(token=token))
             finally:
                 del _GRANTED[token]
             sent(tiles.extent(span)[1])
@@ -41,30 +42,30 @@ class _Receiver(ReceiveEnd):
         if self._slots is None:
             raise PeerError("the sender's slots are not in this process")
 
-    def take(self, message: m.Grant | m.Frame, payload: memoryview | None, target: Target) -> None:
+    def take(self, message: m.Grant | m.Bucket, attachment: memoryview | None, accept: Accept) -> None:
         if isinstance(message, m.Grant):
-            self._read_trainer(message, target)
+            self._read_trainer(message, accept)
         else:
-            self._read_slot(message, target)
+            self._read_slot(message, accept)
         kernels.synchronize(self.tiles.device)
 
-    def _read_trainer(self, grant: m.Grant, target: Target) -> None:
+    def _read_trainer(self, grant: m.Grant, accept: Accept) -> None:
         granted = _GRANTED.get(grant.token or "")
         if granted is None:
             raise PeerError("the grant does not match the plan")
-        cargo, span = granted
-        table = target(span)
-        if not np.array_equal(cargo.tiles.packed.array, self.tiles.packed.array):
+        payload, span = granted
+        table = accept(span)
+        if not np.array_equal(payload.tiles.packed.array, self.tiles.packed.array):
             raise PeerError("the grant does not match the plan")
-        cargo.copy_to(table, span)
+        payload.copy_to(table, span)
 
-    def _read_slot(self, frame: m.Frame, target: Target) -> None:
+    def _read_slot(self, bucket: m.Bucket, accept: Accept) -> None:
         if self._slots is None:
             raise PeerError("the sender's memory is not mapped")
-        span = range(frame.start, frame.stop)
-        table = target(span)
-        require_room(self.tiles, span, len(self._slots) - frame.offset)
-        unpack_from(self.tiles, span, self._slots.data_ptr() + frame.offset, table)
+        span = range(bucket.start, bucket.stop)
+        table = accept(span)
+        require_room(self.tiles, span, len(self._slots) - bucket.offset)
+        unpack_from(self.tiles, span, self._slots.data_ptr() + bucket.offset, table)
 
     def close(self) -> None:
         self._slots = None
@@ -72,7 +73,7 @@ class _Receiver(ReceiveEnd):
 
 class Local(LinkKind):
     name = "local"
-    messages = (m.Grant, m.Frame)
+    messages = (m.Grant, m.Bucket)
     reads_in_place = True
     ends = _Sender, _Receiver
 

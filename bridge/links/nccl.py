@@ -1,228 +1,92 @@
-"""The NCCL link: every route moves in the same number of rounds, over one communicator.
+"""The NCCL link, for receivers on GPUs of their own: they and the trainer's ranks share one communicator."""
 
-In a round, each sender packs a slice of each of its routes and sends them together. Receivers that want the
-same bytes form a chain: the first takes them from the senders, and each hands them to the next a round later.
-"""
+from collections.abc import Callable, Collection, Mapping, Sequence
 
-import math
-from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from concurrent.futures import Future, wait
+from msgspec.structs import replace
 
-import numpy as np
-import torch
-
-from fp8sync.bridge import kernels
-from fp8sync.bridge.errors import PeerError
+from fp8sync.bridge.errors import Failure, PeerError
 from fp8sync.bridge.heartbeat import Pulse
 from fp8sync.bridge.kernels.tiles import Table, Tiles
-from fp8sync.bridge.links.base import Cargo, Cohort, CohortEnd, LinkKind, Member, Pair
+from fp8sync.bridge.links.base import LinkKind, Pair
+from fp8sync.bridge.links.group import Carried, Endpoint, GroupEnd, GroupLink, Members
+from fp8sync.bridge.links.nccl_rounds import Key, Rounds, Schedule
 from fp8sync.bridge.protocol import messages as m
-from fp8sync.bridge.protocol.loop import finishes, gather
-from fp8sync.bridge.threads import background
+from fp8sync.bridge.protocol.loop import gather
 from fp8sync.transport import nccl
 
-_WATCH_SECONDS = 0.02
 
+class _Senders(GroupLink):
+    _communicator: nccl.Communicator | None = None
+    _rounds: Rounds | None = None  # None on a rank that sends nothing
+    _legs: Sequence[Key] = ()  # the receivers that this rank sends to itself
 
-class Schedule:
-    """Who takes part, and in which place. Every trainer rank derives the same one."""
+    def serves(self, members: Members) -> bool:
+        return self.sessions == [member.session for member in members.values()]
 
-    def __init__(self, unique: bytes, members: Mapping[Hashable, Member], budget: int) -> None:
-        chains: dict[str, list[Hashable]] = defaultdict(list)
-        for key, member in members.items():
-            chains[member.twins].append(key)
-        self.heads = [chain[0] for chain in chains.values()]
-        outflows: Counter[int] = Counter()
-        for head in self.heads:
-            outflows.update(members[head].inflows)
-        self.senders = {sender: rank for rank, sender in enumerate(sorted(outflows))}  # NCCL ranks, by trainer rank
-        ranks = {key: rank for rank, key in enumerate(members, len(self.senders))}
-        self.size = len(self.senders) + len(ranks)
-        busiest = max(*outflows.values(), *(sum(member.inflows.values()) for member in members.values()))
-        self.rounds = math.ceil(busiest / (budget // 2))  # each rank has two buffers
-        self.seats: dict[Hashable, m.Seat] = {}
-        for chain in chains.values():
-            line = [None, *(ranks[key] for key in chain), None]
-            for key, upstream, downstream in zip(chain, line, line[2:], strict=False):
-                senders = {sender: self.senders[sender] for sender in members[key].inflows}
-                self.seats[key] = m.Seat(unique, ranks[key], self.size, self.rounds, senders, upstream, downstream)
+    async def attach(self, rendezvous: bytes, members: Members) -> dict[str, Failure]:
+        self.close()
+        schedule = Schedule(rendezvous, _receivers_of(members), self.staging_bytes)
+        self._legs = [head for head, senders in schedule.heads.items() if self.votes.rank in senders]
 
-
-class Rounds:
-    """One rank's part. A leg is a NCCL rank and the tiles that go to it or come from it."""
-
-    def __init__(self, communicator: nccl.Communicator, legs: Sequence[tuple[int, Tiles]], rounds: int) -> None:
-        self._communicator = communicator
-        self._peers = [rank for rank, _ in legs]
-        self._device = legs[0][1].device
-        self._sizes = np.zeros((rounds, len(legs)), np.int64)  # packed bytes, by round and leg
-        self._round_by_tile: list[np.ndarray] = []  # by leg
-        for leg, (_, tiles) in enumerate(legs):
-            self._round_by_tile.append(tiles.positions[:-1] // math.ceil(tiles.stream_bytes / rounds))
-            np.add.at(self._sizes[:, leg], self._round_by_tile[-1], np.diff(tiles.positions))
-        # One table holds the tiles of all legs, by round and then by leg, so that a round is one copy.
-        all_rounds = np.concatenate(self._round_by_tile)
-        self._order = np.argsort(all_rounds, kind="stable")
-        self._first_tiles = np.searchsorted(all_rounds[self._order], np.arange(rounds + 1)).tolist()
-        totals = self._sizes.sum(1)
-        self._first_bytes = (np.cumsum(totals) - totals).tolist()
-        packed = np.concatenate([tiles.packed.array for _, tiles in legs])[self._order]
-        lengths = np.concatenate([np.diff(tiles.positions) for _, tiles in legs])[self._order]
-        packed[:, 0] = np.cumsum(lengths) - lengths
-        self._packed = Table(packed, self._device)
-        self._buffers = torch.empty((2, int(totals.max())), dtype=torch.uint8, device=self._device)
-        self._merged: tuple[Sequence[Table], Table] | None = None
-        # Loading a kernel waits for the GPU, with no deadline: do it before anything can be stuck there.
-        kernels.copy(self._packed, self._packed, range(1), self._buffer(0), self._buffer(0))
-
-    def greet(self, seat: m.Seat | None) -> None:
-        """Pass a few bytes along each leg. NCCL opens a connection, and may fail to, only when it is first used."""
-        if seat is None:
-            ways = [(True, peer) for peer in self._peers]
-        else:
-            ways = [(False, peer) for peer in (self._peers if seat.upstream is None else [seat.upstream])]
-            ways += [] if seat.downstream is None else [(True, seat.downstream)]
-        words = torch.zeros((len(ways), 16), dtype=torch.uint8, device=self._device)
-        self._communicator.post(
-            [nccl.Transfer(*way, word.data_ptr(), 16) for way, word in zip(ways, words, strict=True)]
-        )
-        self._communicator.wait()
-
-    def send(self, cargo: Sequence[Cargo]) -> None:
-        tables = [leg.table for leg in cargo if leg.table is not None]
-        live = self._merge(tables) if len(tables) == len(cargo) else None
-        for turn in range(len(self._sizes)):
-            if live is None:
-                self._pack_each_leg(cargo, turn)
-            else:
-                kernels.copy(live, self._packed, self._span(turn), target_base=self._origin(turn))
-            self._communicator.wait()
-            self._communicator.post(self._transfers(turn, sending=True))
-        self._communicator.wait()
-
-    def _pack_each_leg(self, cargo: Sequence[Cargo], turn: int) -> None:
-        """For tiles that are made as they are read, and so are in no one table."""
-        address = self._buffer(turn)
-        for leg, rounds, size in zip(cargo, self._round_by_tile, self._sizes[turn].tolist(), strict=True):
-            leg.pack_at(range(*rounds.searchsorted([turn, turn + 1]).tolist()), address)
-            address += size
-
-    def receive(self, tables: Sequence[Table], seat: m.Seat, pulse: Pulse) -> None:
-        """In each turn, one round arrives while the one before is handed on and unpacked."""
-        live = self._merge(tables)
-        rounds = len(self._sizes)
-        for turn in range(rounds + 1):
-            transfers = []
-            if turn < rounds:
-                transfers += self._transfers(turn, sending=False, relay=seat.upstream)
-            if turn and seat.downstream is not None:
-                transfers += self._transfers(turn - 1, sending=True, relay=seat.downstream)
-            self._communicator.post(transfers)
-            if turn:
-                kernels.copy(self._packed, live, self._span(turn - 1), source_base=self._origin(turn - 1))
-            self._communicator.wait()
-            pulse()
-        kernels.synchronize(self._device)
-
-    def _transfers(self, turn: int, *, sending: bool, relay: int | None = None) -> list[nccl.Transfer]:
-        """One for each leg or, with a `relay`, one for all."""
-        peers = self._peers if relay is None else [relay]
-        sizes = self._sizes[turn] if relay is None else self._sizes[turn].sum(keepdims=True)
-        addresses = self._buffer(turn) + np.cumsum(sizes) - sizes
-        parts = zip(peers, addresses.tolist(), sizes.tolist(), strict=True)
-        return [nccl.Transfer(sending, peer, address, size) for peer, address, size in parts if size]
-
-    def _merge(self, tables: Sequence[Table]) -> Table:
-        if self._merged is None or self._merged[0] != tables:
-            self._merged = tables, Table(np.concatenate([table.array for table in tables])[self._order], self._device)
-        return self._merged[1]
-
-    def _span(self, turn: int) -> range:
-        return range(self._first_tiles[turn], self._first_tiles[turn + 1])
-
-    def _buffer(self, turn: int) -> int:
-        return self._buffers[turn % 2].data_ptr()
-
-    def _origin(self, turn: int) -> int:
-        """Where the packed stream would start, for this round to lie in its buffer."""
-        return int(self._buffer(turn) - self._first_bytes[turn])
-
-
-class _Senders(Cohort):
-    """NCCL's waits poll, so they run on a thread of their own while the loop serves other engines."""
-
-    def __init__(
-        self, rendezvous: bytes, members: Mapping[Hashable, Member], rank: int, budget: int, timeout: float
-    ) -> None:
-        self._rendezvous = rendezvous
-        self._members = members
-        self._rank = rank
-        self._timeout = timeout
-        self._schedule = Schedule(rendezvous, members, budget)
-        self._legs = {head: tiles for head in self._schedule.heads if (tiles := members[head].tiles)}
-        self._communicator: nccl.Communicator | None = None
-        self._rounds: Rounds | None = None
-        self._cancelled = False
-
-    @staticmethod
-    def new_rendezvous() -> bytes:
-        return nccl.new_id()
-
-    async def attach(self) -> None:
-        await self._together(m.TakeSeat, lambda: self._connect().greet(None))
-
-    async def send(self, cargo: Mapping[Hashable, Cargo]) -> int:
-        await self._together(m.Exchange, lambda: self._connect().send([cargo[head] for head in self._legs]))
-        return sum(tiles.nbytes for tiles in self._legs.values())
-
-    def _connect(self) -> Rounds:
-        if self._rounds is None:
-            schedule = self._schedule
-            rank = schedule.senders[self._rank]
-            self._communicator = nccl.Communicator(self._rendezvous, rank, schedule.size, self._timeout, self._watch)
-            legs = [(schedule.seats[head].rank, tiles) for head, tiles in self._legs.items()]
+        def meet() -> None:
+            rank = schedule.senders[self.votes.rank]
+            self._communicator = nccl.Communicator(rendezvous, rank, schedule.size, self.timeout, self.watch)
+            legs = [(schedule.seats[name, index].rank, members[name].routes[index].tiles) for name, index in self._legs]
             self._rounds = Rounds(self._communicator, legs, schedule.rounds)
-        return self._rounds
+            self._rounds.greet(None)
 
-    def _watch(self) -> None:
-        if self._cancelled:
-            raise PeerError("the exchange was cancelled")
+        await self._together(members, lambda key: m.TakeSeat(schedule.seats[key]), meet)
+        self.sessions = [member.session for member in members.values()]
+        return {}
 
-    async def _together(self, request: type[m.TakeSeat | m.Exchange], work: Callable[[], None]) -> None:
+    async def send(self, members: Members) -> Carried:
+        payloads = [members[name].routes[index].payload for name, index in self._legs]
+
+        def send() -> None:
+            assert self._rounds is not None
+            self._rounds.send(payloads)
+
+        await self._together(members, lambda _: m.Exchange(), send)
+        return Carried(sum(payload.tiles.nbytes for payload in payloads), {})
+
+    async def _together(self, members: Members, request: Callable[[Key], m.Message], work: Callable[[], None]) -> None:
         """The first rank tells each receiver to do its part, and each sender does its `work`."""
-        peers = {key: member.peer for key, member in self._members.items() if member.peer}
-        if self._rank == 0:
-            for key, peer in peers.items():
-                peer.post(request(self._schedule.seats[key]))
+        keys = [(name, index) for name, index in _receivers_of(members) if index in members[name].peers]
+        peers = [members[name].peers[index] for name, index in keys]
+        if self.votes.rank == 0:
+            for key, peer in zip(keys, peers, strict=True):
+                peer.post(request(key))
+
+        def check_peers() -> None:  # NCCL does not notice a peer that has failed; its channel does
+            for peer in peers:
+                peer.require_quiet()
+
         if self._legs:
-            working = self._start(work)
-            try:
-                while not await finishes(working, _WATCH_SECONDS):
-                    for peer in peers.values():  # NCCL does not notice a peer that has failed; its channel does
-                        peer.require_quiet()
-            finally:
-                self._cancelled = not working.done()
-                wait([working])
-            working.result()
-        await gather(peer.confirm() for peer in peers.values())
+            await self.beside_the_loop(work, check_peers)
+        await gather(peer.confirm() for peer in peers)
 
-    def _start(self, work: Callable[[], None]) -> Future:
-        device = next(iter(self._legs.values())).device
-        stream = kernels.current_stream(device)
-
-        def on_this_stream() -> None:
-            with kernels.working_on(device, stream):
-                work()
-
-        return background(on_this_stream)
+    def keep_only(self, sessions: Collection[str]) -> None:
+        if not set(self.sessions) <= set(sessions):
+            self.close()
 
     def close(self) -> None:
         if self._communicator:
             self._communicator.close()
+        self._communicator = self._rounds = None
+        self.sessions = []
 
 
-class _Receiver(CohortEnd):
+def _receivers_of(members: Members) -> dict[Key, Endpoint]:
+    """The receivers that use this link, each with only the inflows that do."""
+    receivers = {}
+    for name, member in members.items():
+        for index, endpoint in enumerate(member.endpoints):
+            if inflows := {rank: size for rank, size in endpoint.inflows.items() if endpoint.links[rank] == Nccl.name}:
+                receivers[name, index] = replace(endpoint, inflows=inflows)
+    return receivers
+
+
+class _Receiver(GroupEnd):
     def __init__(self, legs: Mapping[int, Tiles], timeout: float, watch: Pulse) -> None:
         self._legs = legs
         self._timeout = timeout
@@ -231,20 +95,20 @@ class _Receiver(CohortEnd):
         self._seated: tuple[m.Seat, Rounds] | None = None
 
     def attach(self, seat: m.Seat) -> None:
-        self._connect(seat).greet(seat)
-
-    def take(self, seat: m.Seat, targets: Sequence[Table]) -> None:
-        self._connect(seat).receive(targets, seat, self._watch)
-
-    def _connect(self, seat: m.Seat) -> Rounds:
         if seat.senders.keys() != self._legs.keys():
             raise PeerError("the NCCL exchange does not match the plan")
-        if self._seated is None or self._seated[0] != seat:
-            self.close()
-            self._communicator = nccl.Communicator(seat.unique, seat.rank, seat.size, self._timeout, self._watch)
-            legs = [(seat.senders[sender], tiles) for sender, tiles in self._legs.items()]
-            self._seated = seat, Rounds(self._communicator, legs, seat.rounds)
-        return self._seated[1]
+        self.close()
+        self._communicator = nccl.Communicator(seat.unique, seat.rank, seat.size, self._timeout, self._watch)
+        legs = [(seat.senders[sender], tiles) for sender, tiles in self._legs.items()]
+        rounds = Rounds(self._communicator, legs, seat.rounds)
+        rounds.greet(seat)
+        self._seated = seat, rounds
+
+    def take(self, targets: Sequence[Table]) -> None:
+        if self._seated is None:
+            raise PeerError("the NCCL exchange came before its seat")
+        seat, rounds = self._seated
+        rounds.receive(targets, seat, self._watch)
 
     def close(self) -> None:
         if self._communicator:
@@ -254,7 +118,8 @@ class _Receiver(CohortEnd):
 
 class Nccl(LinkKind):
     name = "nccl"
-    cohort = _Senders, _Receiver
+    group = _Senders
+    group_end = _Receiver
 
     def usable(self, pair: Pair) -> bool:
         return bool(pair.sender.gpu and pair.receiver.gpu)

@@ -1,10 +1,11 @@
-"""The shared-memory link: frames lie in slots that both processes map."""
+"""The shared-memory link: buckets lie in slots that both processes map."""
 
 import torch
 
 from fp8sync.bridge.kernels.tiles import TILE_BYTES
-from fp8sync.bridge.links.base import Cargo, LinkKind, Pair
+from fp8sync.bridge.links.base import LinkKind, Pair
 from fp8sync.bridge.links.slots import LARGEST_HOST_SLOT, HostPacker, Slots, Unpacker
+from fp8sync.bridge.payload.base import Payload
 from fp8sync.bridge.protocol import messages as m
 from fp8sync.transport import shm
 from fp8sync.transport.errors import TransportError
@@ -30,8 +31,8 @@ class _Sender(HostPacker):
         self.use(memory, slots)
         return slots, self._name.encode()
 
-    def pack(self, cargo: Cargo, span: range, offset: int) -> None:
-        self.fill_slot(cargo, span, offset)
+    def pack(self, payload: Payload, span: range, offset: int) -> None:
+        self.fill_slot(payload, span, offset)
 
     def close(self) -> None:
         if self._name:
@@ -44,8 +45,8 @@ class _Receiver(Unpacker):
     def attach(self, message: m.Attach) -> None:
         self._memory = shm.attach((message.segment or b"").decode(errors="replace"))
 
-    def find(self, frame: m.Frame, payload: memoryview | None) -> tuple[int, int]:
-        return self._memory.data_ptr() + frame.offset, len(self._memory) - frame.offset
+    def find(self, bucket: m.Bucket, attachment: memoryview | None) -> tuple[int, int]:
+        return self._memory.data_ptr() + bucket.offset, len(self._memory) - bucket.offset
 
     def close(self) -> None:
         self._memory = _Receiver._memory
@@ -53,7 +54,7 @@ class _Receiver(Unpacker):
 
 class SharedMemory(LinkKind):
     name = "shm"
-    messages = (m.Frame, m.Patch)
+    messages = (m.Bucket, m.Patch)
     takes_patches = True
     ends = _Sender, _Receiver
 

@@ -99,8 +99,8 @@ def plan(catalog: Catalog, regions: Sequence[Region], *, near: Collection[int] =
     return result
 
 
-def in_bands(moves: Iterable[Move], regions: Sequence[Region]) -> Iterator[Move]:
-    """`moves` into `regions`, with the pieces that senders convert cut so that each fits a sender's window.
+def in_buckets(moves: Iterable[Move], regions: Sequence[Region]) -> Iterator[Move]:
+    """`moves` into `regions`, with the pieces that senders convert cut so that each fits a sender's bucket.
 
     Where a scale spans a matrix, each piece also lies within one matrix of its stack.
     """

@@ -45,8 +45,8 @@ async def finishes(future: Future, seconds: float) -> bool:
     return future.done()
 
 
-async def gather(coroutines: Iterable[Async[T]]) -> list[T]:
-    """Run `coroutines` side by side. The first error cancels the rest."""
+async def gather(coroutines: Iterable[Async[T]], failures: dict[int, Failure] | None = None) -> list[T]:
+    """Run `coroutines` side by side. The first error cancels the rest, unless errors go to `failures`, by position."""
     running = dict(enumerate(coroutines))
     results: list[Any] = [None] * len(running)
     news: Collection[channel.End] | None = None
@@ -58,6 +58,11 @@ async def gather(coroutines: Iterable[Async[T]]) -> list[T]:
                     waits.append(coroutine.send(news))
                 except StopIteration as stop:
                     results[index] = stop.value
+                    del running[index]
+                except Exception as error:
+                    if failures is None:
+                        raise
+                    failures[index] = Failure.of(error)
                     del running[index]
             if not running:
                 return results
@@ -75,21 +80,11 @@ def _merge(waits: list[Wait]) -> Wait:
 
 async def each(coroutines: Mapping[K, Async[T]]) -> tuple[dict[K, T], dict[K, Failure]]:
     """Run `coroutines` side by side. Returns the results and the failures; an error disturbs no other."""
-    results: dict[K, T] = {}
-    failures: dict[K, Failure] = {}
-
-    async def attempt(key: K) -> None:
-        try:
-            results[key] = await coroutines[key]
-        except Exception as error:
-            failures[key] = Failure.of(error)
-
-    try:
-        await gather(map(attempt, coroutines))
-    finally:
-        for coroutine in coroutines.values():  # those that a cancellation kept from starting
-            coroutine.close()
-    return results, failures
+    failed: dict[int, Failure] = {}
+    results = await gather(coroutines.values(), failed)
+    keys = list(coroutines)
+    succeeded = {key: results[index] for index, key in enumerate(keys) if index not in failed}
+    return succeeded, {keys[index]: failure for index, failure in failed.items()}
 
 
 class Loop:

@@ -179,11 +179,12 @@ class Ready(Message):
 
 
 class Open(Message):
-    """Take the weights out of service."""
+    """Take the weights out of service.
 
+    With `if_idle` there was no pause. If the engine has work after all, the loan ends and `Begin` comes again.
+    """
 
-class OpenIdle(Message):
-    """`Open` with no pause before it, if the engine is still idle. If not, the loan ends and `Begin` comes again."""
+    if_idle: bool = False
 
 
 class Opened(Message):
@@ -196,8 +197,8 @@ class Grant(Message):
     token: Token | None = None
 
 
-class Frame(Message):
-    """The tiles from `start` to `stop`, packed: in the payload, or at `offset` in the sender's slots."""
+class Bucket(Message):
+    """The tiles from `start` to `stop`, packed: in the attachment, or at `offset` in the sender's slots."""
 
     start: Count
     stop: Count
@@ -215,7 +216,7 @@ class Matches(Message):
 
 
 class Patch(Message):
-    """Stands for a `Frame` of the same tiles. The payload holds their changes."""
+    """Stands for a `Bucket` of the same tiles. The attachment holds their changes."""
 
     start: Count
     stop: Count
@@ -240,7 +241,7 @@ class TakeSeat(Message):
 
 
 class Exchange(Message):
-    seat: Seat
+    """Take this update's bytes over the communicator."""
 
 
 class Seal(Message):
@@ -274,7 +275,13 @@ class Goodbye(Message):
 
 
 Request = (
-    Alive | Query | Hello | Offer | Join | Begin | Open | Grant | Frame | Exchange | Seal | Finish | Commit
-    | OpenIdle | Basis | Patch | Unmap | Goodbye | File | Pausing | Draining | Attach | TakeSeat | Scales
+    Alive | Query | Hello | Offer | Join | Begin | Open | Grant | Bucket | Exchange | Seal | Finish | Commit
+    | Basis | Patch | Unmap | Goodbye | File | Pausing | Draining | Attach | TakeSeat | Scales
 )  # fmt: skip
 Reply = Alive | Done | Status | Welcome | Planned | Wanted | Ready | Opened | Matches | Drained | Finished | Failure
+
+ANSWERS: dict[type[Message], type[Message]] = {
+    Hello: Welcome, Offer: Planned, Join: Wanted, Begin: Ready, Draining: Drained, Open: Opened, Basis: Matches,
+    Finish: Finished,
+}  # fmt: skip
+"""The answer to each request in a session, unless that is `Done`."""

@@ -4,7 +4,7 @@ import contextlib
 import time
 from collections import deque
 from concurrent.futures import Future
-from typing import TypeVar
+from typing import Any
 
 from fp8sync.bridge.errors import Failure, PeerError
 from fp8sync.bridge.protocol import messages as m
@@ -13,8 +13,6 @@ from fp8sync.transport.address import Network
 from fp8sync.transport.channel import Dialer
 from fp8sync.transport.errors import TransportError
 
-T = TypeVar("T")
-U = TypeVar("U")
 _HURRY_SECONDS = 0.05
 
 
@@ -25,7 +23,7 @@ class Peer:
         self.channel = Dialer(address, m.Reply, network)
         self.timeout = timeout
         self.guard: Future | None = None  # if this call fails, there is no point in waiting on
-        self._unconfirmed: deque[str] = deque()
+        self._unanswered: deque[type[m.Message]] = deque()
         self._hurry_until = 0.0
         self._missed_an_answer = False
 
@@ -37,47 +35,32 @@ class Peer:
         """Polling keeps other threads from the GIL, which slows a call on an engine's handle by milliseconds."""
         self._hurry_until = 0.0
 
-    def post(self, request: m.Message, payload: object = None) -> None:
-        """Send a request that the receiver will confirm, and go on."""
-        self.channel.send(request, payload)
-        self._unconfirmed.append(type(request).__name__)
+    def post(self, request: m.Message, attachment: object = None) -> None:
+        """Send a request, and go on."""
+        self.channel.send(request, attachment)
+        self._unanswered.append(type(request))
 
-    async def confirm(self, but_last: int = 0) -> None:
-        """Wait for the confirmations of what was posted."""
+    async def confirm(self, but_last: int = 0) -> list[Any]:
+        """Wait for the answers to what was posted."""
+        answers = []
         try:
-            while len(self._unconfirmed) > but_last:
-                self._take_confirmation(await self.receive())
+            while len(self._unanswered) > but_last:
+                answers.append(self._as_answer(await self.receive()))
         except Exception:
             self._missed_an_answer = True
             raise
+        return answers
 
-    async def do(self, request: m.Message) -> None:
-        """Send a request, and wait until it is confirmed."""
-        self.post(request)
-        await self.confirm()
-
-    async def ask(self, request: m.Message, kind: type[T]) -> T:
+    async def ask(self, request: m.Message) -> Any:
         """Send a request, and return its answer."""
-        self.channel.send(request)
-        await self.confirm()
-        return self._as(kind, await self.receive())
+        self.post(request)
+        return (await self.confirm())[-1]
 
-    async def ask_both(self, first: m.Message, kind: type[T], second: m.Message, second_kind: type[U]) -> tuple[T, U]:
-        """Two `ask`s in one round trip. If the first fails, the session ends and the second is not done."""
-        await self.confirm()
-        self.channel.send(first)
-        self.channel.send(second)
-        return self._as(kind, await self.receive()), self._as(second_kind, await self.receive())
-
-    async def ask_then_do(self, question: m.Message, kind: type[T], request: m.Message) -> T:
-        """`ask` and then `do`, in one round trip. If the first fails, the session ends and the second is not done."""
-        await self.confirm()
-        self.channel.send(question)
-        self.channel.send(request)
-        answer = self._as(kind, await self.receive())
-        self._unconfirmed.append(type(request).__name__)
-        await self.confirm()
-        return answer
+    async def pipeline(self, *requests: m.Message) -> list[Any]:
+        """`ask` several things in one round trip. If one fails, the session ends and the rest are not done."""
+        for request in requests:
+            self.post(request)
+        return (await self.confirm())[-len(requests) :]
 
     def tell(self, message: m.Message) -> None:
         """Send a message that has no answer, and whose loss is noticed elsewhere."""
@@ -107,24 +90,22 @@ class Peer:
             raise PeerError(f"an answer from {self.channel.address} was lost")
         while (message := self.channel.take()) is not None:
             if not isinstance(message, m.Alive):
-                self._take_confirmation(message)
+                self._as_answer(message)
 
     def forget_requests(self) -> None:
         """The session is over, and its requests will not be confirmed."""
-        self._unconfirmed.clear()
+        self._unanswered.clear()
         self.guard = None
 
-    def _take_confirmation(self, message: object) -> None:
-        done = self._as(m.Done, message)
-        expected = self._unconfirmed.popleft() if self._unconfirmed else "nothing"
-        if done.request != expected:
-            raise PeerError(f"{self.channel.address} confirmed {done.request} instead of {expected}")
-
-    def _as(self, kind: type[T], message: object) -> T:
+    def _as_answer(self, message: object) -> object:
+        """`message`, if it answers the oldest request."""
         if isinstance(message, Failure):
             raise message.error()
-        if not isinstance(message, kind):
-            raise PeerError(f"{self.channel.address} answered {type(message).__name__} instead of {kind.__name__}")
+        request = self._unanswered.popleft() if self._unanswered else m.Message
+        due = m.ANSWERS[request].__name__ if request in m.ANSWERS else request.__name__
+        came = message.request if isinstance(message, m.Done) else type(message).__name__
+        if came != due or isinstance(message, m.Done) == (request in m.ANSWERS):
+            raise PeerError(f"{self.channel.address} answered {came} instead of {due}")
         return message
 
 

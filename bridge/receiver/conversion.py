@@ -10,7 +10,7 @@ from fp8sync.bridge.formats import DTYPES, FP8, Recipe, Region, forward_dtype
 from fp8sync.bridge.heartbeat import Pulse
 from fp8sync.bridge.kernels import values
 from fp8sync.bridge.layout import Arena, Held, Layout, Memory
-from fp8sync.bridge.plan.planner import AT_SOURCE, Move, Plan, Way, in_bands, summarize_ways
+from fp8sync.bridge.plan.planner import AT_SOURCE, Move, Plan, Way, in_buckets, summarize_ways
 from fp8sync.bridge.plan.shared_scales import Sharing, cell_numbers
 from fp8sync.bridge.protocol.messages import Piece
 
@@ -43,7 +43,7 @@ class Conversions:
         self._arena = Arena(_SCRATCH)
         # A sender can start its digest early only on the pieces before the first that it makes.
         moves = sorted(plan.moves, key=lambda move: move.way is Way.CAST)
-        for move in in_bands(moves, [held.region for held in layout.held]):
+        for move in in_buckets(moves, [held.region for held in layout.held]):
             name = move.piece.spec.name
             place = self._place(move, self._arena)
             at_source = move.way in AT_SOURCE

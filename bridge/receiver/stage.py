@@ -65,7 +65,7 @@ class Stage:
     def _place(self, tiles: Tiles, pulse: Pulse) -> Table:
         """The tiles side by side, in as many blocks as they need."""
         array: np.ndarray = tiles.packed.array.copy()
-        for span in tiles.frames(_BLOCK_BYTES):
+        for span in tiles.buckets(_BLOCK_BYTES):
             position, size = tiles.extent(span)
             array[span.start : span.stop, ADDRESS] += self._allocate(size) - position
             pulse()

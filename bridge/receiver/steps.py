@@ -120,7 +120,7 @@ class Session:
         self._state.loan.release()
         self._planned = patiently(lambda: Update(offer, layout, self._sink, self.pulse), self.pulse)
         patiently(lambda: kernels.warm_up(layout.device), self.pulse)
-        self._planned.add_cohort(self.timeout, self._stand_by)
+        self._planned.add_group_end(self.timeout, self._stand_by)
         self.step = Step.IDLE
         return self._planned.summary(notes)
 
@@ -164,7 +164,9 @@ class Session:
     def report_steps(self, envelope: Envelope) -> m.Drained:
         return m.Drained(self._sink.steps())
 
-    def open(self, envelope: Envelope) -> None:
+    def open(self, envelope: Envelope) -> m.Opened:
+        if envelope.message.if_idle and not self._hold_if_idle():
+            return m.Opened(False)
         self._state.resume.has_pause_landed = True
         self._borrow_thread()
         self._update.require_stage_complete()
@@ -175,27 +177,28 @@ class Session:
         if self._update.builds_on_last:
             self._sink.recall(self.pulse)
         self._update.open()
+        return m.Opened(True)
 
-    def open_if_idle(self, envelope: Envelope) -> m.Opened:
+    def _hold_if_idle(self) -> bool:
+        """Only with the engine's thread in hand is it certain that there is no work."""
         if self._may_open_idle:
             self._borrow_thread()
         if not (self._may_open_idle and self._sink.is_idle()):
             self._state.loan.release()
-            return m.Opened(False)
+            return False
         self._sink.hold_idle()
-        self.open(envelope)
-        return m.Opened(True)
+        return True
 
     def take_data(self, envelope: Envelope) -> None:
-        self._inflow(envelope).take(envelope.message, envelope.payload)
-        if self._state.progress and isinstance(envelope.message, m.Frame):
+        self._inflow(envelope).take(envelope.message, envelope.attachment)
+        if self._state.progress and isinstance(envelope.message, m.Bucket):
             self._state.progress(*self._update.progress)
 
     def compare_basis(self, envelope: Envelope) -> m.Matches:
         return m.Matches(self._inflow(envelope).holds(envelope.message.digests))
 
     def exchange(self, envelope: Envelope) -> None:
-        self._update.exchange(envelope.message.seat)
+        self._update.exchange()
 
     def seal(self, envelope: Envelope) -> None:
         self._inflow(envelope).seal(envelope.message)
@@ -244,15 +247,14 @@ RULES: dict[type, Rule] = {
     m.Attach: Rule(_EACH, {Step.IDLE}, Session.attach),
     m.Scales: Rule(_EACH, {Step.IDLE}, Session.take_scales),
     m.Unmap: Rule(_EACH, {Step.IDLE, Step.BEGUN}, Session.unmap),
-    m.TakeSeat: Rule(_FIRST, {Step.IDLE, Step.BEGUN}, Session.take_seat),
+    m.TakeSeat: Rule(_FIRST, {Step.IDLE, *_TAKES_DATA}, Session.take_seat),
     m.File: Rule(_FIRST, {Step.IDLE}, Session.take_file),
     m.Begin: Rule(_FIRST, {Step.IDLE, Step.BEGUN}, Session.begin),
     m.Draining: Rule(_FIRST, {Step.BEGUN}, Session.report_steps),
     m.Open: Rule(_FIRST, {Step.BEGUN}, Session.open),
-    m.OpenIdle: Rule(_FIRST, {Step.BEGUN}, Session.open_if_idle),
     m.Basis: Rule(_EACH, _TAKES_DATA, Session.compare_basis),
     m.Grant: Rule(_EACH, _TAKES_DATA, Session.take_data),
-    m.Frame: Rule(_EACH, _TAKES_DATA, Session.take_data),
+    m.Bucket: Rule(_EACH, _TAKES_DATA, Session.take_data),
     m.Patch: Rule(_EACH, _TAKES_DATA, Session.take_data),
     m.Exchange: Rule(_FIRST, _TAKES_DATA, Session.exchange),
     m.Seal: Rule(_EACH, _TAKES_DATA, Session.seal),

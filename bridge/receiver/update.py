@@ -12,7 +12,8 @@ from fp8sync.bridge.heartbeat import Pulse
 from fp8sync.bridge.interfaces import Sink
 from fp8sync.bridge.kernels.tiles import Table, Tiles
 from fp8sync.bridge.layout import Layout, Memory
-from fp8sync.bridge.links.base import CohortEnd, LinkKind
+from fp8sync.bridge.links.base import LinkKind
+from fp8sync.bridge.links.group import GroupEnd
 from fp8sync.bridge.plan import shared_scales
 from fp8sync.bridge.plan.planner import plan
 from fp8sync.bridge.protocol import messages as m
@@ -45,10 +46,10 @@ class Inflow:
         if self._end:
             self._end.unmap(message)
 
-    def take(self, message: m.Message, payload: memoryview | None) -> None:
+    def take(self, message: m.Message, attachment: memoryview | None) -> None:
         if self._end is None or not isinstance(message, self.link.messages):
             raise PeerError(f"the {self.link.name} link has no {type(message).__name__}")
-        self._end.take(message, payload, self.accept)
+        self._end.take(message, attachment, self.accept)
 
     def accept(self, span: range) -> Table:
         """The table to write the next tiles to. They come once, and in order."""
@@ -56,7 +57,7 @@ class Inflow:
             raise PeerError("data came out of turn")
         if not span.start == self.arrived < span.stop <= len(self.tiles):
             raise PeerError(
-                f"a frame was lost or repeated: tiles {span.start} to {span.stop} came after tile {self.arrived}"
+                f"a bucket was lost or repeated: tiles {span.start} to {span.stop} came after tile {self.arrived}"
             )
         self.arrived = span.stop
         return self.target
@@ -69,7 +70,7 @@ class Inflow:
 
     def seal(self, seal: m.Seal) -> None:
         if self.target is None or self.sealed is not None or self.arrived != len(self.tiles):
-            raise PeerError(f"a frame was lost or repeated: sealed after {self.arrived} of {len(self.tiles)} tiles")
+            raise PeerError(f"a bucket was lost or repeated: sealed after {self.arrived} of {len(self.tiles)} tiles")
         self.sealed = seal
         self.verify(self.target)
 
@@ -129,22 +130,22 @@ class Update:
         self.window = terms.staging_bytes // max(1, len(self.inflows))  # each sender's part of the staging memory
         claimed = {held.spec.name for held in layout.held}
         self._unclaimed = [index for index, entry in enumerate(offer.catalog.entries) if entry.spec.name not in claimed]
-        self._in_cohort = {sender: inflow for sender, inflow in self.inflows.items() if inflow.link.cohort}
-        self._cohort: CohortEnd | None = None
+        self._in_group = {sender: inflow for sender, inflow in self.inflows.items() if inflow.link.group_end}
+        self._group_end: GroupEnd | None = None
         self._memory: Memory | None = None
         self._digests_again = sink.in_place  # until one update has shown that the sink leaves verified bytes alone
 
-    def add_cohort(self, timeout: float, watch: Pulse) -> None:
+    def add_group_end(self, timeout: float, watch: Pulse) -> None:
         """Make the one end that serves all senders whose link is a joint exchange."""
-        legs = {sender: inflow.tiles for sender, inflow in self._in_cohort.items()}
-        for inflow in self._in_cohort.values():
-            assert inflow.link.cohort is not None
-            self._cohort = self._cohort or inflow.link.cohort[1](legs, timeout, watch)
+        legs = {sender: inflow.tiles for sender, inflow in self._in_group.items()}
+        for inflow in self._in_group.values():
+            assert inflow.link.group_end is not None
+            self._group_end = self._group_end or inflow.link.group_end(legs, timeout, watch)
 
     def summary(self, notes: list[str]) -> m.Planned:
         """What the trainer needs to know of the plan."""
         conversions = self._conversions
-        wants = msgspec.msgpack.encode({sender: inflow.pieces for sender, inflow in self._in_cohort.items()})
+        wants = msgspec.msgpack.encode({sender: inflow.pieces for sender, inflow in self._in_group.items()})
         notes = [*self._layout.notes, *notes]
         if conversions.converted_here:
             notes.append(
@@ -189,16 +190,16 @@ class Update:
 
     @refused_without_memory("NCCL's buffers")
     def take_seat(self, seat: m.Seat) -> None:
-        self._require_cohort().attach(seat)
+        self._require_group_end().attach(seat)
 
-    def exchange(self, seat: m.Seat) -> None:
-        targets = [inflow.accept(range(len(inflow.tiles))) for inflow in self._in_cohort.values()]
-        self._require_cohort().take(seat, targets)
+    def exchange(self) -> None:
+        targets = [inflow.accept(range(len(inflow.tiles))) for inflow in self._in_group.values()]
+        self._require_group_end().take(targets)
 
-    def _require_cohort(self) -> CohortEnd:
-        if self._cohort is None:
+    def _require_group_end(self) -> GroupEnd:
+        if self._group_end is None:
             raise PeerError("the plan has no joint exchange")
-        return self._cohort
+        return self._group_end
 
     def convert(self) -> dict[str, float]:
         """All has arrived: copy a stage in, and fill what could not land in place.
@@ -240,8 +241,8 @@ class Update:
             self._stage.give_back()
 
     def close(self) -> None:
-        if self._cohort:
-            self._cohort.close()
+        if self._group_end:
+            self._group_end.close()
         kernels.synchronize(self._layout.device)
         self.let_go()
         if self._stage:

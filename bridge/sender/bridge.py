@@ -21,7 +21,6 @@ from fp8sync.bridge.report import SyncReport
 from fp8sync.bridge.sender.call import Call, Method, Progress
 from fp8sync.bridge.sender.handles import require_engine
 from fp8sync.bridge.sender.rank import Rank
-from fp8sync.bridge.sender.sync import Sync
 from fp8sync.bridge.sender.worker import Job, Worker
 
 log = logging.getLogger("fp8sync")
@@ -93,12 +92,12 @@ class Bridge:
         """Stop syncing `engine`, which keeps the version that it has."""
         name = engine if isinstance(engine, str) else engine.name
         was_here = self._run(lambda: self._rank.remove(name))
-        if not was_here and self._rank.collective.team.size == 1:  # else it may be another rank's
+        if not was_here and self._rank.team.size == 1:  # else it may be another rank's
             raise InputError(f"{name} is not one of this bridge's engines")
 
     def release(self) -> None:
         """Have colocated engines let go of this rank's memory, so that it can be freed at once. Not collective."""
-        self._run(functools.partial(_release, self._rank))
+        self._run(self._rank.release)
 
     def close(self) -> None:
         """End the sessions, after a sync that is under way. A signal handler may call it."""
@@ -145,8 +144,8 @@ class Bridge:
         if self._may_be_syncing:
             self._run(lambda: None)
         self._may_be_syncing = True
-        call = Call(method, step, self._progress)
-        job = Job(Sync(self._rank, call).run)
+        call = Call(method, self.options, step, self._progress)
+        job = Job(functools.partial(self._rank.sync.run, call))
         call.release_trainer = job.release
         records_gradients = torch.is_grad_enabled()
         try:
@@ -172,7 +171,7 @@ class Bridge:
         try:
             with call.clock.phase("connect"), torch.no_grad():
                 layout = self.source.layout()
-                call.files = dict(self.source.files()) if self._rank.number == 0 else {}
+                call.files = dict(self.source.files()) if self._rank.team.rank == 0 else {}
             call.stream = kernels.current_stream(layout.device)
             call.layout = layout
         except Exception as error:
@@ -187,16 +186,9 @@ def _shut_down(worker: Worker, closing: Job) -> None:
 
 def _between_calls(rank: Rank) -> None:
     try:
-        with kernels.working_on(rank.routes.layout.device, None):
-            rank.unmap(only_if_freed=True)
-        rank.collective.team.stand_by()
+        rank.stand_by()
     except Exception:
         log.exception("could not look after the connections")
-
-
-def _release(rank: Rank) -> None:
-    with kernels.working_on(rank.routes.layout.device, None):
-        rank.release()
 
 
 def _log_failure(future: Future[SyncReport]) -> None:

@@ -1,14 +1,17 @@
 """One call of `connect`, `sync` or `start_sync` on one rank: what it was given, and what has come of it."""
 
+import contextlib
 import enum
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 import torch
 
 from fp8sync.bridge.errors import Failure, SyncError
 from fp8sync.bridge.layout import Layout
+from fp8sync.bridge.options import Options
 from fp8sync.bridge.report import EngineReport, Stopwatch, SyncReport
+from fp8sync.bridge.sender.records import Committed, Wiring
 
 Progress = Callable[[int, int], None]
 
@@ -22,6 +25,7 @@ class Method(enum.Enum):
 @dataclass
 class Call:
     method: Method
+    options: Options
     step: int | None = None
     progress: Progress | None = None
     clock: Stopwatch = field(default_factory=Stopwatch)
@@ -35,8 +39,7 @@ class Call:
     cancelled: bool = False
     is_snapshot_taken: bool = False  # from then on the trainer may change its weights
     writing: int = 0  # how many updates have an engine out of service
-    sessions_with_amaxes: set[str] = field(default_factory=set)  # all ranks have agreed on those in this call
-    sessions_with_equal_replicas: set[str] = field(default_factory=set)  # likewise
+    has_in_process_engine: bool = False
     notes: list[str] = field(default_factory=list)
     release_trainer: Callable[[], None] = lambda: None  # lets `start_sync` return
 
@@ -47,6 +50,18 @@ class Call:
     _bytes_due: int = 0
     _bytes_sent: int = 0
 
+    @contextlib.contextmanager
+    def taking_out_of_service(self) -> Iterator[None]:
+        self.writing += 1
+        try:
+            yield
+        finally:
+            self.writing -= 1
+
+    def require_not_cancelled(self) -> None:
+        if self.cancelled:
+            raise KeyboardInterrupt
+
     def expect_bytes(self, count: int) -> None:
         self._bytes_due += count
 
@@ -54,6 +69,32 @@ class Call:
         self._bytes_sent += count
         if self.progress:
             self.progress(self._bytes_sent, self._bytes_due)
+
+    def record(self, name: str, wiring: Wiring, committed: Committed, received: int) -> None:
+        """Note that an engine was updated."""
+        assert self.layout is not None
+        notes = [*self.layout.notes, *wiring.notes, *self.notes]
+        if committed.resume_failure:
+            notes.append(f"it is updated, but still paused: {committed.resume_failure.message}")
+        unverified = (*wiring.unverified, *committed.rewritten)
+        self.reports[name] = EngineReport(
+            name=name,
+            version=committed.version,
+            links=tuple(wiring.links),
+            bytes_received=received,
+            paused_seconds=committed.paused_seconds,
+            converted=wiring.converted | dict.fromkeys(committed.rewritten, "post-processed"),
+            max_errors=committed.max_errors,
+            left_out=wiring.left_out,
+            notes=tuple(notes),
+            unverified=unverified,
+            verified=self.options.verify and not unverified,
+            still_paused=committed.resume_failure is not None,
+        )
+
+    @property
+    def sound_engines(self) -> list[str]:
+        return [name for name in self.engines if name not in self.failures]
 
     def error(self, names: Iterable[str]) -> SyncError:
         """One error for the failures of these engines. It has the kind of the first."""

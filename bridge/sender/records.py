@@ -4,7 +4,7 @@ import msgspec
 
 from fp8sync.bridge.errors import Failure
 from fp8sync.bridge.formats import Region
-from fp8sync.bridge.links.forward import Flow
+from fp8sync.bridge.links.group import Endpoint
 from fp8sync.bridge.plan.replicas import ReplicaGroup
 from fp8sync.bridge.plan.shared_scales import Pool
 from fp8sync.transport.site import Site
@@ -44,24 +44,6 @@ class Roster(msgspec.Struct):
     has_in_process_engine: bool
 
 
-class Forwarder(msgspec.Struct, frozen=True):
-    """The trainer rank on a receiver's GPU, and the link over which it hands over what far ranks send."""
-
-    rank: int
-    link: str
-    senders: list[int]
-
-
-class Endpoint(msgspec.Struct, frozen=True):
-    """One receiver. The mappings are by trainer rank, and hold only the ranks that send to it."""
-
-    address: str
-    links: dict[int, str]
-    inflows: dict[int, int]  # packed bytes
-    twins: str
-    forwarder: Forwarder | None = None  # None if nothing is forwarded to it
-
-
 class Wiring(msgspec.Struct, frozen=True, tag=True):
     """What the first rank has agreed with an engine."""
 
@@ -79,15 +61,6 @@ class Wiring(msgspec.Struct, frozen=True, tag=True):
     @property
     def links(self) -> list[str]:
         return sorted({link for endpoint in self.endpoints for link in endpoint.links.values()})
-
-    def flows(self) -> list[Flow]:
-        """The forwarded routes of all trainer ranks."""
-        return [
-            Flow(self.session, index, sender, endpoint.forwarder.rank, endpoint.inflows[sender])
-            for index, endpoint in enumerate(self.endpoints)
-            if endpoint.forwarder
-            for sender in endpoint.forwarder.senders
-        ]
 
 
 class Trouble(msgspec.Struct, frozen=True):

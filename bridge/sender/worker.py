@@ -91,20 +91,19 @@ class Worker:
 
     def _serve(self) -> None:
         try:
-            while self._take_turn():
-                pass
+            while job := self._next_job():
+                job.run()
+                del job  # an idle bridge must not keep its report or its error alive
         finally:
             self._stopped = True
 
-    def _take_turn(self) -> bool:
-        try:
-            job = self._jobs.get(timeout=_IDLE_SECONDS)
-        except queue.Empty:
+    def _next_job(self) -> Job | None:
+        while True:
+            try:
+                return self._jobs.get(timeout=_IDLE_SECONDS)
+            except queue.Empty:
+                pass
             self._when_idle()
-            return True
-        if job is not None:
-            job.run()
-        return job is not None
 
 
 @atexit.register

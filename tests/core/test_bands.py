@@ -7,8 +7,8 @@ from safetensors.torch import save_file
 from fp8sync.adapters.checkpoint import CheckpointSource, export_checkpoint
 from fp8sync.adapters.tensors import ShardSink, TensorSource, shards_of
 from fp8sync.bridge import Bridge, DivergedError, InputError, Receiver, Remote, kernels, status_of
+from fp8sync.bridge.payload import buckets
 from fp8sync.bridge.plan import planner
-from fp8sync.bridge.sender import bands
 from fp8sync.transport import site
 from tests import ipc_driver, oracle
 from tests.commands import read_checkpoint
@@ -21,7 +21,7 @@ SHAPES = {"a.q_proj.weight": (1024, 384), "b.down_proj.weight": (384, 1000), "em
 
 @pytest.fixture(autouse=True)
 def small_bands(monkeypatch):
-    monkeypatch.setattr(bands, "WINDOW_BYTES", WINDOW)
+    monkeypatch.setattr(buckets, "BUCKET_BYTES", WINDOW)
     monkeypatch.setattr(planner, "MOST_QUANTIZED_VALUES", 128 * 384)
 
 

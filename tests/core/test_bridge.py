@@ -79,7 +79,7 @@ def test_a_tensor_larger_than_the_staging_memory_is_split(collector, link):
     tensors, staging = {"embedding": torch.randn(4096, 1024)}, 4 << 20
     with Bridge(TensorSource(tensors), [collector.engine], link=link, staging_bytes=staging) as bridge:
         bridge.sync()
-        (outlet,) = bridge._rank.outlets()
+        (outlet,) = bridge._rank.connections.outlets()
         assert outlet.end._memory.nbytes <= staging
     oracle.assert_same(collector.latest, tensors)
 

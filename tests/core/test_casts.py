@@ -10,8 +10,8 @@ from fp8sync.adapters.tensors import Shard, ShardSink, ShardSource, TensorSource
 from fp8sync.bridge import Bridge, Receiver, Remote
 from fp8sync.bridge.formats import DTYPES, FLOATS, Format, Region, TensorSpec, dtype_name
 from fp8sync.bridge.kernels.quantizer import Quantizer
+from fp8sync.bridge.payload import buckets
 from fp8sync.bridge.plan import planner
-from fp8sync.bridge.sender import bands
 from tests import oracle
 from tests.core.test_compute_dtype import blank, cut_inside_a_block, masters
 from tests.core.test_feeds import Making
@@ -24,9 +24,9 @@ PAIRS = list(itertools.permutations(FLOATS, 2))
 @pytest.fixture(params=["at once", "in bands"])
 def window(request, monkeypatch):
     if request.param == "in bands":
-        monkeypatch.setattr(bands, "WINDOW_BYTES", WINDOW)
+        monkeypatch.setattr(buckets, "BUCKET_BYTES", WINDOW)
         monkeypatch.setattr(planner, "MOST_QUANTIZED_VALUES", WINDOW // 2)
-    return bands.WINDOW_BYTES
+    return buckets.BUCKET_BYTES
 
 
 def weights(seed, dtype=torch.float32):

@@ -9,10 +9,10 @@ import pytest
 
 from fp8sync.adapters.tensors import TensorSource
 from fp8sync.bridge import PeerError, RefusedError
-from fp8sync.bridge.formats import BF16, FP8, Box, Format, TensorSpec
+from fp8sync.bridge.formats import BF16, FP8, Box, Format, Recipe, TensorSpec
+from fp8sync.bridge.payload.route import Route
 from fp8sync.bridge.plan.catalog import MAX_TENSORS, Catalog, Entry
 from fp8sync.bridge.protocol.messages import Piece
-from fp8sync.bridge.sender.route import Route
 from tests import oracle
 
 
@@ -65,4 +65,4 @@ def test_an_offer_over_a_limit_is_refused(specs, match):
 )
 def test_a_receiver_gets_nothing_that_was_not_offered(piece):
     with pytest.raises(PeerError, match="not offered"):
-        Route([piece], TensorSource(oracle.small_model(0)).layout(), True)
+        Route([piece], TensorSource(oracle.small_model(0)).layout(), Recipe(), 1 << 20)

@@ -21,8 +21,8 @@ from fp8sync.bridge import (
     VerificationError,
     kernels,
 )
+from fp8sync.bridge.payload import buckets
 from fp8sync.bridge.plan import planner
-from fp8sync.bridge.sender import bands
 from tests import oracle, oracle_formats
 from tests.core.test_planner import poisoned, random_grid, sync_between
 from tests.oracle_formats import NAMES
@@ -71,7 +71,7 @@ def scatter(chance, spec, ranks, make):
 def test_random_pairs_of_layouts(seed, format, from_bf16, monkeypatch):
     chance = random.Random(f"{seed} {format} {from_bf16}")
     if seed % 2:
-        monkeypatch.setattr(bands, "WINDOW_BYTES", 20_000)
+        monkeypatch.setattr(buckets, "BUCKET_BYTES", 20_000)
         monkeypatch.setattr(planner, "MOST_QUANTIZED_VALUES", 1)
     values = weight(seed, chance.randint(1, 400), 32 * chance.randint(1, 9))
     spec = TensorSpec("w", tuple(values.shape), Format.named(format))
@@ -262,7 +262,7 @@ def test_every_power_of_two_is_a_valid_scale():
 @pytest.mark.parametrize("bad", [torch.nan, -torch.inf])
 @pytest.mark.parametrize("format", NAMES)
 def test_a_diverged_value_in_the_last_band_leaves_the_engine_untouched(monkeypatch, format, bad):
-    monkeypatch.setattr(bands, "WINDOW_BYTES", 1)
+    monkeypatch.setattr(buckets, "BUCKET_BYTES", 1)
     values = {"v": weight(0), "w": weight(1)}
     values["w"][-1, -1] = bad
     targets = [poisoned(region(name, each.shape, format)) for name, each in values.items()]

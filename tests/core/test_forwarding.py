@@ -14,9 +14,9 @@ import pytest
 from fp8sync.adapters.tensors import ShardSink, ShardSource
 from fp8sync.bridge import Bridge, InputError, PeerError, Receiver, Remote, SyncError, VerificationError
 from fp8sync.bridge.formats import BF16, FP8, Box, Region, TensorSpec
-from fp8sync.bridge.links import forward
+from fp8sync.bridge.links import forward_rounds
+from fp8sync.bridge.payload import buckets
 from fp8sync.bridge.plan import planner
-from fp8sync.bridge.sender import bands
 from fp8sync.bridge.sender.sync import Sync
 from fp8sync.transport import cuda_ipc, nccl, site
 from fp8sync.transport.errors import TransportError
@@ -48,9 +48,9 @@ def machines(monkeypatch, driver):  # noqa: F811
     """Each thread has its own site. As on a GPU, slots stay readable through a mapping after they are freed."""
     run, free, freed = Sync.run, cuda_ipc.free, []
 
-    def run_on_its_machine(sync):
-        threading.current_thread().site = site_of(sync._rank.number, "trainer")
-        return run(sync)
+    def run_on_its_machine(sync, call):
+        threading.current_thread().site = site_of(sync._team.rank, "trainer")
+        return run(sync, call)
 
     monkeypatch.setattr(Sync, "run", run_on_its_machine)
     monkeypatch.setattr(site, "here", lambda device: threading.current_thread().site)
@@ -133,10 +133,12 @@ def step(tensors, seed, specs=SPECS):
 
 def test_no_rank_has_two_flows_one_way_in_a_round_and_large_flows_share_their_rounds():
     """Each of eight ranks has small flows to all others, and a large one that reaches a different number ahead."""
-    large = [forward.Flow("large", 0, sender, 7 - sender, 1000) for sender in range(8)]
-    small = [forward.Flow("small", 0, sender, to, 1 + to) for sender in range(8) for to in range(8) if sender != to]
-    rounds = forward.deal(small + large, 8)
-    assert rounds == forward.deal(large + small[::-1], 8) and {rounds[flow] for flow in large} == {0}
+    large = [forward_rounds.Flow("large", 0, sender, 7 - sender, 1000) for sender in range(8)]
+    small = [
+        forward_rounds.Flow("small", 0, sender, to, 1 + to) for sender in range(8) for to in range(8) if sender != to
+    ]
+    rounds = forward_rounds.deal(small + large, 8)
+    assert rounds == forward_rounds.deal(large + small[::-1], 8) and {rounds[flow] for flow in large} == {0}
     for end in (0, 1):
         assert len({(flow.ends[end], number) for flow, number in rounds.items()}) == len(large + small)
 
@@ -185,7 +187,7 @@ def test_every_rank_sends_and_forwards_within_its_bound_on_one_communicator(driv
 
 
 def test_replicas_get_weights_that_are_quantized_a_band_at_a_time(monkeypatch):
-    monkeypatch.setattr(bands, "WINDOW_BYTES", 200_000)
+    monkeypatch.setattr(buckets, "BUCKET_BYTES", 200_000)
     monkeypatch.setattr(planner, "MOST_QUANTIZED_VALUES", 128 * 2048)
     master, served = ([TensorSpec("a.proj.weight", (768, 2048), kind)] for kind in (BF16, FP8))
     tensors = random_values(master, 0)
@@ -244,18 +246,18 @@ def test_what_cannot_work_is_found_while_the_engine_serves_and_gives_way_unless_
 
 @pytest.mark.parametrize("fault", ["raises", "damages"])
 def test_a_fault_of_a_rank_in_the_exchange_is_one_error_on_all_and_the_next_sync_heals(fault):
-    tensors, pack = random_values(SPECS, 0), forward.Exchange._pack
+    tensors, pack = random_values(SPECS, 0), forward_rounds.FlowRounds._pack
 
-    def faulty(exchange, turns, number, cargo):
-        pack(exchange, turns, number, cargo)
+    def faulty(exchange, turns, number, payloads):
+        pack(exchange, turns, number, payloads)
         if exchange._rank == 2 and number == 2:
             if fault == "raises":
                 raise TransportError("no luck")
-            exchange._slots[number % forward.SLOTS, 5] ^= 1
+            exchange._slots[number % forward_rounds.SLOTS, 5] ^= 1
 
     with Engine(whole()) as engine:
         syncs = train(tensors, [engine], [Bridge.sync] * 2, timeout=600)
-        with mock.patch.object(forward.Exchange, "_pack", faulty):
+        with mock.patch.object(forward_rounds.FlowRounds, "_pack", faulty):
             error = next(syncs)
         if fault == "raises":
             assert isinstance(error, PeerError) and "trainer rank 2: no luck" in str(error)
@@ -297,7 +299,7 @@ def test_a_receivers_fault_leaves_the_other_engine_on_its_gpu_alone_and_the_next
 
 
 def test_a_trainer_rank_that_is_interrupted_in_the_exchange_ends_the_call_on_all_and_the_next_sync_heals():
-    tensors, take_turn = random_values(SPECS, 0), forward.Exchange.take_turn
+    tensors, take_turn = random_values(SPECS, 0), forward_rounds.FlowRounds.take_turn
 
     def interrupted(exchange, turns, number, *arguments):
         if exchange._rank == 1 and number == 1:
@@ -312,7 +314,7 @@ def test_a_trainer_rank_that_is_interrupted_in_the_exchange_ends_the_call_on_all
 
     with Engine(whole()) as engine:
         syncs = train(tensors, [engine], [sync] * 2, timeout=600)
-        with mock.patch.object(forward.Exchange, "take_turn", interrupted):
+        with mock.patch.object(forward_rounds.FlowRounds, "take_turn", interrupted):
             assert isinstance(next(syncs), SyncError) and engine.versions == {0}
         (report,) = syncs
     assert report.engines[0].links == FORWARDED

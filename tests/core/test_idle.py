@@ -10,12 +10,12 @@ import pytest
 
 from fp8sync.adapters.tensors import TensorSource, shards_of
 from fp8sync.bridge import Bridge, DivergedError, PeerError, Receiver, RefusedError, Remote, SyncError, status_of
+from fp8sync.bridge.payload.route import Route
 from fp8sync.bridge.protocol import messages as m
 from fp8sync.bridge.protocol.peer import Peer
 from fp8sync.bridge.receiver import engine_thread, steps
 from fp8sync.bridge.receiver.comparison import Comparison
-from fp8sync.bridge.sender import pausing
-from fp8sync.bridge.sender.route import Route
+from fp8sync.bridge.sender.leader import pausing
 from tests import oracle
 from tests.rigs import IdleSink
 
@@ -195,9 +195,9 @@ def test_a_trainer_that_diverges_leaves_an_early_loan_to_end_and_the_engine_whol
 @pytest.mark.parametrize(("engine", "joined"), [(1, True), (2, False)], indirect=["engine"])
 def test_an_engine_of_one_rank_begins_and_opens_in_one_round_trip(engine, joined):
     with patient(), after_an_idle_sync(engine) as bridge:
-        with mock.patch.object(Peer, "ask_both", autospec=True, side_effect=Peer.ask_both) as ask_both:
+        with mock.patch.object(Peer, "pipeline", autospec=True, side_effect=Peer.pipeline) as pipeline:
             assert engine.calls_of_a_sync(bridge, 1) == ["lend"]
-    assert ask_both.called == joined
+    assert any(isinstance(call.args[1], m.Begin) for call in pipeline.call_args_list) == joined
 
 
 @also_with_one_rank

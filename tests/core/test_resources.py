@@ -16,8 +16,9 @@ from fp8sync.adapters.checkpoint import CheckpointSink
 from fp8sync.adapters.tensors import TensorSource
 from fp8sync.bridge import Bridge, InputError, Options, PeerError, Receiver, Remote, SyncTimeout, links, status_of
 from fp8sync.bridge.links.base import Pair
+from fp8sync.bridge.payload import routes
 from fp8sync.bridge.receiver import update
-from fp8sync.bridge.sender import offer, routes
+from fp8sync.bridge.sender.leader import offer
 from fp8sync.transport import channel, nccl, shm, site
 from fp8sync.transport.errors import TransportError
 from tests import oracle

@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 
 from fp8sync.adapters.tensors import CallbackSink, TensorSource
 from fp8sync.bridge import Bridge, PeerError, Receiver, Remote
-from fp8sync.bridge.links.forward import Exchange
+from fp8sync.bridge.links.forward_rounds import FlowRounds
 from fp8sync.transport import site
 from fp8sync.transport.errors import TransportError
 from tests import oracle
@@ -98,7 +98,7 @@ class Trainer(Bridge):
 
 
 def _two_engines_and_faults(first, second):
-    take_turn = Exchange.take_turn
+    take_turn = FlowRounds.take_turn
 
     def during_the_exchange(rank, action):
         def disturbed(exchange, turns, number, *arguments):
@@ -106,7 +106,7 @@ def _two_engines_and_faults(first, second):
                 action()
             take_turn(exchange, turns, number, *arguments)
 
-        return mock.patch.object(Exchange, "take_turn", disturbed)
+        return mock.patch.object(FlowRounds, "take_turn", disturbed)
 
     with Trainer([first, second]) as trainer:
         for seed in (1, 2):

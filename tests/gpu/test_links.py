@@ -14,9 +14,9 @@ from safetensors.torch import load_file, save_file
 from fp8sync.adapters.checkpoint import export_checkpoint
 from fp8sync.adapters.tensors import CallbackSink, ShardSink, TensorSource, shards_of
 from fp8sync.bridge import Bridge, InputError, PeerError, Receiver, Remote, status_of
-from fp8sync.bridge.links.nccl import Rounds
+from fp8sync.bridge.links.nccl_rounds import Rounds
+from fp8sync.bridge.payload import buckets
 from fp8sync.bridge.protocol.peer import Peer
-from fp8sync.bridge.sender import bands
 from tests import oracle
 from tests.commands import free_address
 from tests.stack.processes import GPU, Ranks, alone
@@ -101,7 +101,10 @@ def _serve_in_fp8(address, path):
 
 def _quantize_into_slots(address):
     tensors = {name: tensor.to(DEVICE) for name, tensor in _bf16_weights(1).items()}
-    with mock.patch.object(bands, "WINDOW_BYTES", 2 << 20), mock.patch.object(bands.Band, "fill") as through_window:
+    with (
+        mock.patch.object(buckets, "BUCKET_BYTES", 2 << 20),
+        mock.patch.object(buckets.Bucketed, "_make") as through_window,
+    ):
         bridge = Bridge(TensorSource(tensors), [Remote(address)], staging_bytes=10 << 20)
         assert bridge.sync().engines[0].links == ("cuda_ipc",)
         tensors.update({name: tensor.to(DEVICE) for name, tensor in _bf16_weights(2).items()})

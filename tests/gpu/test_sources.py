@@ -13,7 +13,7 @@ from fp8sync.adapters.stream import StreamSource
 from fp8sync.adapters.tensors import ShardSink, shards_of
 from fp8sync.adapters.torch import ModuleSource
 from fp8sync.bridge import Bridge, Receiver, Remote
-from fp8sync.bridge.sender import bands
+from fp8sync.bridge.payload import buckets
 from tests import oracle
 from tests.stack import architectures, rl, tiny
 from tests.stack.processes import GPU, Ranks
@@ -22,7 +22,7 @@ from tests.stack.test_transformers import saved
 
 DEVICE = torch.device("cuda:0" if GPU else "cpu")
 KINDS = ["FSDP2", "FSDP2 on the host", "FSDP1", "stream", "FSDP2 with LoRA"]
-WINDOWS = [bands.WINDOW_BYTES, 1 << 16]  # the model fits the first
+WINDOWS = [buckets.BUCKET_BYTES, 1 << 16]  # the model fits the first
 
 
 def _source(kind, folder):
@@ -39,7 +39,7 @@ def _source(kind, folder):
 
 
 def _sync_each(folder, addresses, window):
-    bands.WINDOW_BYTES = window
+    buckets.BUCKET_BYTES = window
     if GPU:
         torch.cuda.set_device(DEVICE)
     dist.init_process_group(

@@ -183,7 +183,10 @@ class Server:
 
 
 class AlwaysPaused(VllmServer):
-    """A subclass is paused and resumed even when idle, as an engine with requests is."""
+    """With its own `resume`, it is paused even when idle, as an engine with requests is."""
+
+    def resume(self, timeout):
+        super().resume(timeout)
 
 
 def served_tensors(engine, folder):

@@ -14,7 +14,7 @@ from fp8sync.adapters.tensors import ShardSink, shards_of
 from fp8sync.adapters.torch import ModuleSource
 from fp8sync.adapters.vllm import VllmLLM
 from fp8sync.bridge import Bridge, InputError, Receiver, RefusedError, Remote
-from fp8sync.bridge.sender import bands
+from fp8sync.bridge.payload import buckets
 from tests import oracle
 from tests.commands import read_checkpoint
 from tests.rigs import Collector
@@ -168,7 +168,7 @@ SHARDED = {"target_modules": "all-linear", "rank_pattern": {"o_proj": 2}, "modul
 
 def _send_sharded(folder, addresses):
     join_ranks()
-    bands.WINDOW_BYTES = 1 << 16  # so that the shards are merged in bands, as a real model's are
+    buckets.BUCKET_BYTES = 1 << 16  # so that the shards are merged in bands, as a real model's are
     for (kind, shard), address in zip(SHARDINGS.items(), addresses, strict=True):
         source = ModuleSource(shard(adapt(architectures.load(folder), **SHARDED).bfloat16()))
         with Bridge(source, [Remote(address)]) as bridge:

@@ -27,7 +27,7 @@ from fp8sync.bridge import (
     status_of,
 )
 from tests.commands import fp8sync
-from tests.stack.engines import Server, settings
+from tests.stack.engines import AlwaysPaused, Server, settings
 from tests.stack.processes import Ranks, alone
 from tests.stack.test_vllm import config_for, two_versions, wrong_digests
 
@@ -112,9 +112,7 @@ def test_neither_the_server_nor_its_receiver_takes_weights_without_the_key(serve
     assert status_of(engine).version == version
 
 
-class _Doomed(VllmServer):
-    """A subclass is paused even when it is idle."""
-
+class _Doomed(AlwaysPaused):
     def __init__(self, url, has_paused, operators_route):
         super().__init__(url, api_key=KEY)
         self._has_paused, self._operators_route = has_paused, operators_route

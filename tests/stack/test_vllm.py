@@ -18,7 +18,7 @@ from fp8sync.adapters.models.quantization import quantization_config
 from fp8sync.adapters.tensors import TensorSource
 from fp8sync.adapters.vllm import VllmLLM, VllmServer
 from fp8sync.bridge import Bridge, InputError, RefusedError, VerificationError
-from fp8sync.bridge.sender.route import Route
+from fp8sync.bridge.payload.route import Route
 from tests import oracle
 from tests.commands import fp8sync
 from tests.stack import tiny

@@ -14,7 +14,7 @@ from fp8sync.transport.address import Network
 _PAUSE_METHODS = ("is_paused", "pause_generation", "resume_generation")
 
 
-class VllmActor(VllmEngine):
+class VllmActor(VllmEngine, stock=True):
     """A Ray actor with the methods of `vllm.LLM` or `AsyncLLM`.
 
     It needs `collective_rpc` and `reset_prefix_cache`. If it also has `is_paused`, `pause_generation` and

@@ -15,7 +15,7 @@ RPC = "init_weight_transfer_engine"  # unlike update_weights, it opens no sessio
 class VllmEngine(Engine):
     """A handle on vLLM. `reload` takes vLLM's own reload even where writing in place is known to be right.
 
-    A subclass from elsewhere is paused even when idle, since its `pause` may do more than vLLM's.
+    A subclass with its own way to pause or resume is paused even when idle, since that may do more than vLLM's.
     """
 
     def __init__(self, name: str, link: Link | None, reload: bool) -> None:
@@ -30,9 +30,9 @@ class VllmEngine(Engine):
         self._require_guards(workers)
         self._workers = workers
         self.secret = workers[0].secret
-        is_built_in = type(self).__module__.startswith("fp8sync.adapters.")
+        pauses_as_vllm = not self._overrides("is_running", "pause", "clear_caches", "lend", "resume")
         is_one_replica = len(workers) == workers[0].ranks
-        self.skips_idle_pause = is_built_in and is_one_replica and all(worker.holds_idle for worker in workers)
+        self.skips_idle_pause = pauses_as_vllm and is_one_replica and all(worker.holds_idle for worker in workers)
         return [worker.address for worker in workers]
 
     def clear_caches(self, timeout: float) -> None:

@@ -10,7 +10,7 @@ from fp8sync.bridge.protocol.messages import Link
 from fp8sync.transport.address import Network
 
 
-class VllmLLM(VllmEngine):
+class VllmLLM(VllmEngine, stock=True):
     """A `vllm.LLM` in this process. It cannot pause: sync between `generate()` calls.
 
     It belongs to the trainer rank that passes it. Under vLLM's `external_launcher`, each rank's `LLM` is one worker

@@ -35,7 +35,7 @@ class _RouteFailed(PeerError):
     """vLLM raised an error while it served a route."""
 
 
-class VllmServer(VllmEngine):
+class VllmServer(VllmEngine, stock=True):
     """A `vllm serve` process. `api_key` is by default `VLLM_API_KEY`."""
 
     calls_may_overlap = True
@@ -89,7 +89,7 @@ class VllmServer(VllmEngine):
             self._network = network
 
     def _first_call(self, timeout: float) -> Call:
-        has_stock_pause = type(self).pause is VllmServer.pause
+        has_stock_pause = not self._overrides("pause")
         return replace(super()._first_call(timeout), pauses_by_sleep=has_stock_pause, secret=self._offered_secret)
 
     def _roll_call(self, network: Network, timeout: float) -> list[Announcement]:

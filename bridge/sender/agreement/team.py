@@ -57,13 +57,13 @@ class Team(abc.ABC):
         self._sent = set()
         self._halt = None
 
-    async def arrive(self, vote: V, kind: Any, decide: Callable[[list[V]], Async[T]], result: Any) -> T:
-        return await self._agree(messages.ARRIVAL, vote, kind, decide, result)
+    def arrive(self, vote: V, kind: Any, decide: Callable[[list[V]], Async[T]], result: Any) -> Async[T]:
+        return self._agree(messages.ARRIVAL, vote, kind, decide, result)
 
-    async def agree(self, label: str, vote: V, kind: Any, decide: Callable[[list[V]], Async[T]], result: Any) -> T:
+    def agree(self, label: str, vote: V, kind: Any, decide: Callable[[list[V]], Async[T]], result: Any) -> Async[T]:
         """`decide` runs on the first rank, with the votes in rank order. `kind` and `result` are their types."""
         self._agreements[label] += 1
-        return await self._agree(f"{label} #{self._agreements[label]}", vote, kind, decide, result)
+        return self._agree(f"{label} #{self._agreements[label]}", vote, kind, decide, result)
 
     @abc.abstractmethod
     async def _agree(self, topic: str, vote: V, kind: Any, decide: Callable[[list[V]], Async[T]], result: Any) -> T: ...

@@ -13,33 +13,35 @@ from fp8sync.bridge.errors import PeerError, SyncError
 from fp8sync.bridge.formats import Recipe
 from fp8sync.bridge.heartbeat import Pulse, patiently
 from fp8sync.bridge.layout import Layout, Memory
-from fp8sync.bridge.links.base import Cargo
-from fp8sync.bridge.options import Options
+from fp8sync.bridge.payload import buckets
+from fp8sync.bridge.payload.amaxes import Amaxes
+from fp8sync.bridge.payload.feeding import Reader, read_weights
+from fp8sync.bridge.payload.infinities import FirstReads
+from fp8sync.bridge.payload.replicas import Replicas
+from fp8sync.bridge.payload.revision import Revision, write_counts
+from fp8sync.bridge.payload.route import Route
 from fp8sync.bridge.plan.replicas import ReplicaGroup
 from fp8sync.bridge.plan.shared_scales import Pool
 from fp8sync.bridge.protocol.messages import Piece
-from fp8sync.bridge.sender import bands
-from fp8sync.bridge.sender.amaxes import Amaxes
-from fp8sync.bridge.sender.connection import Outlet
-from fp8sync.bridge.sender.infinities import FirstReads
-from fp8sync.bridge.sender.replicas import Replicas
-from fp8sync.bridge.sender.revision import Revision, write_counts
-from fp8sync.bridge.sender.route import FeedReader, Route, feed
 
 
 class Routes:
-    """Set `layout` at the start of each call, and `release` at its end."""
+    """Set `layout` at the start of each call, and `release` at its end. The flags are as in `Options`."""
 
     layout: Layout = Layout([], list, torch.device("cpu"))
 
-    def __init__(self, options: Options, recipe: Recipe, pulse: Pulse) -> None:
-        self._options = options
+    def __init__(self, recipe: Recipe, pulse: Pulse, *, verify: bool, delta: bool, delta_base_on_host: bool) -> None:
         self._recipe = recipe
         self._pulse = pulse
+        self._verify = verify
+        self._delta = delta
+        self._delta_base_on_host = delta_base_on_host
         self._by_pieces: weakref.WeakValueDictionary[object, Route] = weakref.WeakValueDictionary()
         self._by_pool: weakref.WeakValueDictionary[Pool, Amaxes] = weakref.WeakValueDictionary()
         self._by_groups: weakref.WeakValueDictionary[object, Replicas] = weakref.WeakValueDictionary()
         self._first_reads: FirstReads = {}
+
+        # These serve one call.
         self._memory: Memory | None = None
         self._revision: Revision | None = None
         self._measured: set[Amaxes] = set()
@@ -49,24 +51,15 @@ class Routes:
         self._compared: set[Route] = set()  # with the version before
         self._is_closed = False  # the weights cannot be read again in this call
 
-    def route_for(self, pieces: list[Piece], sharers: int, in_cohort: bool, amaxes: Amaxes | None) -> Route:
-        """The route of one of this rank's `sharers` outlets."""
-        key = tuple(pieces), in_cohort, amaxes
+    def route_for(self, pieces: list[Piece], sharers: int, in_group: bool, amaxes: Amaxes | None) -> Route:
+        """The route to one of the `sharers` receivers that this rank sends to."""
+        key = tuple(pieces), in_group, amaxes
         route = self._by_pieces.get(key)
         if route is None:
-            window = bands.WINDOW_BYTES // sharers
-            make = functools.partial(
-                Route,
-                pieces,
-                self.layout,
-                *self._recipe,
-                window_bytes=window,
-                amaxes=amaxes,
-                first_reads=self._first_reads,
-            )
-            route = patiently(make, self._pulse)
-            # Links that read at their own pace would keep pushing each other's band out of a shared window.
-            if in_cohort or not route.is_banded or self._options.delta:
+            arguments = pieces, self.layout, self._recipe, buckets.BUCKET_BYTES // sharers, amaxes, self._first_reads
+            route = patiently(lambda: Route(*arguments, verify=self._verify), self._pulse)
+            # Links that read at their own pace would keep pushing each other's bucket out of a shared buffer.
+            if in_group or not route.is_bucketed or self._delta:
                 self._by_pieces[key] = route
         return route
 
@@ -81,7 +74,7 @@ class Routes:
 
     def replicas_for(self, groups: tuple[ReplicaGroup, ...], rank: int) -> Replicas | None:
         """Engines that take the same tensors share one."""
-        if not (groups and self._options.verify):
+        if not (groups and self._verify):
             return None
         replicas = self._by_groups.get(groups)
         if replicas is None:
@@ -98,11 +91,11 @@ class Routes:
         self._measured.add(amaxes)
 
     def can_follow(self, layout: Layout) -> bool:
-        """Whether another layout of the same regions needs the same bands.
+        """Whether another layout of the same regions needs the same buckets.
 
-        Otherwise a route that receivers share could get several, and they would use its one window at once.
+        Otherwise a route that receivers share could get several, and they would use its one buffer at once.
         """
-        return _needs_of_bands(layout) == _needs_of_bands(self.layout)
+        return _needs_of_buckets(layout) == _needs_of_buckets(self.layout)
 
     def forget(self) -> None:
         """The source holds other tensors than before, so equal pieces are no longer equal routes."""
@@ -129,59 +122,48 @@ class Routes:
             self._revision.require_unchanged()
 
     def _digest_early(self, addresses: np.ndarray, count: int) -> None:
-        if self._options.verify:
-            for route in self._started:
-                route.digest_early(self.layout, addresses, count, self._pulse)
+        for route in self._started:
+            route.digest_early(self.layout, addresses, count, self._pulse)
 
-    def prepare(self, outlets: Iterable[Outlet], replicas: Iterable[Replicas], *, snapshot: bool = False) -> None:
-        """Make the routes of `outlets` ready to send, and digest `replicas`.
-
-        After a `snapshot` or a collective feed, no others can be.
-        """
-        outlets = list(outlets)
-        routes = {outlet.route for outlet in outlets} - self._prepared
-        unread = set(replicas) - self._digested
-        readers: list[FeedReader] = [*routes, *unread]
+    def prepare(self, routes: Iterable[Route], replicas: Iterable[Replicas], *, snapshot: bool = False) -> None:
+        """Make the payloads of `routes`, and digest `replicas`. None can follow a `snapshot` or a collective feed."""
+        routes = set(routes) - self._prepared
+        replicas = set(replicas) - self._digested
+        readers: list[Reader] = [*replicas, *routes]
         if readers and self._is_closed:
             raise PeerError("it changed its layout during the sync")
         self._started |= routes
         is_last = not self._is_closed and (snapshot or self.layout.feed.is_collective)
         self._is_closed |= is_last
-        if readers or is_last:
-            memory = self.locate()
-            feed(readers, self.layout, memory, self._pulse)
-            for each in unread:
-                each.read(memory)
-            self._digested |= unread
-            for route in routes:
-                # A delta compares whole versions.
-                is_copied = snapshot or (self._options.delta and route.is_banded)
-                route.prepare(self.layout, memory, verify=self._options.verify, snapshot=is_copied, pulse=self._pulse)
-            self.layout.require_unchanged()  # from here on, the digests show any change
+        if not (readers or is_last):
+            return
+        read_weights(readers, self.layout, self.locate(), self._pulse)
+        self._digested |= replicas
+        for route in routes:  # a delta compares whole versions, so it needs a snapshot of what is made in buckets
+            route.prepare(self._pulse, snapshot=snapshot or (self._delta and route.is_bucketed))
+        self.layout.require_unchanged()  # from here on, the digests show any change
         self._prepared |= routes
-        if self._options.delta:
-            for route in {outlet.route for outlet in outlets if outlet.link.takes_patches} - self._compared:
-                route.find_changes(self._options.delta_base_on_host, self._pulse)
-                self._compared.add(route)
 
-    def rehearse(self, outlets: Iterable[Outlet]) -> None:
+    def find_changes(self, routes: Iterable[Route]) -> None:
+        """With deltas, compare these prepared routes with the version before, once in a call."""
+        for route in set(routes) - self._compared if self._delta else ():
+            route.find_changes(self._delta_base_on_host, self._pulse)
+            self._compared.add(route)
+
+    def warm_up(self, routes: Iterable[Route]) -> None:
         """While connecting: compile the kernels and make the tables of a first sync, if the weights can be read now."""
         if not kernels.compiles(self.layout.device):
             return
-        for route in {outlet.route for outlet in outlets} - self._started:
+        for route in set(routes) - self._started:
             self._started.add(route)
             # The weights may be offloaded, or not loaded yet. If they still are in a sync, that sync will say so.
             with contextlib.suppress(SyncError):
-                patiently(functools.partial(self._rehearse, route), self._pulse)
+                patiently(functools.partial(self._warm_up, route), self._pulse)
 
-    def _rehearse(self, route: Route) -> None:
-        route.rehearse(self.layout, self.locate(), verify=self._options.verify)
-        self._prepared.add(route)
+    def _warm_up(self, route: Route) -> None:
+        route.warm_up(self.layout, self.locate())
         if route.amaxes and not self.layout.feed.buffers:
             self.measure(route.amaxes)
-
-    def cargo_if_prepared(self, route: Route) -> Cargo | None:
-        return route.cargo() if route in self._prepared else None
 
     def release(self) -> None:
         """Stop holding the trainer's storage."""
@@ -195,8 +177,8 @@ class Routes:
         self._is_closed = False
 
 
-def _needs_of_bands(layout: Layout) -> object:
-    """All that a route's bands depend on in a layout, besides its regions."""
+def _needs_of_buckets(layout: Layout) -> object:
+    """All that a route's buckets depend on in a layout, besides its regions."""
     transposed = [held.transposed for held in layout.held]
     fed = [bool(layout.fed_buffers(held)) for held in layout.held] if layout.feed.buffers else []
-    return transposed, fed, layout.feed.can_be_banded
+    return transposed, fed, layout.feed.can_be_bucketed

@@ -1,4 +1,4 @@
-"""Quantizing or casting a route's pieces straight into a link's slots, which saves the copy out of a window."""
+"""Quantizing or casting a route's pieces straight into a link's slots, which saves a copy."""
 
 from collections.abc import Mapping
 from functools import cached_property
@@ -13,11 +13,11 @@ from fp8sync.bridge.kernels.tiles import ADDRESS, ROWS, TAG_PIECE, Table, Tiles
 from fp8sync.bridge.layout import Held, Place
 
 _STREAM = -1  # the buffer that stands for the packed stream, which starts at address 0
-_PIECES_IN_A_SLOT = 4  # with fewer, frames of whole pieces would leave too much of each slot empty
+_PIECES_IN_A_SLOT = 4  # with fewer, buckets of whole pieces would leave too much of each slot empty
 
 
 class SlotFiller:
-    """Fills frames of a route. Its `jobs`, by the number of their piece, are converted; all else is copied."""
+    """Fills buckets of a route. Its `jobs`, by the number of their piece, are converted; all else is copied."""
 
     def __init__(self, jobs: Mapping[int, Job], tiles: Tiles, recipe: Recipe, pool: torch.Tensor | None) -> None:
         self._jobs = jobs
@@ -53,13 +53,13 @@ class SlotFiller:
             jobs.append(job._replace(target=Held.at(target.region, places, target.transposed)))
         return Quantizer(jobs, device, *self._recipe, self._pool)
 
-    def frames(self, slot_bytes: int) -> list[range]:
+    def buckets(self, slot_bytes: int) -> list[range]:
         """All tiles, in runs that fit a slot and cut no piece that is converted."""
         spans = []
         start = 0
         while start < len(self._tiles):
-            stop = next(self._tiles.frames(slot_bytes, range(start, len(self._tiles)))).stop
-            job = int(self._stops.searchsorted(stop, "right"))  # the first that does not end in this frame
+            stop = next(self._tiles.buckets(slot_bytes, range(start, len(self._tiles)))).stop
+            job = int(self._stops.searchsorted(stop, "right"))  # the first that does not end in this bucket
             if job < len(self._starts):
                 stop = min(stop, int(self._starts[job]))
             spans.append(range(start, stop))
@@ -74,13 +74,13 @@ class SlotFiller:
         self._quantizer.bind(np.append(addresses, 0))
         rows = np.where(self._is_converted[:, None], self._tiles.packed.array, table.array)
         self._origins = Table(rows, table.device)
-        self._unshifted = self._origins.tensor[:, ADDRESS].clone()
+        self._unmoved = self._origins.tensor[:, ADDRESS].clone()  # for a converted tile, its place in the stream
         self._bound_to = table
 
     def fill(self, span: range, address: int) -> Table:
-        """Pack one of the `frames` at `address`.
+        """Pack one of the `buckets` at `address`.
 
-        Returns where to digest the frame: each tile where it was made, so that the digest also covers the copy.
+        Returns where to digest the bucket: each tile where it was made, so that the digest also covers the copy.
         """
         assert self._quantizer is not None
         position, _ = self._tiles.extent(span)
@@ -88,16 +88,16 @@ class SlotFiller:
         first_job, stop_job = self._starts.searchsorted([span.start, span.stop]).tolist()
         self._quantizer.run_part(range(first_job, stop_job), base)
 
-        # The converted tiles now lie in the slot.
+        # Converted tiles exist only in the slot. The others are digested in the trainer.
         part = slice(span.start, span.stop)
-        torch.add(self._unshifted[part], self._shifts[part], alpha=base, out=self._origins.tensor[part, ADDRESS])
+        unmoved = self._unmoved[part]
+        self._origins.tensor[part, ADDRESS] = torch.where(self._is_in_slot[part], unmoved + base, unmoved)
         kernels.copy(self._origins, self._copied, span, target_base=base)
         return self._origins
 
     @cached_property
-    def _shifts(self) -> torch.Tensor:
-        """1 for each tile that is converted, and else 0."""
-        return torch.from_numpy(self._is_converted).to(self._tiles.device, torch.int64)
+    def _is_in_slot(self) -> torch.Tensor:
+        return torch.from_numpy(self._is_converted).to(self._tiles.device)
 
     @cached_property
     def _copied(self) -> Table:

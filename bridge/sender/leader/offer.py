@@ -9,15 +9,16 @@ from fp8sync.bridge import links
 from fp8sync.bridge.errors import InputError, PeerError, RefusedError
 from fp8sync.bridge.formats import Recipe
 from fp8sync.bridge.links.base import Pair
+from fp8sync.bridge.links.group import Endpoint, Forwarder
 from fp8sync.bridge.options import Options
 from fp8sync.bridge.plan.catalog import Catalog, build_catalog, without
 from fp8sync.bridge.plan.planner import Way, summarize_ways
 from fp8sync.bridge.plan.replicas import replica_groups
 from fp8sync.bridge.plan.shared_scales import Sharing, pool_for
 from fp8sync.bridge.protocol import messages as m
-from fp8sync.bridge.sender import claims
 from fp8sync.bridge.sender.handles import Located
-from fp8sync.bridge.sender.records import Endpoint, Forwarder, Manifest, Wiring
+from fp8sync.bridge.sender.leader import claims
+from fp8sync.bridge.sender.records import Manifest, Wiring
 from fp8sync.transport.site import Site
 
 

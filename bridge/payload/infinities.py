@@ -1,14 +1,13 @@
 """Telling an infinity that belongs to a model, as in a mask or an open bound, from that of a diverged trainer."""
 
 import math
-from collections import defaultdict
 from collections.abc import Collection, Sequence
 
 import torch
 
 from fp8sync.bridge.formats import DTYPES, Box
 from fp8sync.bridge.layout import Held, Layout
-from fp8sync.bridge.sender import fed
+from fp8sync.bridge.payload.feeding import Pass, in_passes
 
 FirstReads = dict[tuple[str, Box], bool]
 """By tensor and region: whether it held an infinity when a sync first read it. It outlives routes and sessions."""
@@ -19,24 +18,19 @@ class Infinities:
 
     def __init__(self, names: Collection[str], layout: Layout, first_reads: FirstReads) -> None:
         self._first_reads = first_reads
-        self._regions: dict[int | None, list[Held]] = defaultdict(list)  # by fed buffer
         self._has_nan: dict[tuple[str, Box], bool] = {}  # at its last read
-        for held in layout.held:
-            spec = held.spec
-            if spec.name not in names or spec.format.block or not layout.may_be_infinite(spec.name):
-                continue
-            if DTYPES[spec.format.dtype].is_floating_point and held.box.rows and held.box.cols:
-                if layout.fed_buffers(held):
-                    self._regions[held.data.buffer].append(fed.alone(held))
-                else:
-                    self._regions[None].append(held)
-        self._watched = {held.spec.name for regions in self._regions.values() for held in regions}
+        regions = [
+            held
+            for held in layout.held
+            if held.spec.name in names and layout.may_be_infinite(held.spec.name) and _holds_floats(held)
+        ]
+        self._passes = in_passes(layout, ((held, None) for held in regions))
+        self._watched = {held.spec.name for held in regions}
 
-    def read(self, fed_buffer: int | None, buffers: Sequence[torch.Tensor]) -> None:
-        """Look at the regions in one fed buffer or, with None, at those that are not fed."""
+    def read(self, which: Pass, buffers: Sequence[torch.Tensor]) -> None:
         if not self._watched:
             return
-        for held in self._regions.get(fed_buffer, ()):
+        for held, _ in self._passes.get(which, ()):
             key = held.spec.name, held.box
             if key in self._first_reads and held.spec.name not in self._watched:
                 continue
@@ -54,3 +48,8 @@ class Infinities:
         with_infinity = {name for (name, _), has_one in self._first_reads.items() if has_one} & self._watched
         self._watched = with_infinity | with_nan  # the digest's check is all that the others need from now on
         return with_infinity - with_nan
+
+
+def _holds_floats(held: Held) -> bool:
+    format = held.spec.format
+    return not format.block and DTYPES[format.dtype].is_floating_point and bool(held.box.rows and held.box.cols)

@@ -2,35 +2,24 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
 
 import numpy as np
-import torch
 
 from fp8sync.bridge import kernels
 from fp8sync.bridge.errors import Failure, RefusedError, some
-from fp8sync.bridge.formats import Format, TensorSpec
 from fp8sync.bridge.heartbeat import Pulse, patiently
 from fp8sync.bridge.kernels.tiles import Tiles
-from fp8sync.bridge.layout import Held, Layout, Memory, Plane
+from fp8sync.bridge.layout import Layout, Memory
+from fp8sync.bridge.payload.feeding import Pass, in_passes
 from fp8sync.bridge.plan.replicas import ReplicaGroup
-from fp8sync.bridge.sender import fed
-from fp8sync.bridge.sender.agreement import Team
+from fp8sync.bridge.protocol.votes import Votes
 
-_BYTES = Format("uint8")
 _Vote = dict[int, bytes]  # by group; empty from a rank that could not read its weights
 
 
-class _Pass(NamedTuple):
-    """The planes that are in memory at one time."""
-
-    tiles: Tiles
-    shares: np.ndarray  # for each plane, the number of its share
-
-
 class Replicas:
-    """One rank's digests of its shares in `groups`. In each sync, `feed` it, `read`, `compare`, and `release`.
+    """Digests this rank's shares in `groups`. In each sync it is a `Reader`; then `compare`, and `release`.
 
     It costs one read of those shares, and one vote of a few bytes.
     """
@@ -46,48 +35,36 @@ class Replicas:
                 count += len(group.shares)
         self._digests = np.zeros(count, np.uint64)
         self._layout: Layout | None = None
-        self._passes: dict[int | None, _Pass] = {}  # by fed buffer
+        self._passes: dict[Pass, tuple[Tiles, np.ndarray]] = {}  # planes, and the number of each one's share
         self._is_read = False
 
     def _attach(self, layout: Layout) -> None:
         by_name = defaultdict(list)
         for held in layout.held:
             by_name[held.spec.name].append(held)
-        planes: dict[int | None, list[Held]] = defaultdict(list)
-        numbers: dict[int | None, list[int]] = defaultdict(list)
+        planes = []  # data and scales may lie in different fed buffers, which come at different times
         for number, (name, box) in enumerate(share for group in self._spans for share in self._groups[group].shares):
             held = next(held for held in by_name[name] if held.box.overlap(box) == box)
-            # Data and scales may lie in different fed buffers, which come at different times.
-            for plane in held.part(box).planes():
-                buffer = plane.place.buffer if plane.place.buffer in layout.feed.buffers else None
-                planes[buffer].append(_as_bytes(plane) if buffer is None else fed.alone(_as_bytes(plane)))
-                numbers[buffer].append(number)
-        self._passes = {key: _Pass(Tiles(planes[key], layout.device), np.array(numbers[key])) for key in planes}
+            planes += [(plane, number) for plane in held.part(box).by_plane()]
+        self._passes = {
+            which: (Tiles([plane for plane, _ in work], layout.device), np.array([number for _, number in work]))
+            for which, work in in_passes(layout, planes).items()
+        }
         self._layout = layout
 
-    def fed_buffers(self, layout: Layout) -> Collection[int]:
-        """Start a sync. Returns the buffers of the layout's feed that must be given to `take`."""
+    def start(self, layout: Layout) -> Iterable[Pass]:
         if layout is not self._layout:
             patiently(lambda: self._attach(layout), self._pulse)
         self._digests[:] = 0
-        return [index for index in self._passes if index is not None]
+        return self._passes
 
-    def take(self, index: int, tensor: torch.Tensor, pulse: Pulse) -> None:
-        self._digest(index, fed.memory_of(tensor))
+    def read(self, which: Pass, memory: Memory, pulse: Pulse) -> None:
+        if which in self._passes:
+            tiles, shares = self._passes[which]
+            np.add.at(self._digests, shares, kernels.digest(tiles, tiles.bind(memory.addresses), pulse=pulse).sums)
+        self._is_read = which is None  # the last pass
 
-    def read(self, memory: Memory) -> None:
-        """Digest the shares that are not fed."""
-        self._digest(None, memory)
-        self._is_read = True
-
-    def _digest(self, fed_buffer: int | None, memory: Memory) -> None:
-        if fed_buffer in self._passes:
-            tiles, shares = self._passes[fed_buffer]
-            np.add.at(
-                self._digests, shares, kernels.digest(tiles, tiles.bind(memory.addresses), pulse=self._pulse).sums
-            )
-
-    async def compare(self, team: Team, label: str) -> Failure | None:
+    async def compare(self, team: Votes, label: str) -> Failure | None:
         """All ranks call it, and get the same refusal. A rank that could not `read` has a failure of its own."""
         digests = {group: self._digests[span].tobytes() for group, span in self._spans.items() if self._is_read}
         hashes = {group: hashlib.sha256(each).digest() for group, each in digests.items()}
@@ -124,8 +101,3 @@ class Replicas:
             "them from one rank, or offer shards as shards. leave_out skips a tensor that the engine does not need"
         )
         return Failure.of(error)
-
-
-def _as_bytes(plane: Plane) -> Held:
-    spec = TensorSpec("replica", (plane.rows, plane.width), _BYTES)
-    return Held(spec, spec.box, plane.place)

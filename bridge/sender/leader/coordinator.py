@@ -13,10 +13,11 @@ from fp8sync.bridge.options import Options
 from fp8sync.bridge.protocol.loop import Async, each, gather
 from fp8sync.bridge.sender.agreement import Halted
 from fp8sync.bridge.sender.handles import EngineCalls, Located
-from fp8sync.bridge.sender.offer import Circumstances, Trainer
-from fp8sync.bridge.sender.pausing import Debt
+from fp8sync.bridge.sender.leader.offer import Circumstances, Trainer
+from fp8sync.bridge.sender.leader.pausing import Debt
+from fp8sync.bridge.sender.leader.session import Phase, Session
 from fp8sync.bridge.sender.records import Arrival, Listing, Manifest, Roster, Tally, Trouble, Verdict, Wiring
-from fp8sync.bridge.sender.session import Phase, Session
+from fp8sync.transport import nccl
 
 # How long a sync waits for a silent engine to show a sign of life, while others are there to be updated.
 _GRACE_SECONDS = 0.1
@@ -37,7 +38,7 @@ class _Engine:
 
 
 class Coordinator:
-    """`request` has a rank start a call on one of its handles."""
+    """Keeps a session with each engine, and answers the ranks' votes. `request` has a rank call one of its handles."""
 
     def __init__(
         self, options: Options, recipe: Recipe, request: Callable[[int, Sequence[Any]], Future], pulse: Pulse
@@ -79,7 +80,7 @@ class Coordinator:
             self._trainer = patiently(lambda: Trainer(manifests, self._recipe, self._options), self._pulse)
         connected = [name for name, engine in self._engines.items() if self._goes_on(engine.session, arrivals)]
         for name in connected:
-            self.session_of(name).start_call()
+            self.session_of(name).start_call(files)
         in_process = any(listing.in_process for arrival in arrivals for listing in arrival.engines)
         return Roster(list(self._engines), connected, in_process)
 
@@ -114,7 +115,7 @@ class Coordinator:
                 engine.session.close()
         self._engines = {name: kept.get(name) or _Engine(owners) for name, owners in listed.items()}
 
-    async def connect(self, name: str) -> Wiring | Failure:
+    async def connect(self, name: str, _votes: object = None) -> Wiring | Failure:
         """Start a new session with an engine."""
         engine = self._engines[name]
         await self._drop(engine, _RESTART_SECONDS)
@@ -123,7 +124,7 @@ class Coordinator:
         self._connected_now.add(name)
         listing = engine.owners[min(engine.owners)]
         calls = EngineCalls(listing.name, list(engine.owners), self._request, self._options.timeout)
-        session = engine.session = Session(calls, self._options, engine.debt)
+        session = engine.session = Session(calls, self._options, engine.debt, self._files)
 
         def circumstances(located: Located) -> Circumstances:
             used_gpus = {gpu for other in self.sessions if other is not session for gpu in other.gpus}
@@ -150,7 +151,7 @@ class Coordinator:
             return self._options.timeout
         return min(engine.patience, self._options.timeout)
 
-    async def settle(self, tallies: list[Tally]) -> Verdict:
+    async def settle(self, tallies: list[Tally], _names: Collection[str] = ()) -> Verdict:
         """One failure for each engine that any rank had trouble with, and the end of its session."""
         troubles: dict[str, Trouble] = {}
         for tally in tallies:
@@ -179,8 +180,19 @@ class Coordinator:
         engine.failed_links[trouble.link] = trouble.failure.message
         return True
 
+    async def meet(self, link: str, members: Collection[str], tallies: list[Tally], _names: object) -> Verdict:
+        """If any rank needs a new communicator for the `link` of these engines, make its rendezvous."""
+        verdict = await self.settle(tallies)
+        try:
+            verdict.rendezvous = nccl.new_id() if any(tally.needs_rendezvous for tally in tallies) else None
+        except Exception as error:
+            trouble = Trouble(Failure.of(error), link=link)
+            more = await self.settle([Tally(dict.fromkeys(set(members) - verdict.failures.keys(), trouble))])
+            return Verdict(verdict.failures | more.failures, verdict.dropped + more.dropped, verdict.again + more.again)
+        return verdict
+
     async def advance(
-        self, tallies: list[Tally], names: Collection[str], step: Callable[[Session], Async[None]]
+        self, step: Callable[[Session], Async[None]], tallies: list[Tally], names: Collection[str]
     ) -> Verdict:
         """Take `step` with those of `names` that no rank had trouble with."""
         verdict = await self.settle(tallies)
@@ -188,7 +200,7 @@ class Coordinator:
         _, failures = await each({name: step(self.session_of(name)) for name in sound})
         return await self._add_failures(verdict, failures)
 
-    async def commit(self, tallies: list[Tally], names: Collection[str], step: int | None) -> Verdict:
+    async def commit(self, step: int | None, tallies: list[Tally], names: Collection[str]) -> Verdict:
         """Commit those of `names` that have all ranks' data."""
         verdict = await self.settle(tallies)
         complete = [name for name in names if name not in verdict.failures]

@@ -15,9 +15,9 @@ from fp8sync.bridge.protocol import messages as m
 from fp8sync.bridge.protocol.peer import Peer
 from fp8sync.bridge.sender.connection import dial
 from fp8sync.bridge.sender.handles import EngineCalls, Located
-from fp8sync.bridge.sender.offer import Circumstances, Offers, Trainer
-from fp8sync.bridge.sender.pausing import Debt, PausePolicy, policy_for
-from fp8sync.bridge.sender.receivers import Receivers
+from fp8sync.bridge.sender.leader.offer import Circumstances, Offers, Trainer
+from fp8sync.bridge.sender.leader.pausing import Debt, Pause
+from fp8sync.bridge.sender.leader.receivers import Receivers
 from fp8sync.bridge.sender.records import Committed, Wiring
 from fp8sync.transport.site import Site
 
@@ -31,9 +31,9 @@ class Phase(enum.Enum):
 
 
 class Session:
-    """After any error, `abort`. The next session heals the engine, however it was left."""
+    """Takes one engine through its updates. After any error, `abort`; the next session heals it."""
 
-    def __init__(self, engine: EngineCalls, options: Options, debt: Debt) -> None:
+    def __init__(self, engine: EngineCalls, options: Options, debt: Debt, files: Mapping[str, bytes]) -> None:
         self.token = secrets.token_hex(16)
         self.phase = Phase.CONNECTING
         self.config: bytes | None = None  # the one that the engine planned for
@@ -41,8 +41,8 @@ class Session:
         self._engine = engine
         self._options = options
         self._receivers = Receivers(engine)
-        self._pausing: PausePolicy = policy_for(options, False)(engine, self._receivers, options, debt)
-        self._ready: list[m.Ready] = []
+        self._pausing = Pause(engine, self._receivers, options, debt)
+        self._files = files  # of this call
         self._calls_may_overlap = False
 
     @property
@@ -69,8 +69,7 @@ class Session:
         located = await self._locate(trainer.sites, patience)
         self.forces_link |= located.link is not None
         self._calls_may_overlap = located.calls_may_overlap
-        policy = policy_for(options, located.skips_idle_pause)
-        self._pausing = policy(self._engine, receivers, options, self.debt)
+        self._pausing.spares_idle_engine = located.skips_idle_pause and not options.staged
         dial(located.addresses, located.secret, options, receivers.peers)
         await receivers.greet(self.token, options.timeout)
         now = circumstances(located)
@@ -93,7 +92,8 @@ class Session:
             raise InputError(f"its handle must name each of its receivers once, not {addresses}")
         return parts[0]._replace(addresses=addresses, skips_idle_pause=all(part.skips_idle_pause for part in parts))
 
-    def start_call(self) -> None:
+    def start_call(self, files: Mapping[str, bytes]) -> None:
+        self._files = files
         self._pausing.start_call()
 
     def anticipate(self) -> None:
@@ -101,30 +101,27 @@ class Session:
         if self._calls_may_overlap:
             self._pausing.anticipate()
 
-    async def begin(self, files: Mapping[str, bytes]) -> None:
-        """Start an update. The engine still serves."""
+    async def begin(self, *, opens_next: bool = False) -> None:
+        """Start an update. The engine still serves. With `opens_next`, nothing else comes before it is opened."""
         self.phase = Phase.UPDATING
-        self._ready = []
-        await self._receivers.send_files(files)
-        self._ready = await self._pausing.begin()
+        self._receivers.ready = []
+        await self._receivers.send_files(self._files)
+        await self._pausing.update_record()
+        await self._receivers.begin(and_open=opens_next and self._pausing.look_ahead())
+        self._pausing.read_record()
 
-    async def begin_and_admit(self, files: Mapping[str, bytes]) -> None:
-        """`begin` and `admit_data`, where nothing has to come between them."""
-        if not self._options.staged and files == self._receivers.files:  # new files may take long to send
-            self._pausing.look_ahead()
-        await self.begin(files)
-        await self.admit_data()
-
-    async def admit_data(self) -> None:
-        """After this, the receivers take data: into the engine's memory or, if staged, beside it."""
+    async def open(self) -> None:
+        """`begin`, if that is still to do. After this, the receivers take data: in place or, if staged, beside it."""
+        if self.phase is not Phase.UPDATING:
+            await self.begin(opens_next=not self._options.staged)
         if not self._options.staged:
-            await self._pausing.enter(self._ready)
+            await self._pausing.enter()
 
     async def commit(self, step: int | None) -> Committed:
         """Every route is sealed. No rank commits before all have finished."""
         if self._options.staged:
-            await self._pausing.enter(self._ready)
-        version = max(ready.version for ready in self._ready) + 1
+            await self._pausing.enter()
+        version = max(ready.version for ready in self._receivers.ready) + 1
         finished = await self._receivers.finish_and_commit(m.Commit(version, step))
         resume_failure = await self._return_to_service()
         seconds = time.perf_counter() - self._pausing.entered_at
@@ -158,7 +155,7 @@ class Session:
             self._pausing.tell_record()
             statuses = await self._receivers.say_goodbye(patience)
             answered = bool(statuses) and all(statuses)
-            if self.phase is Phase.UPDATING and self._is_whole(statuses):
+            if self.phase is Phase.UPDATING and self._receivers.are_whole(statuses):
                 with contextlib.suppress(Exception):  # the receivers' record makes the next sync resume it
                     await self._pausing.leave(self._options.timeout if answered else patience)
                     if answered:
@@ -169,11 +166,6 @@ class Session:
             return answered
         finally:
             self.close()
-
-    def _is_whole(self, statuses: list[m.Status | None]) -> bool:
-        """A rank that is silent counts only if it was whole, and this update has not asked it to open."""
-        untouched = bool(self._ready) and all(ready.whole for ready in self._ready) and not self._receivers.marked
-        return all(status.whole if status else untouched for status in statuses)
 
     def watch_for_return(self) -> None:
         """Have the engine probed from now on, so that the next sync knows at once if it is back."""

@@ -4,10 +4,11 @@ import secrets
 import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
+from typing import Any
 
 from fp8sync.bridge.errors import PeerError
 from fp8sync.bridge.protocol import messages as m
-from fp8sync.bridge.protocol.loop import gather
+from fp8sync.bridge.protocol.loop import Async, gather
 from fp8sync.bridge.protocol.peer import Peer
 from fp8sync.bridge.sender.handles import EngineCalls
 
@@ -16,35 +17,36 @@ _FILE_PARTS_IN_FLIGHT = 8
 
 
 class Receivers:
-    """Also lends them the engine's threads, since each such step is a message and a call on the handle."""
+    """Speaks to all ranks of an engine, and has its handle lend them its threads where a message needs that."""
 
     def __init__(self, engine: EngineCalls) -> None:
         self.peers: list[Peer] = []
         self.welcomes: list[m.Welcome] = []
-        self.marked = False  # a rank may have been taken out of service since the last `Begin`
+        self.ready: list[m.Ready] = []  # the answers to this update's last `Begin`
+        self.lent_at = 0.0  # when the engine's threads were last asked for
         self._engine = engine
+        self._files: Mapping[str, bytes] = {}  # of the update under way, or the last one
+        self._is_marked = False  # a rank may have been taken out of service since the last `Begin`
         self._loan = ""
         self._lent: Future | None = None
         self._early_loan: str | None = None  # lent, and not yet named by a `Begin`
-        self.is_lent_early = False  # the loan of the last `Begin` was asked for before it
-        self._opens_behind_begin = False
-        self._opened: list[m.Opened] = []  # the answers to an `OpenIdle` that went right behind the last `Begin`
-        self.files: Mapping[str, bytes] = {}  # of the update under way, or the last one
+        self._is_lent_early = False  # the loan of the last `Begin` was asked for before it
+        self._opened: list[m.Opened] = []  # the answers to an `Open` that went right behind the last `Begin`
 
     async def greet(self, session: str, timeout: float) -> None:
         self._loan = secrets.token_hex(8)
-        self.welcomes = await gather(peer.ask(m.Hello(session, self._loan, timeout), m.Welcome) for peer in self.peers)
+        self.welcomes = await self.ask_all(m.Hello(session, self._loan, timeout))
 
     async def plan(self, offers: Sequence[m.Offer]) -> list[m.Planned]:
         self._lend()
-        plans = await gather(peer.ask(offer, m.Planned) for peer, offer in zip(self.peers, offers, strict=True))
+        plans = await gather(peer.ask(offer) for peer, offer in zip(self.peers, offers, strict=True))
         await self.threads_returned()
         return plans
 
     async def send_files(self, files: Mapping[str, bytes]) -> None:
         """Those that changed go in parts, so that a large one shows progress."""
-        changed = {name: content for name, content in files.items() if self.files.get(name) != content}
-        self.files = dict(files)
+        changed = {name: content for name, content in files.items() if self._files.get(name) != content}
+        self._files = dict(files)
         pairs = zip(self.peers, self.welcomes, strict=True)
         await gather(_send_files(peer, changed) for peer, welcome in pairs if welcome.keeps_files)
 
@@ -52,72 +54,71 @@ class Receivers:
         """Ask for the engine's threads before the next `Begin`. If that does not follow soon, they go back."""
         self._early_loan = m.EARLY_LOAN + secrets.token_hex(8)
         self._lent = self._engine.start("lend", self._early_loan)
+        self.lent_at = time.perf_counter()
 
-    def open_behind_begin(self) -> None:
-        """Let the next `begin` also ask what `open_if_idle` would, if it has an early loan. That saves a round trip.
+    async def begin(self, *, and_open: bool = False) -> None:
+        """Also ends the loan of the `Begin` before.
 
-        Of several ranks, one might open and another not, so this is only for an engine of one.
+        With `and_open`, an engine whose threads were lent early is asked at once what `open_if_idle` would ask. Of
+        several ranks, one might open and another not, so that is only for an engine of one.
         """
-        has_one_rank = len(self.peers) == 1
-        self._opens_behind_begin = has_one_rank and self._early_loan is not None
-
-    async def begin(self) -> list[m.Ready]:
-        """Also ends the loan of the `Begin` before."""
-        self.is_lent_early = self._early_loan is not None
+        self._is_lent_early = self._early_loan is not None
         self._loan = self._early_loan or secrets.token_hex(8)
         self._early_loan = None
-        self.marked = False
+        self._is_marked = False
+        self._opened = []
         for peer in self.peers:
             peer.stop_hurrying()
-        self._opened = []
-        if self._opens_behind_begin:
-            return [await self._begin_and_open()]
-        pairs = zip(self.peers, self.welcomes, strict=True)
-        return await gather(peer.ask(self._begin_for(welcome), m.Ready) for peer, welcome in pairs)
+        begins = [m.Begin(self._loan, list(self._files) if each.keeps_files else []) for each in self.welcomes]
+        if and_open and self._is_lent_early and len(self.peers) == 1:
+            self._lend()
+            self._is_marked = True
+            ready, opened = await self.peers[0].pipeline(*begins, m.Open(if_idle=True))
+            self.ready, self._opened = [ready], [opened]
+        else:
+            self.ready = await gather(map(Peer.ask, self.peers, begins))
 
-    async def _begin_and_open(self) -> m.Ready:
-        self._opens_behind_begin = False
+    async def open(self, *, if_idle: bool = False) -> list[m.Opened]:
         self._lend()
-        self.marked = True
-        begin = self._begin_for(self.welcomes[0])
-        ready, opened = await self.peers[0].ask_both(begin, m.Ready, m.OpenIdle(), m.Opened)
-        self._opened = [opened]
-        return ready
-
-    def _begin_for(self, welcome: m.Welcome) -> m.Begin:
-        return m.Begin(self._loan, list(self.files) if welcome.keeps_files else [])
-
-    async def open(self) -> None:
-        self._lend()
-        self.marked = True
-        await self.all_do(m.Open())
+        self._is_marked = True
+        return self._opened or await self.ask_all(m.Open(if_idle))
 
     async def open_if_idle(self) -> bool:
-        """Returns False, with nothing changed, if the engine turns out to have work."""
-        self._lend()
-        self.marked = True
-        answers = self._opened or await gather(peer.ask(m.OpenIdle(), m.Opened) for peer in self.peers)
-        if all(answer.opened for answer in answers):
+        """Open the receivers with no pause. An engine with work declines, and is left as `begin` leaves it."""
+        if self._is_lent_early and not all(answer.idle and not answer.loan_is_over for answer in self.ready):
+            await self.begin()  # the early loan is of no use, and this ends it on all ranks
+        if not all(answer.idle for answer in self.ready):
+            return False
+        opened = [answer.opened for answer in await self.open(if_idle=True)]
+        if all(opened):
             return True
-        if any(answer.opened for answer in answers):
+        if any(opened):
             raise PeerError("the engine's ranks disagree on whether it is idle")
         await self.threads_returned()
+        await self.begin()  # the loan has ended
         return False
 
     async def finish_and_commit(self, commit: m.Commit) -> list[m.Finished]:
         """No rank commits before all have finished. A single one has no other to wait for."""
         if len(self.peers) == 1:
-            return [await self.peers[0].ask_then_do(m.Finish(), m.Finished, commit)]
-        finished = await gather(peer.ask(m.Finish(), m.Finished) for peer in self.peers)
-        await self.all_do(commit)
-        return finished
+            finished, _ = await self.peers[0].pipeline(m.Finish(), commit)
+            return [finished]
+        all_finished = await self.ask_all(m.Finish())
+        await self.ask_all(commit)
+        return all_finished
 
-    async def all_do(self, request: m.Message) -> None:
-        await gather(peer.do(request) for peer in self.peers)
+    def ask_all(self, request: m.Message) -> Async[list[Any]]:
+        return gather(peer.ask(request) for peer in self.peers)
+
+    def are_whole(self, statuses: list[m.Status | None]) -> bool:
+        """A rank that is silent counts only if it was whole, and this update has not asked it to open."""
+        untouched = bool(self.ready) and all(ready.whole for ready in self.ready) and not self._is_marked
+        return all(status.whole if status else untouched for status in statuses)
 
     def _lend(self) -> None:
-        if not self.is_lent_early:
+        if not self._is_lent_early:
             self._lent = self._engine.start("lend", self._loan)
+            self.lent_at = time.perf_counter()
         for peer in self.peers:
             peer.guard = self._lent
 

@@ -1,6 +1,6 @@
 """Agreeing on the largest magnitude under each scale that spans ranks or fused tensors, before any rank quantizes."""
 
-from collections import defaultdict
+from collections.abc import Iterable
 
 import numpy as np
 import torch
@@ -10,9 +10,9 @@ from fp8sync.bridge.formats import Region, TensorSpec
 from fp8sync.bridge.heartbeat import Pulse, patiently
 from fp8sync.bridge.kernels.amax import AmaxFinder, AmaxJob
 from fp8sync.bridge.layout import Layout, Memory
+from fp8sync.bridge.payload.feeding import Pass, in_passes, read_weights
 from fp8sync.bridge.plan.shared_scales import Pool, cell_numbers
-from fp8sync.bridge.sender import fed
-from fp8sync.bridge.sender.agreement import Team
+from fp8sync.bridge.protocol.votes import Votes
 
 
 class Amaxes:
@@ -24,6 +24,7 @@ class Amaxes:
         self._by_name = {tensor.name: tensor for tensor in pool.tensors}
         self._compute_dtype = compute_dtype
         self._layout: Layout | None = None
+        self._finders: dict[Pass, AmaxFinder] = {}
 
     def cells_of(self, region: Region) -> range:
         """Where the vector has the magnitudes for a quantized region within one matrix."""
@@ -35,30 +36,32 @@ class Amaxes:
 
     def _attach(self, layout: Layout) -> None:
         """A rank measures all that it holds of the tensors, also what it sends to nobody."""
-        jobs: dict[int | None, list[AmaxJob]] = defaultdict(list)  # by fed buffer
+        work = []
         for held in layout.held:
             pooled = self._by_name.get(held.spec.name)
             if pooled is None or not (held.box.rows and held.box.cols):
                 continue
             spec = TensorSpec(held.spec.name, held.spec.shape, pooled.format)
-            buffer = held.data.buffer if layout.fed_buffers(held) else None
-            for box in spec.by_matrix(held.box):
-                part = held.part(box) if buffer is None else fed.alone(held.part(box))
-                jobs[buffer].append(AmaxJob(part, pooled.format, self.cells_of(Region(spec, box))))
-        self._finder = AmaxFinder(jobs.pop(None, []), layout.device, self._compute_dtype)
-        self._fed = {index: AmaxFinder(each, layout.device, self._compute_dtype) for index, each in jobs.items()}
+            work += [(held.part(box), Region(spec, box)) for box in spec.by_matrix(held.box)]
+        self._finders = {}
+        for which, parts in in_passes(layout, work).items():
+            jobs = [AmaxJob(source, region.spec.format, self.cells_of(region)) for source, region in parts]
+            self._finders[which] = AmaxFinder(jobs, layout.device, self._compute_dtype)
         self._layout = layout
 
+    def start(self, layout: Layout) -> Iterable[Pass]:
+        self.vector.zero_()
+        return self._finders
+
+    def read(self, which: Pass, memory: Memory, pulse: Pulse) -> None:
+        if which in self._finders:
+            self._finders[which].run(memory, self.vector, pulse)
+
     def measure(self, layout: Layout, memory: Memory, pulse: Pulse) -> None:
-        """Find this rank's magnitudes. It takes a pass over the feed, so with a collective one all ranks call it."""
+        """Find this rank's magnitudes. It takes a run of the feed, so with a collective one all ranks call it."""
         if layout is not self._layout:
             patiently(lambda: self._attach(layout), pulse)
-        self.vector.zero_()
-        self._finder.run(memory, self.vector, pulse)
-        if self._fed or layout.feed.is_collective:
-            for index, tensor in layout.fed([index for index in self._fed if index is not None], memory):
-                self._fed[index].run(fed.memory_of(tensor), self.vector, pulse)
-                del tensor  # before the next is made
+        read_weights([self], layout, memory, pulse)
         if not self.vector.isfinite().all():
             raise DivergedError(f"NaN or infinite values, which cannot be quantized, in {some(self._diverged())}")
 
@@ -69,7 +72,7 @@ class Amaxes:
         struck = set(starts[starts.searchsorted(cells, "right") - 1].tolist())
         return [tensor.name for tensor in self._pool.tensors if tensor.start in struck]
 
-    async def agree(self, team: Team, label: str, failure: Failure | None = None) -> Failure | None:
+    async def agree(self, team: Votes, label: str, failure: Failure | None = None) -> Failure | None:
         """Take the largest of all ranks' magnitudes. Returns the `failure` of any rank that could not measure."""
         if team.size == 1:
             return failure
