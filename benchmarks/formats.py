@@ -22,8 +22,8 @@ from benchmarks.rows import ResultFile, Row, Rows, at_least, prepare_process
 from benchmarks.scene_rows import Stage
 from fp8sync.adapters.models.quantization import quantization_config
 from fp8sync.bridge import Bridge, Remote
-from tests.stack.engines import Server
-from tests.stack.processes import GPU
+from tests.support.stack.engines import Server
+from tests.support.stack.processes import GPU
 
 MARLIN = {"linear_backend": "marlin", "moe_backend": "marlin"} if GPU else {}
 

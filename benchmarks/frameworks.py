@@ -15,8 +15,8 @@ import torch
 from benchmarks import full_size, in_trl, in_verl
 from benchmarks.common import DEVICE, summary
 from benchmarks.rows import ResultFile, Row, Rows, at_least, prepare_process
-from tests.stack import rl, tiny
-from tests.stack.processes import alone
+from tests.support.stack import rl, tiny
+from tests.support.stack.processes import alone
 
 FRAMEWORKS = {"verl": in_verl, "trl": in_trl}
 SPEEDUPS_WANTED = (5, 10)

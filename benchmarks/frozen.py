@@ -17,8 +17,8 @@ from typing import Any
 from benchmarks.common import publish
 from fp8sync.adapters.tensors import TensorSource
 from fp8sync.bridge import Bridge, SyncReport
-from tests import oracle
-from tests.serving import engine_apart
+from tests.support import oracle
+from tests.support.serving import engine_apart
 
 
 def row(reports: list[SyncReport]) -> dict[str, float]:

@@ -13,8 +13,8 @@ from fp8sync.adapters.models import families, shapes
 from fp8sync.adapters.models.config import ModelConfig
 from fp8sync.adapters.models.quantization import quantization_config
 from fp8sync.bridge.formats import BF16, TensorSpec
-from tests.stack.engines import CUTLASS, Server
-from tests.stack.processes import GPU
+from tests.support.stack.engines import CUTLASS, Server
+from tests.support.stack.processes import GPU
 
 # The tiny shapes are for trying a benchmark out, also on a CPU.
 SHAPES = shapes.SHAPES | {

@@ -11,8 +11,8 @@ import torch.distributed as dist
 
 import fp8sync.adapters.trl
 from benchmarks.common import timed
-from tests.stack import engines
-from tests.stack.processes import GPU, Ranks
+from tests.support.stack import engines
+from tests.support.stack.processes import GPU, Ranks
 
 ENGINES = {"stock": "bf16", "fp8sync": "fp8"}  # by route: TRL has no sync of its own into an FP8 engine
 SET_BY_TRL = (

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from examples import verl_grpo
-from tests.stack.engines import ROOT
-from tests.stack.processes import GPU
+from tests.support.stack.engines import ROOT
+from tests.support.stack.processes import GPU
 
 ENGINES = {"stock": "fp8", "fp8sync": "fp8", "megatron-fp8": "fp8", "nvfp4-experts": "nvfp4"}  # by route
 
@@ -75,7 +75,7 @@ def overrides(route: str, steps: int, scratch: Path) -> list[str]:
     if GPU:
         settings += [f"actor_rollout_ref.{each}" for each in ON_A_GPU]
     else:
-        from tests.stack import verl_example
+        from tests.support.stack import verl_example
 
         settings += [each for each in verl_example.OVERRIDES if "fsdp_config" not in each]
     settings += [f"actor_rollout_ref.{each}" for each in EVERY_ROUTE + BY_ROUTE[route]]
@@ -86,8 +86,8 @@ def overrides(route: str, steps: int, scratch: Path) -> list[str]:
 
 
 def _environment(route: str, step_log: Path, sync_log: Path) -> dict[str, str]:
-    from tests.stack import ray_cluster
-    from tests.stack.test_verl import ON_A_CPU, PATIENT_RAY
+    from tests.support.stack import ray_cluster
+    from tests.support.stack.ray_cluster import ON_A_CPU, PATIENT_RAY
 
     environment = os.environ | ray_cluster.ENVIRONMENT | PATIENT_RAY
     environment |= {"VERL_FILE_LOGGER_PATH": str(step_log), "BENCHMARK_SYNC_LOG": str(sync_log)}
@@ -108,7 +108,7 @@ def _environment(route: str, step_log: Path, sync_log: Path) -> dict[str, str]:
 
 def run(route: str, model: Path, steps: int, step_log: Path, sync_log: Path) -> None:
     """Train in a process that has a Ray cluster of its own, and reaches no other machine."""
-    from tests.stack import ray_cluster
+    from tests.support.stack import ray_cluster
 
     if not GPU and route in ("stock", "megatron-fp8"):
         raise RuntimeError(f"verl's route {route} needs a GPU")
@@ -135,7 +135,7 @@ def steps_of(lines: list[Any]) -> list[dict[str, float]]:
 def _train(route: str, model: str, steps: str, scratch: str) -> None:
     import ray
 
-    from tests.stack import ray_cluster
+    from tests.support.stack import ray_cluster
 
     ray_cluster.start(num_cpus=16, num_gpus=1)
     try:

@@ -7,8 +7,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Self
 
-from tests.stack.engines import Server
-from tests.stack.processes import GPU
+from tests.support.stack.engines import Server
+from tests.support.stack.processes import GPU
 
 REQUESTS = 32 if GPU else 3
 PROMPT_TOKENS = 3000 if GPU else 40

@@ -5,7 +5,7 @@ from typing import Self
 
 import torch
 
-from tests.stack.engines import Server
+from tests.support.stack.engines import Server
 
 _SECONDS_BETWEEN_READINGS = 0.0005
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from fp8sync.adapters.megatron.storage import stored
-from tests.stack.engines import Server
+from tests.support.stack.engines import Server
 
 _STORAGES_AT_ONCE = 4096  # bounds the GPU memory that the waiting copies take
 

@@ -16,8 +16,8 @@ from unittest import mock
 
 import torch
 
-from tests.stack.engines import Server
-from tests.stack.inspection import Inspector
+from tests.support.stack.engines import Server
+from tests.support.stack.inspection import Inspector
 
 Tensors = dict[str, torch.Tensor]
 

@@ -24,7 +24,7 @@ from fp8sync.adapters.megatron import MegatronSource
 from fp8sync.adapters.vllm import VllmServer
 from fp8sync.adapters.vllm.weight_source import Fp8WeightSource
 from fp8sync.bridge import Bridge
-from tests.stack.engines import AlwaysPaused, Server
+from tests.support.stack.engines import AlwaysPaused, Server
 
 
 def measure_fp8sync(

@@ -14,8 +14,8 @@ from fp8sync.adapters.models.choice import Choice
 from fp8sync.adapters.models.fusion import sharing_a_scale
 from fp8sync.adapters.tensors import ShardSink, allocate_as_in_files, shards_of
 from fp8sync.bridge import Receiver
-from tests.stack import cpu_formats
-from tests.stack.inspection import Inspector
+from tests.support.stack import cpu_formats
+from tests.support.stack.inspection import Inspector
 
 if not torch.cuda.is_available():  # a worker imports its extension before it builds the model
     cpu_formats.install()

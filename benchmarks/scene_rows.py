@@ -17,8 +17,8 @@ from benchmarks.offload import colocated_step
 from benchmarks.rows import Row
 from fp8sync.adapters.vllm import VllmServer
 from fp8sync.bridge import Bridge, Source, SyncReport
-from tests.stack.engines import Server
-from tests.stack.processes import GPU
+from tests.support.stack.engines import Server
+from tests.support.stack.processes import GPU
 
 PROMPT = [1, 2, 3]
 SLOW_REPEATS = 5  # of a sync that needs seconds of work around it

@@ -23,10 +23,10 @@ from benchmarks.scene_rows import Stage
 from fp8sync.adapters.megatron import MegatronSource
 from fp8sync.adapters.torch import ModuleSource
 from fp8sync.adapters.vllm import engine_settings
-from tests.stack import tiny
-from tests.stack.engines import Server
-from tests.stack.processes import GPU, Ranks, alone
-from tests.stack.trainer import Trainer
+from tests.support.stack import tiny
+from tests.support.stack.engines import Server
+from tests.support.stack.processes import GPU, Ranks, alone
+from tests.support.stack.trainer import Trainer
 
 
 class Scene(NamedTuple):

@@ -33,10 +33,10 @@ from fp8sync.adapters.tensors import TensorSource
 from fp8sync.bridge import Bridge, Options, Receiver, Remote, SyncError, status_of
 from fp8sync.bridge.layout import Layout
 from fp8sync.transport import channel
-from tests import oracle
-from tests.commands import read_checkpoint
-from tests.rigs import comes_true
-from tests.serving import Served, context, start_rank
+from tests.support import oracle
+from tests.support.commands import read_checkpoint
+from tests.support.rigs import comes_true
+from tests.support.serving import Served, context, start_rank
 
 TIMEOUT = 2.0
 LATE = 2.5 * TIMEOUT

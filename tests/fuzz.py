@@ -20,8 +20,8 @@ from fp8sync.bridge.protocol import messages
 from fp8sync.transport import channel
 from fp8sync.transport.cuda_ipc import Allocation
 from fp8sync.transport.errors import TransportError
-from tests import oracle, tables
-from tests.rigs import Collector
+from tests.support import oracle, tables
+from tests.support.rigs import Collector
 
 ODD = [0, 1, -1, 127, 129, 2**20, 2**31, 2**40, 2**63, -(2**63), "", "../x", "bfloat16", "nccl", "cuda_ipc", "shm"]
 ODD += ["local", b"", b"\xff" * 64, None, True, 1e308, [], [0], [2**30, 2**10], {}, "x" * 5000]

@@ -29,9 +29,9 @@ from fp8sync.bridge import (
 from fp8sync.bridge.links import tcp
 from fp8sync.bridge.links.slots import Unpacker
 from fp8sync.transport import channel
-from tests import oracle
-from tests.commands import free_address
-from tests.rigs import Collector, impatient_group, on_ranks
+from tests.support import oracle
+from tests.support.commands import free_address
+from tests.support.rigs import Collector, become, impatient_group, on_ranks
 
 SECRET = Network(secret="correct horse battery staple")
 
@@ -40,11 +40,6 @@ SECRET = Network(secret="correct horse battery staple")
 def collector():
     with Collector() as collector:
         yield collector
-
-
-def become(tensors, seed):
-    for name, tensor in oracle.small_model(seed).items():
-        tensors[name].copy_(tensor)
 
 
 @pytest.mark.parametrize("link", ["local", "shm", "tcp"])

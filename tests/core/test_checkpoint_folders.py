@@ -16,9 +16,9 @@ from safetensors.torch import save, save_file
 
 from fp8sync.adapters.checkpoint import CheckpointSource
 from fp8sync.bridge import Bridge, InputError, SyncError, kernels
-from tests import oracle
-from tests.commands import write_checkpoint
-from tests.rigs import Collector
+from tests.support import oracle
+from tests.support.commands import write_checkpoint
+from tests.support.rigs import Collector
 
 OLD = oracle.small_model(0)
 NEW = oracle.small_model(1)

@@ -19,9 +19,9 @@ from fp8sync.adapters.models.shapes import SHAPES
 from fp8sync.adapters.tensors import TensorSource
 from fp8sync.bridge import Bridge, InputError, Receiver, RefusedError, Remote, SyncError, status_of
 from fp8sync.cli.main import app
-from tests import oracle
-from tests.commands import COMMAND, fp8sync, free_address, read_checkpoint, running, write_checkpoint
-from tests.rigs import Collector
+from tests.support import oracle
+from tests.support.commands import COMMAND, fp8sync, free_address, read_checkpoint, running, write_checkpoint
+from tests.support.rigs import Collector
 
 
 @pytest.fixture

@@ -9,8 +9,8 @@ from fp8sync.adapters.tensors import Shard
 from fp8sync.bridge import RefusedError
 from fp8sync.bridge.formats import BF16, E4M3, FP8, FP32, Box, Format, Region, TensorSpec
 from fp8sync.bridge.plan.planner import summarize_ways
-from tests import oracle
-from tests.core.test_planner import assert_same_shard, poisoned, random_grid, sliced, sync_between
+from tests.support import oracle
+from tests.support.layouts import assert_same_shard, poisoned, random_grid, sliced, sync_between
 
 
 def weight(rows=448, cols=300, seed=0, **magnitudes):

@@ -8,14 +8,8 @@ import torch
 
 from fp8sync.adapters.tensors import TensorSource
 from fp8sync.bridge import Bridge, DivergedError
-from tests import ipc_driver, oracle
-from tests.core.test_bridge import become
-from tests.rigs import Collector
-
-
-@pytest.fixture
-def driver(monkeypatch):
-    return ipc_driver.install(monkeypatch)
+from tests.support import oracle
+from tests.support.rigs import Collector, become
 
 
 def test_memory_that_stays_is_mapped_once_and_memory_that_moves_goes_through_slots(driver):

@@ -10,8 +10,8 @@ from fp8sync.adapters.tensors import ShardSink, TensorSource, shards_of
 from fp8sync.bridge import Bridge, PeerError, Receiver, Remote, VerificationError
 from fp8sync.bridge.kernels import delta
 from fp8sync.bridge.links.slots import HostPacker
-from tests import oracle, tables
-from tests.rigs import Collector
+from tests.support import oracle, tables
+from tests.support.rigs import Collector
 
 
 def model(seed=0):

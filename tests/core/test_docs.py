@@ -11,9 +11,9 @@ from fp8sync.adapters.models.shapes import SHAPES
 from fp8sync.bridge import EngineReport, Options
 from fp8sync.bridge.protocol import messages
 from fp8sync.bridge.receiver.steps import RULES
-from tests import oracle
-from tests.commands import COMMAND, free_address, read_checkpoint, write_checkpoint
-from tests.snippets import ROOT, snippets
+from tests.support import oracle
+from tests.support.commands import COMMAND, free_address, read_checkpoint, write_checkpoint
+from tests.support.snippets import ROOT, snippets
 
 
 def _text(page):

@@ -8,8 +8,8 @@ import torch
 from fp8sync.adapters.tensors import TensorSource
 from fp8sync.bridge import Bridge, DivergedError, InputError, layout
 from fp8sync.bridge.kernels import Digester
-from tests import oracle
-from tests.rigs import Collector
+from tests.support import oracle
+from tests.support.rigs import Collector
 
 
 @pytest.fixture

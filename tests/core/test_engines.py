@@ -9,10 +9,9 @@ import pytest
 from fp8sync.adapters.tensors import TensorSource
 from fp8sync.bridge import Bridge, InputError, Remote, SyncError, SyncTimeout
 from fp8sync.bridge.report import Stopwatch
-from tests import oracle
-from tests.core.test_bridge import become
-from tests.rigs import Collector, impatient_group, on_ranks
-from tests.serving import assert_serves, engine_apart, engine_here
+from tests.support import oracle
+from tests.support.rigs import Collector, become, impatient_group, on_ranks
+from tests.support.serving import assert_serves, engine_apart, engine_here
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

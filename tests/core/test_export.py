@@ -14,10 +14,10 @@ from fp8sync.bridge import InputError, SyncError
 from fp8sync.bridge.errors import DivergedError, RefusedError
 from fp8sync.bridge.formats import BF16, FP32, NVFP4, Box, Region, TensorSpec
 from fp8sync.transport.files import lock
-from tests import oracle, oracle_formats
-from tests.commands import fp8sync, read_checkpoint, write_checkpoint
-from tests.oracle_formats import NAMES
-from tests.rigs import on_ranks
+from tests.support import oracle, oracle_formats
+from tests.support.commands import fp8sync, read_checkpoint, write_checkpoint
+from tests.support.oracle_formats import NAMES
+from tests.support.rigs import on_ranks
 
 LAYER = "model.layers.0."
 FUSED = [

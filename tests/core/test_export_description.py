@@ -10,7 +10,7 @@ import torch
 from fp8sync.adapters.checkpoint import CheckpointSource, export_checkpoint
 from fp8sync.adapters.tensors import TensorSource
 from fp8sync.bridge import InputError, SyncError
-from tests.commands import read_checkpoint, write_checkpoint
+from tests.support.commands import read_checkpoint, write_checkpoint
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"

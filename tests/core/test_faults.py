@@ -13,7 +13,7 @@ from fp8sync.bridge.formats import BF16, FP8, Box, Format, Recipe, TensorSpec
 from fp8sync.bridge.payload.route import Route
 from fp8sync.bridge.plan.catalog import MAX_TENSORS, Catalog, Entry
 from fp8sync.bridge.protocol.messages import Piece
-from tests import oracle
+from tests.support import oracle
 
 
 def module(*arguments):

@@ -1,10 +1,7 @@
-"""Sources whose buffers are made anew in each sync, as merged weights are, and that are larger than the window."""
-
-from collections import Counter
+"""Sources whose buffers are made anew in each sync, as merged weights are, and that are larger than a bucket."""
 
 import pytest
 import torch
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from fp8sync.adapters.checkpoint import export_checkpoint
 from fp8sync.adapters.tensors import TensorSource
@@ -12,48 +9,20 @@ from fp8sync.bridge import Bridge, InputError, Remote, Source, kernels
 from fp8sync.bridge.formats import BF16, TensorSpec
 from fp8sync.bridge.layout import Feed, Held, Layout, Place
 from fp8sync.transport import site
-from tests import oracle
-from tests.commands import read_checkpoint
-from tests.core.test_bands import (  # noqa: F401
+from tests.support import oracle
+from tests.support.bucketed import (
     REAL_SITE,
-    WINDOW,
+    SMALL_BUCKET,
     Rollout,
     assert_refused_until_mended,
     assert_two_engines_follow,
-    small_bands,
     weights,
 )
-from tests.core.test_nccl_rounds import a_gpu_and_a_machine_each  # noqa: F401
-from tests.rigs import Collector, on_ranks
+from tests.support.commands import read_checkpoint
+from tests.support.feeds import Making
+from tests.support.rigs import Collector, on_ranks
 
-
-class Making(Source):
-    """Makes a copy of each of `tensors` on request. It counts those, and how many were alive at once."""
-
-    def __init__(self, tensors, can_repeat=True):
-        self.tensors = tensors
-        self.made = Counter()
-        self.most_alive = 0
-        self._storages = []
-        plain = TensorSource(tensors).layout()
-        self._names = [held.spec.name for held in plain.held]
-        held = [each._replace(data=each.data._replace(buffer=index)) for index, each in enumerate(plain.held)]
-        self._layout = Layout(held, list, plain.device, feed=Feed(range(len(held)), self._make, can_repeat=can_repeat))
-
-    def layout(self):
-        return self._layout
-
-    def _make(self, wanted, _):
-        for index in wanted:
-            name = self._names[index]
-            if name not in self.tensors:
-                continue
-            tensor = self.tensors[name].clone()
-            self.made[name] += 1
-            self._storages.append(StorageWeakRef(tensor.untyped_storage()))
-            self.most_alive = max(self.most_alive, sum(not storage.expired() for storage in self._storages))
-            yield index, tensor
-            del tensor
+pytestmark = pytest.mark.usefixtures("a_gpu_and_a_machine_each", "small_buckets")
 
 
 @pytest.mark.parametrize("can_repeat", [True, False])
@@ -64,12 +33,12 @@ def test_two_engines_get_the_oracles_bytes(options, method, can_repeat):
     assert_two_engines_follow(Making(tensors, can_repeat), tensors, method, options)
 
 
-def test_a_feed_that_can_repeat_needs_one_window_and_makes_each_buffer_twice(arenas):
+def test_a_feed_that_can_repeat_needs_one_buffer_and_makes_each_buffer_twice(arenas):
     source = Making(weights(0))
     with Rollout() as rollout:
         Bridge(source, [Remote(rollout.address)], link="tcp").sync()
     oracle.assert_same(rollout.tensors, oracle.quantize_all(weights(0)))
-    assert 0 < sum(size for size, _ in arenas) <= WINDOW
+    assert 0 < sum(size for size, _ in arenas) <= SMALL_BUCKET
     assert source.made == dict.fromkeys(source.tensors, 2)
     assert source.most_alive == 1
 
@@ -78,12 +47,12 @@ def test_any_other_feed_is_read_once_and_its_shadow_is_freed_after_the_sync(aren
     source = Making(weights(0), can_repeat=False)
     with Rollout() as rollout, Bridge(source, [Remote(rollout.address)], link="tcp") as bridge:
         bridge.sync()
-        (shadow,) = [storage for size, storage in arenas if size > WINDOW]
+        (shadow,) = [storage for size, storage in arenas if size > SMALL_BUCKET]
         assert shadow.expired()
     assert source.made == dict.fromkeys(source.tensors, 1)
 
 
-def test_a_feed_that_fits_the_window_is_read_once():
+def test_a_feed_that_fits_the_buffer_is_read_once():
     source = Making({"embed.weight": weights(0)["embed.weight"]})
     with Collector() as collector:
         Bridge(source, [collector.engine], link="tcp").sync()
@@ -183,7 +152,7 @@ class Experts(Source):
             yield index, self.stacks[index].clone()
 
 
-def test_buffers_that_take_turns_over_many_bands_are_made_once_for_all_of_them():
+def test_buffers_that_take_turns_over_many_buckets_are_made_once_for_all_of_them():
     source = Experts()
     with Collector() as collector:
         Bridge(source, [collector.engine], link="tcp").sync()
@@ -225,7 +194,7 @@ def test_a_feed_that_fails_while_it_is_sent_commits_nothing_and_the_next_sync_me
     oracle.assert_same(rollout.tensors, oracle.quantize_all(weights(1)))
 
 
-def test_where_kernels_compile_connecting_makes_the_bands_and_writes_nothing(monkeypatch):
+def test_where_kernels_compile_connecting_makes_the_buckets_and_writes_nothing(monkeypatch):
     monkeypatch.setattr(kernels, "compiles", lambda device: True)
     source = Making(weights(0))
     with Rollout() as rollout, Bridge(source, [Remote(rollout.address)], link="tcp") as bridge:
@@ -237,9 +206,9 @@ def test_where_kernels_compile_connecting_makes_the_bands_and_writes_nothing(mon
 
 
 @pytest.mark.parametrize("format", ["fp8-block", "nvfp4"])
-def test_an_export_takes_one_window_and_equals_that_of_the_plain_tensors(tmp_path, arenas, format):
+def test_an_export_takes_one_buffer_and_equals_that_of_the_plain_tensors(tmp_path, arenas, format):
     tensors = {name: tensor[:, :384].contiguous() for name, tensor in weights(0).items()}
     export_checkpoint(Making(tensors), tmp_path / "fed", format=format)
-    assert 0 < max(size for size, _ in arenas) <= WINDOW
+    assert 0 < max(size for size, _ in arenas) <= SMALL_BUCKET
     export_checkpoint(TensorSource(tensors), tmp_path / "plain", format=format)
     oracle.assert_same(read_checkpoint(tmp_path / "fed"), read_checkpoint(tmp_path / "plain"))

@@ -9,7 +9,6 @@ from fp8sync.adapters.tensors import Shard, ShardSink, ShardSource
 from fp8sync.bridge import (
     BF16,
     NVFP4,
-    Box,
     Bridge,
     DivergedError,
     Format,
@@ -23,21 +22,13 @@ from fp8sync.bridge import (
 )
 from fp8sync.bridge.payload import buckets
 from fp8sync.bridge.plan import planner
-from tests import oracle, oracle_formats
-from tests.core.test_planner import poisoned, random_grid, sync_between
-from tests.oracle_formats import NAMES
-from tests.rigs import on_ranks
+from tests.support import oracle, oracle_formats
+from tests.support.layouts import poisoned, random_grid, sync_between
+from tests.support.oracle_formats import NAMES
+from tests.support.regions import region, weight
+from tests.support.rigs import on_ranks
 
 SHARED = ("fp8-tensor", "fp8-channel", "nvfp4")  # the formats with a scale that several shards share
-
-
-def weight(seed, rows=64, cols=96):
-    return oracle_formats.varied(rows, cols, torch.Generator().manual_seed(seed))
-
-
-def region(name, shape, format, box=None):
-    spec = TensorSpec(name, tuple(shape), Format.named(format) if isinstance(format, str) else format)
-    return Region(spec, Box(*box) if box else spec.box)
 
 
 def plain(name, values, box=None):
@@ -261,7 +252,7 @@ def test_every_power_of_two_is_a_valid_scale():
 
 @pytest.mark.parametrize("bad", [torch.nan, -torch.inf])
 @pytest.mark.parametrize("format", NAMES)
-def test_a_diverged_value_in_the_last_band_leaves_the_engine_untouched(monkeypatch, format, bad):
+def test_a_diverged_value_in_the_last_bucket_leaves_the_engine_untouched(monkeypatch, format, bad):
     monkeypatch.setattr(buckets, "BUCKET_BYTES", 1)
     values = {"v": weight(0), "w": weight(1)}
     values["w"][-1, -1] = bad

@@ -20,10 +20,8 @@ from fp8sync.bridge.plan import planner
 from fp8sync.bridge.sender.sync import Sync
 from fp8sync.transport import cuda_ipc, nccl, site
 from fp8sync.transport.errors import TransportError
-from tests import oracle
-from tests.core.test_cuda_ipc_choices import driver  # noqa: F401
-from tests.core.test_nccl_rounds import Communicator
-from tests.core.test_planner import (
+from tests.support import oracle
+from tests.support.layouts import (
     assert_same_shard,
     poisoned,
     random_layout,
@@ -32,7 +30,8 @@ from tests.core.test_planner import (
     sliced,
     tensors_in,
 )
-from tests.rigs import on_ranks
+from tests.support.nccl_driver import Communicator
+from tests.support.rigs import on_ranks
 
 STAGING_BYTES = 1 << 20
 SPECS = [TensorSpec("fp8", (768, 1024), FP8), TensorSpec("plain", (768, 700), BF16)]
@@ -44,7 +43,7 @@ def site_of(machine, process):
 
 
 @pytest.fixture(autouse=True)
-def machines(monkeypatch, driver):  # noqa: F811
+def machines(monkeypatch, driver):
     """Each thread has its own site. As on a GPU, slots stay readable through a mapping after they are freed."""
     run, free, freed = Sync.run, cuda_ipc.free, []
 
@@ -168,7 +167,7 @@ def test_random_layouts_arrive_in_colocated_engines_and_in_one_on_gpus_of_its_ow
 
 
 @pytest.mark.parametrize(("process", "near_link"), [("engine", "cuda_ipc"), ("trainer", "local")])
-def test_every_rank_sends_and_forwards_within_its_bound_on_one_communicator(driver, process, near_link):  # noqa: F811
+def test_every_rank_sends_and_forwards_within_its_bound_on_one_communicator(driver, process, near_link):
     tensors, sizes, post = random_values(SPECS, 0), [], Communicator.post
 
     def measured(communicator, transfers):
@@ -186,7 +185,7 @@ def test_every_rank_sends_and_forwards_within_its_bound_on_one_communicator(driv
     assert not driver.slots and not driver.mapped
 
 
-def test_replicas_get_weights_that_are_quantized_a_band_at_a_time(monkeypatch):
+def test_replicas_get_weights_that_are_quantized_a_bucket_at_a_time(monkeypatch):
     monkeypatch.setattr(buckets, "BUCKET_BYTES", 200_000)
     monkeypatch.setattr(planner, "MOST_QUANTIZED_VALUES", 128 * 2048)
     master, served = ([TensorSpec("a.proj.weight", (768, 2048), kind)] for kind in (BF16, FP8))

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import save_file
 
 from fp8sync.adapters.checkpoint.grid import was_quantized
-from tests import oracle
+from tests.support import oracle
 
 
 def _write(folder, weight, **config):

@@ -16,8 +16,8 @@ from fp8sync.bridge.protocol.peer import Peer
 from fp8sync.bridge.receiver import engine_thread, steps
 from fp8sync.bridge.receiver.comparison import Comparison
 from fp8sync.bridge.sender.leader import pausing
-from tests import oracle
-from tests.rigs import IdleSink
+from tests.support import oracle
+from tests.support.rigs import IdleSink
 
 
 class Recorded(Remote):

@@ -9,10 +9,10 @@ from fp8sync.adapters.checkpoint import export_checkpoint
 from fp8sync.adapters.tensors import ShardSink, TensorSource, shards_of
 from fp8sync.adapters.torch import ModuleSource
 from fp8sync.bridge import Bridge, DivergedError, Receiver, Remote, status_of
-from tests import oracle
-from tests.core.test_casts import streamed, weights, window  # noqa: F401
-from tests.core.test_feeds import Making
-from tests.rigs import Collector
+from tests.support import oracle
+from tests.support.casts import streamed, weights
+from tests.support.feeds import Making
+from tests.support.rigs import Collector
 
 SOURCES = [TensorSource, Making, streamed]
 
@@ -33,7 +33,7 @@ def connected(source, served):
         yield bridge, assert_refused
 
 
-@pytest.mark.usefixtures("window")
+@pytest.mark.usefixtures("bucket_bytes")
 @pytest.mark.parametrize("source", SOURCES)
 @pytest.mark.parametrize(
     ("have", "want", "bad", "largest_good"),
@@ -58,7 +58,7 @@ def test_a_value_that_the_engine_would_hold_as_infinite_is_refused(source, have,
             oracle.assert_same(served, {name: tensor.to(want) for name, tensor in tensors.items()})
 
 
-@pytest.mark.usefixtures("window")
+@pytest.mark.usefixtures("bucket_bytes")
 @pytest.mark.parametrize("source", SOURCES)
 @pytest.mark.parametrize("want", [torch.float32, torch.bfloat16])
 def test_a_mask_keeps_its_infinities_but_gets_no_nan(source, want):
@@ -95,7 +95,7 @@ def test_a_module_says_which_tensors_are_buffers_whatever_their_names():
     oracle.assert_same(served, model.state_dict())
 
 
-@pytest.mark.usefixtures("window")
+@pytest.mark.usefixtures("bucket_bytes")
 def test_fp8_that_overflows_when_it_is_dequantized_is_refused():
     weight = torch.ones(600, 300, dtype=torch.bfloat16)
     weight[-1, -1] = 1e5

@@ -17,10 +17,9 @@ from fp8sync.adapters.checkpoint import CheckpointSink
 from fp8sync.adapters.tensors import TensorSource
 from fp8sync.bridge import Bridge, InputError, status_of
 from fp8sync.transport import channel
-from tests import oracle
-from tests.core.test_bridge import become
-from tests.rigs import Collector
-from tests.serving import assert_serves, engine_here
+from tests.support import oracle
+from tests.support.rigs import Collector, become
+from tests.support.serving import assert_serves, engine_here
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 

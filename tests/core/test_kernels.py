@@ -9,7 +9,7 @@ from fp8sync.bridge import NVFP4, Format, InputError, Place, TensorSpec, kernels
 from fp8sync.bridge.formats import fp8_block
 from fp8sync.bridge.kernels.tiles import Tiles
 from fp8sync.bridge.layout import Held
-from tests import oracle, tables
+from tests.support import oracle, tables
 
 
 @pytest.mark.parametrize("aligned", [True, False])

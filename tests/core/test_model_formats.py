@@ -21,9 +21,9 @@ from fp8sync.adapters.vllm import engine_settings
 from fp8sync.bridge import Bridge, InputError, Receiver, Remote
 from fp8sync.bridge.formats import BF16, FP8, MXFP4, NVFP4, SCHEMES, TensorSpec
 from fp8sync.cli.main import app
-from tests import oracle, oracle_formats
-from tests.commands import read_checkpoint, write_checkpoint
-from tests.stack import quantized
+from tests.support import oracle, oracle_formats
+from tests.support.commands import read_checkpoint, write_checkpoint
+from tests.support.stack import quantized
 
 MOE = SHAPES["glm-4.7"] | {"num_hidden_layers": 2, "first_k_dense_replace": 1, "n_routed_experts": 2}
 TINY = MOE | {"hidden_size": 128, "intermediate_size": 128, "moe_intermediate_size": 128, "vocab_size": 64}

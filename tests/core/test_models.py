@@ -18,9 +18,9 @@ from fp8sync.adapters.models.shapes import SHAPES
 from fp8sync.adapters.tensors import TensorSource
 from fp8sync.bridge import Bridge, InputError
 from fp8sync.bridge.formats import BF16, FP8, TensorSpec
-from tests import oracle
-from tests.commands import fp8sync, write_checkpoint
-from tests.rigs import Collector
+from tests.support import oracle
+from tests.support.commands import fp8sync, write_checkpoint
+from tests.support.rigs import Collector
 
 BLOCKWISE = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 COMPRESSED = {"type": "float", "num_bits": 8, "strategy": "block", "block_structure": [128, 128]}

@@ -1,11 +1,6 @@
 """The NCCL link's schedule, with a stand-in for NCCL itself. tests/gpu runs the real one."""
 
-import ctypes
-import itertools
-import secrets
 import threading
-import time
-from collections import defaultdict, deque
 from unittest import mock
 
 import msgspec
@@ -14,61 +9,12 @@ import pytest
 from fp8sync.adapters.tensors import TensorSource
 from fp8sync.bridge import Bridge, Remote, SyncError
 from fp8sync.transport import nccl, site
-from fp8sync.transport.errors import PeerTimeout, TransportError
-from tests import oracle
-from tests.core.test_bridge import become
-from tests.core.test_planner import check_random_sync
-from tests.rigs import Collector, on_ranks
+from fp8sync.transport.errors import TransportError
+from tests.support import oracle
+from tests.support.layouts import check_random_sync
+from tests.support.rigs import Collector, become, on_ranks
 
-
-class Communicator:
-    """As strict as NCCL may be: no buffering, so a send completes only when its receive is posted."""
-
-    lock, posted = threading.Lock(), defaultdict(lambda: (deque(), deque()))
-
-    def __init__(self, unique, rank, size, timeout, watch):
-        self._unique, self._rank, self._timeout, self._watch, self._open = unique, rank, timeout, watch, []
-
-    def post(self, transfers):
-        assert not self._open, "a group was posted before the last one completed"
-        with self.lock:
-            for sending, peer, address, size in transfers:
-                queues = self.posted[self._unique, *((self._rank, peer) if sending else (peer, self._rank))]
-                self._open.append(threading.Event())
-                queues[sending].append((address, size, self._open[-1]))
-                if all(queues):
-                    (target, wanted, received), (source, size, sent) = (queue.popleft() for queue in queues)
-                    assert size == wanted
-                    ctypes.memmove(target, source, size)
-                    received.set(), sent.set()
-
-    def wait(self):
-        deadline = time.monotonic() + self._timeout
-        while self._open:
-            if self._open[-1].wait(0.02):
-                self._open.pop()
-            elif time.monotonic() > deadline:
-                raise PeerTimeout("NCCL timed out")
-            else:
-                self._watch()
-
-    def close(self):
-        with self.lock:
-            for key in [key for key in self.posted if key[0] == self._unique]:
-                del self.posted[key]
-
-
-@pytest.fixture(autouse=True)
-def a_gpu_and_a_machine_each(monkeypatch):
-    numbers, here = itertools.count(), site.here
-
-    def elsewhere(device):
-        name = str(next(numbers))
-        return msgspec.structs.replace(here(device), host=name, process=name, gpu=name)
-
-    monkeypatch.setattr(site, "here", elsewhere)
-    monkeypatch.setattr(nccl, "Communicator", Communicator)
-    monkeypatch.setattr(nccl, "new_id", lambda: secrets.token_bytes(128))
+pytestmark = pytest.mark.usefixtures("a_gpu_and_a_machine_each")
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -11,10 +11,9 @@ from fp8sync.bridge import Bridge, Options, SyncError, SyncTimeout, status_of
 from fp8sync.bridge.links import tcp
 from fp8sync.bridge.protocol.messages import Done
 from fp8sync.transport.channel import Listener
-from tests import oracle
-from tests.core.test_bridge import become
-from tests.rigs import comes_true
-from tests.serving import assert_serves, engine_here
+from tests.support import oracle
+from tests.support.rigs import become, comes_true
+from tests.support.serving import assert_serves, engine_here
 
 
 @pytest.fixture

@@ -14,8 +14,8 @@ from fp8sync.adapters.tensors import TensorSource
 from fp8sync.bridge import Bridge, InputError, Network, Options, Remote, status_of
 from fp8sync.bridge.sender.agreement import forming
 from fp8sync.transport import site
-from tests import oracle
-from tests.rigs import Collector, on_ranks
+from tests.support import oracle
+from tests.support.rigs import Collector, on_ranks
 
 
 @pytest.mark.parametrize("slow", [0, 2])

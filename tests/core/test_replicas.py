@@ -8,8 +8,8 @@ from fp8sync.adapters.stream import StreamSource
 from fp8sync.adapters.tensors import Shard, ShardSink, ShardSource, TensorSource, shards_of
 from fp8sync.bridge import Bridge, Receiver, RefusedError, Remote, status_of
 from fp8sync.bridge.formats import FP32, Box, Region, TensorSpec
-from tests import oracle
-from tests.rigs import Collector, on_ranks
+from tests.support import oracle
+from tests.support.rigs import Collector, on_ranks
 
 
 def weights():

@@ -21,10 +21,10 @@ from fp8sync.bridge.receiver import update
 from fp8sync.bridge.sender.leader import offer
 from fp8sync.transport import channel, nccl, shm, site
 from fp8sync.transport.errors import TransportError
-from tests import oracle
-from tests.commands import read_checkpoint
-from tests.rigs import Collector, on_ranks
-from tests.serving import assert_serves, engine_here
+from tests.support import oracle
+from tests.support.commands import read_checkpoint
+from tests.support.rigs import Collector, on_ranks
+from tests.support.serving import assert_serves, engine_here
 
 
 @pytest.fixture

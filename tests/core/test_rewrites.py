@@ -2,7 +2,7 @@
 
 from fp8sync.adapters.tensors import ShardSink, TensorSource, shards_of
 from fp8sync.bridge import Bridge, Receiver, Remote
-from tests import oracle
+from tests.support import oracle
 
 
 def test_bytes_that_change_after_the_read_back_are_not_called_exact():

@@ -7,7 +7,7 @@ import torch
 
 from fp8sync.bridge import kernels
 from fp8sync.bridge.kernels import self_check
-from tests import fused, oracle, oracle_formats
+from tests.support import fused, oracle, oracle_formats
 
 
 def fail(*_):

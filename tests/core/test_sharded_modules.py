@@ -19,9 +19,9 @@ from fp8sync.adapters.module.exchange import divide
 from fp8sync.adapters.tensors import CallbackSink, ShardSink, shards_of
 from fp8sync.adapters.torch import ModuleSource
 from fp8sync.bridge import Bridge, InputError, Receiver, Remote, SyncError
-from tests import oracle, oracle_formats
-from tests.commands import read_checkpoint
-from tests.stack import quantized
+from tests.support import oracle, oracle_formats
+from tests.support.commands import read_checkpoint
+from tests.support.stack import quantized
 
 RANKS = 3
 SHAPES = {"o_proj": (1000, 384), "down_proj": (128, 1024), "q_proj": (300, 128)}

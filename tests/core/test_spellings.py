@@ -8,11 +8,11 @@ from fp8sync.adapters.stream import StreamSource
 from fp8sync.adapters.tensors import ShardSink, TensorSource, named_tensors, shards_of
 from fp8sync.adapters.torch import ModuleSource
 from fp8sync.bridge import FP32, Bridge, InputError, Receiver, Remote
-from tests import oracle, oracle_formats
-from tests.commands import read_checkpoint, write_checkpoint
-from tests.core.test_formats import region, weight
-from tests.core.test_planner import poisoned
-from tests.rigs import Collector
+from tests.support import oracle, oracle_formats
+from tests.support.commands import read_checkpoint, write_checkpoint
+from tests.support.layouts import poisoned
+from tests.support.regions import region, weight
+from tests.support.rigs import Collector
 
 
 def _gpt_oss(data, scales):

@@ -15,8 +15,8 @@ from fp8sync.bridge.layout import Arena
 from fp8sync.bridge.receiver import stage, update
 from fp8sync.transport.cuda_ipc import Allocation
 from fp8sync.transport.errors import TransportError
-from tests import oracle
-from tests.rigs import Collector
+from tests.support import oracle
+from tests.support.rigs import Collector
 
 GIB = 1 << 30
 SPEC = TensorSpec("weight", (1001, 700), BF16)

@@ -11,8 +11,8 @@ import torch
 from fp8sync.adapters.checkpoint import CheckpointSink, CheckpointSource
 from fp8sync.adapters.tensors import TensorSource
 from fp8sync.bridge import Bridge, Receiver, Remote
-from tests import oracle
-from tests.rigs import Collector
+from tests.support import oracle
+from tests.support.rigs import Collector
 
 CONFIG = b'{"model_type": "test"}'
 PROJECTION = '"a.weight":{"dtype":"F8_E4M3","shape":[128,128],"data_offsets":[%d,%d]}'

@@ -10,9 +10,9 @@ from fp8sync.adapters.checkpoint import export_checkpoint
 from fp8sync.adapters.stream import StreamSource
 from fp8sync.adapters.tensors import ShardSink, shards_of
 from fp8sync.bridge import Bridge, DivergedError, InputError, Receiver, Remote, status_of
-from tests import oracle
-from tests.commands import read_checkpoint
-from tests.rigs import Collector, on_ranks
+from tests.support import oracle
+from tests.support.commands import read_checkpoint
+from tests.support.rigs import Collector, on_ranks
 
 
 def weights(seed):

@@ -18,9 +18,9 @@ from fp8sync.adapters.checkpoint import export_checkpoint
 from fp8sync.adapters.tensors import ShardSink, named_tensors, shards_of
 from fp8sync.adapters.torch import ModuleSource
 from fp8sync.bridge import Bridge, InputError, Receiver, Remote
-from tests import oracle
-from tests.commands import read_checkpoint
-from tests.rigs import Collector
+from tests.support import oracle
+from tests.support.commands import read_checkpoint
+from tests.support.rigs import Collector
 
 
 def test_the_recipe_for_an_existing_loop():

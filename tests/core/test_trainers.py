@@ -19,8 +19,8 @@ from fp8sync.adapters.stream import StreamSource
 from fp8sync.adapters.torch import ModuleSource
 from fp8sync.bridge import Bridge, InputError, Remote
 from fp8sync.bridge.formats import Format
-from tests import oracle, oracle_formats
-from tests.rigs import Collector, on_ranks
+from tests.support import oracle, oracle_formats
+from tests.support.rigs import Collector, on_ranks
 
 CPU = torch.device("cpu")
 

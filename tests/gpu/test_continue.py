@@ -11,10 +11,10 @@ import requests
 from fp8sync.adapters.tensors import TensorSource
 from fp8sync.adapters.vllm import VllmActor, VllmServer
 from fp8sync.bridge import Bridge
-from tests.gpu.test_engine import Weights
-from tests.stack.engines import CUTLASS, PROMPT, Server, cold_loads, settings
-from tests.stack.processes import alone
-from tests.stack.test_vllm import config_for, two_versions
+from tests.support.stack.engines import CUTLASS, PROMPT, Server, cold_loads, settings
+from tests.support.stack.gpu_weights import Weights
+from tests.support.stack.processes import alone
+from tests.support.stack.versions import config_for, two_versions
 
 PROMPTS = [PROMPT, PROMPT[::-1], PROMPT[1:], [5, 6, 7]]
 TOKENS = 100

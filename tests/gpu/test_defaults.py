@@ -14,10 +14,10 @@ import torch
 from fp8sync.adapters.tensors import TensorSource
 from fp8sync.adapters.vllm import VllmServer
 from fp8sync.bridge import Bridge, status_of
-from tests.commands import free_port
-from tests.snippets import ROOT
-from tests.stack import tiny
-from tests.stack.processes import alone
+from tests.support.commands import free_port
+from tests.support.snippets import ROOT
+from tests.support.stack import tiny
+from tests.support.stack.processes import alone
 
 # These spare it a tokenizer, FlashAttention and minutes of compiling.
 FLAGS = ["--skip-tokenizer-init", "--attention-backend", "TRITON_ATTN", "--max-model-len", "384", "--enforce-eager"]

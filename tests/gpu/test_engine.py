@@ -17,24 +17,15 @@ from fp8sync.adapters.tensors import TensorSource
 from fp8sync.adapters.vllm import VllmLLM, VllmServer
 from fp8sync.bridge import Bridge, RefusedError, status_of
 from fp8sync.bridge.sender.engine_update import EngineUpdate
-from tests import oracle
-from tests.stack import architectures, tiny, zoo
-from tests.stack.engines import CUTLASS, InProcess, Server, assert_same_ranks, cold_loads
-from tests.stack.processes import GPU, Ranks, alone
-from tests.stack.test_vllm import _a_b_a, config_for, tensors_of, two_versions
+from tests.stack import zoo
+from tests.support import oracle
+from tests.support.stack import architectures, tiny
+from tests.support.stack.engines import CUTLASS, InProcess, Server, assert_same_ranks, cold_loads
+from tests.support.stack.gpu_weights import Weights
+from tests.support.stack.processes import GPU, Ranks, alone
+from tests.support.stack.versions import a_b_a, config_for, tensors_of, two_versions
 
-DEVICE = "cuda" if GPU else "cpu"
 MLA = {"attention_backend": "TRITON_MLA", "enforce_eager": True, "compilation_config": {"mode": 0}, **CUTLASS}
-
-
-class Weights(dict):
-    def __init__(self, folder):
-        self._versions = {name: {k: t.to(DEVICE) for k, t in tensors_of(folder / name).items()} for name in "ab"}
-        super().__init__({name: tensor.clone() for name, tensor in self._versions["a"].items()})
-
-    def become(self, version):
-        for name, tensor in self._versions[version].items():
-            self[name].copy_(tensor)
 
 
 KEPT_CONNECTIONS = 4  # calls on a server overlap, so its handle may come to keep this many
@@ -151,7 +142,7 @@ def test_mla_parameters_and_absorbed_weights_equal_a_cold_load(tmp_path):
     """It generates nothing, because MLA's prefill needs FlashAttention."""
     colds = cold_loads(two_versions(tmp_path, "deepseek_v3"), generate=False, **MLA)
     assert any("W_UK_T" in name for name in colds[0][0][0])
-    assert not alone(_a_b_a, tmp_path, colds, False, False, MLA).engines[0].notes
+    assert not alone(a_b_a, tmp_path, colds, False, False, MLA).engines[0].notes
 
 
 def _with_draft(folder, changes, cold):

@@ -9,10 +9,10 @@ from safetensors.torch import load_file
 from fp8sync.adapters.tensors import TensorSource
 from fp8sync.adapters.vllm import VllmLLM, engine_settings
 from fp8sync.bridge import Bridge, RefusedError
-from tests.stack.engines import InProcess, _load_cold, assert_same_ranks
-from tests.stack.format_syncs import Versions, a_b_a, write_bf16
-from tests.stack.processes import GPU, Ranks, alone
-from tests.stack.test_kernel_layouts import triton_equals_torch
+from tests.support.stack.engines import InProcess, _load_cold, assert_same_ranks
+from tests.support.stack.format_syncs import Versions, a_b_a, write_bf16
+from tests.support.stack.marlin_shuffle import triton_equals_torch
+from tests.support.stack.processes import GPU, Ranks, alone
 
 DEVICE = "cuda" if GPU else "cpu"
 MARLIN = {"linear_backend": "marlin", "moe_backend": "marlin"} if GPU else {}

@@ -19,9 +19,9 @@ from fp8sync.bridge import Bridge, PeerError, Receiver, Remote
 from fp8sync.bridge.links.forward_rounds import FlowRounds
 from fp8sync.transport import site
 from fp8sync.transport.errors import TransportError
-from tests import oracle
-from tests.commands import free_address
-from tests.stack.processes import GPU, Ranks
+from tests.support import oracle
+from tests.support.commands import free_address
+from tests.support.stack.processes import GPU, Ranks
 
 DEVICE = "cuda" if GPU else "cpu"
 MACHINES = 3  # so that a receiver maps the same slots for two senders

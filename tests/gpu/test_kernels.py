@@ -9,13 +9,11 @@ from fp8sync.bridge.formats import BF16, FP8
 from fp8sync.bridge.formats.elements import STILL_FINITE
 from fp8sync.bridge.kernels import self_check
 from fp8sync.bridge.kernels.jobs import Variant
-from tests import fused, in_slots, oracle, oracle_formats, tables
-from tests.commands import fp8sync
-from tests.core import test_casts as casts
-from tests.core import test_compute_dtype as rounding
-from tests.core import test_digest as digests
-from tests.core.test_transposed import check_transposes
-from tests.oracle_formats import NAMES
+from tests.support import casts, digests, fused, in_slots, oracle, oracle_formats, tables
+from tests.support import masters as rounding
+from tests.support.commands import fp8sync
+from tests.support.oracle_formats import NAMES
+from tests.support.transposes import check_transposes
 
 
 @pytest.mark.parametrize("aligned", [True, False])
@@ -112,8 +110,8 @@ def test_matrices_that_lie_transposed_on_both_sides_are_fused_and_diverged_ones_
 
 
 @pytest.mark.parametrize("format", NAMES)
-def test_whole_syncs_in_bands_leave_nothing_to_torch(format):
-    fused.check_banded_sync("cuda", format)
+def test_whole_syncs_in_buckets_leave_nothing_to_torch(format):
+    fused.check_bucketed_sync("cuda", format)
 
 
 @pytest.mark.parametrize("format", ["fp8-block", *NAMES])

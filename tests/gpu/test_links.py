@@ -17,9 +17,9 @@ from fp8sync.bridge import Bridge, InputError, PeerError, Receiver, Remote, stat
 from fp8sync.bridge.links.nccl_rounds import Rounds
 from fp8sync.bridge.payload import buckets
 from fp8sync.bridge.protocol.peer import Peer
-from tests import oracle
-from tests.commands import free_address
-from tests.stack.processes import GPU, Ranks, alone
+from tests.support import oracle
+from tests.support.commands import free_address
+from tests.support.stack.processes import GPU, Ranks, alone
 
 DEVICE = "cuda" if GPU else "cpu"
 
@@ -85,7 +85,7 @@ def test_expandable_segments_go_through_staging(rollout):
 
 
 def _bf16_weights(seed):
-    """In FP8 they are larger than the window, and than both slots."""
+    """In FP8 they are larger than a bucket, and than both slots."""
     generator = torch.Generator().manual_seed(seed)
     weights = {f"{layer}.up_proj.weight": oracle.blocky(512, 2048, generator) for layer in range(12)}
     return {name: weight.bfloat16() for name, weight in weights.items()} | {

@@ -6,9 +6,9 @@ from fp8sync.adapters.tensors import TensorSource
 from fp8sync.adapters.vllm import VllmServer
 from fp8sync.bridge import Bridge
 from fp8sync.transport import cuda_ipc
-from tests.stack.engines import CUTLASS, Server, assert_same_ranks, cold_loads
-from tests.stack.processes import GPU
-from tests.stack.test_vllm import config_for, tensors_of, two_versions
+from tests.support.stack.engines import CUTLASS, Server, assert_same_ranks, cold_loads
+from tests.support.stack.processes import GPU
+from tests.support.stack.versions import config_for, tensors_of, two_versions
 
 DEVICE = torch.device("cuda:0" if GPU else "cpu")
 ROUNDS = 10 if GPU else 2

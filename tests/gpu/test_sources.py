@@ -14,15 +14,15 @@ from fp8sync.adapters.tensors import ShardSink, shards_of
 from fp8sync.adapters.torch import ModuleSource
 from fp8sync.bridge import Bridge, Receiver, Remote
 from fp8sync.bridge.payload import buckets
-from tests import oracle
-from tests.stack import architectures, rl, tiny
-from tests.stack.processes import GPU, Ranks
-from tests.stack.test_lora import adapt, merged_by_peft
-from tests.stack.test_transformers import saved
+from tests.support import oracle
+from tests.support.stack import architectures, rl, tiny
+from tests.support.stack.adapted import adapt, merged_by_peft
+from tests.support.stack.modules import saved
+from tests.support.stack.processes import GPU, Ranks
 
 DEVICE = torch.device("cuda:0" if GPU else "cpu")
 KINDS = ["FSDP2", "FSDP2 on the host", "FSDP1", "stream", "FSDP2 with LoRA"]
-WINDOWS = [buckets.BUCKET_BYTES, 1 << 16]  # the model fits the first
+BUCKET_SIZES = [buckets.BUCKET_BYTES, 1 << 16]  # the model fits the first
 
 
 def _source(kind, folder):
@@ -53,7 +53,7 @@ def _sync_each(folder, addresses, window):
             assert "quantized on arrival" not in bridge.sync().converted.values(), kind
 
 
-@pytest.mark.parametrize("window", WINDOWS)
+@pytest.mark.parametrize("window", BUCKET_SIZES)
 def test_each_kind_is_quantized_on_the_gpu_as_the_whole_model_would_be(tmp_path, window):
     tiny.write(tmp_path, "qwen3")
     merged = merged_by_peft(adapt(architectures.load(tmp_path), target_modules="all-linear"), tmp_path / "merged")

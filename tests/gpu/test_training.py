@@ -10,12 +10,12 @@ from fp8sync.adapters.megatron import MegatronSource
 from fp8sync.adapters.models.quantization import quantization_config
 from fp8sync.adapters.vllm import VllmServer
 from fp8sync.bridge import Bridge
-from tests import oracle
-from tests.commands import fp8sync
-from tests.stack import quantized, tiny
-from tests.stack.engines import CUTLASS, Server, assert_same_ranks, cold_loads, served_tensors
-from tests.stack.processes import GPU, Ranks, alone
-from tests.stack.trainer import Trainer
+from tests.support import oracle
+from tests.support.commands import fp8sync
+from tests.support.stack import quantized, tiny
+from tests.support.stack.engines import CUTLASS, Server, assert_same_ranks, cold_loads, served_tensors
+from tests.support.stack.processes import GPU, Ranks, alone
+from tests.support.stack.trainer import Trainer
 
 DEEPGEMM_TOLERANCE = 0.05  # in log-probability: its cold load may re-encode blocks
 

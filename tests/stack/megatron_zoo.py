@@ -16,10 +16,10 @@ from safetensors.torch import load_file, save_file
 
 from fp8sync.adapters.megatron import MegatronSource
 from fp8sync.bridge import SyncError
-from tests import oracle
-from tests.stack import architectures
-from tests.stack.processes import alone
-from tests.stack.trainer import Trainer
+from tests.support import oracle
+from tests.support.stack import architectures
+from tests.support.stack.processes import alone
+from tests.support.stack.trainer import Trainer
 
 _YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 2.0, "original_max_position_embeddings": 256}
 _GEMMA4 = {

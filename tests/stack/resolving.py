@@ -14,7 +14,7 @@ import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from tests.snippets import ROOT
+from tests.support.snippets import ROOT
 
 JOINED = set("megatron-bridge megatron-core peft ray torch transformers trl verl vllm".split())  # noqa: SIM905
 

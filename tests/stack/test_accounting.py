@@ -10,28 +10,13 @@ from fp8sync.adapters.checkpoint import CheckpointSource
 from fp8sync.adapters.tensors import TensorSource
 from fp8sync.adapters.vllm import VllmLLM
 from fp8sync.bridge import Bridge, RefusedError
-from tests import oracle
-from tests.stack import architectures, tiny, zoo
-from tests.stack.engines import InProcess, assert_same_ranks, cold_loads
-from tests.stack.processes import alone
-from tests.stack.test_vllm import config_for, tensors_of, two_versions
-
-
-def sync(engine, source, reload=False, **options):
-    source = TensorSource(source) if isinstance(source, dict) else source
-    with Bridge(source, [VllmLLM(engine.llm, reload=reload)], **options) as bridge:
-        return bridge.sync()
-
-
-def assert_refused(engine, source, match, **options):
-    before = engine.inspect("bits")
-    with pytest.raises(RefusedError, match=match):
-        sync(engine, source, **options)
-    assert engine.inspect("bits") == before
-
-
-def worker_of(engine):
-    return engine.llm.llm_engine.model_executor.driver_worker
+from tests.stack import zoo
+from tests.support import oracle
+from tests.support.stack import architectures, tiny
+from tests.support.stack.engines import InProcess, assert_same_ranks, cold_loads
+from tests.support.stack.processes import alone
+from tests.support.stack.refusals import assert_refused, start_engine, sync, worker_of
+from tests.support.stack.versions import config_for, tensors_of, two_versions
 
 
 def _other_sizes(folder, tp):
@@ -112,14 +97,8 @@ def test_an_engine_that_shares_weights_or_experts_with_others_is_refused(tmp_pat
     alone(_shared_weights, tmp_path)
 
 
-def _start(folder, model_type, changes=None, **options):
-    zoo.allow_on_cpu()
-    architectures.write(folder, model_type, **changes or {})
-    return zoo.start_engine(folder, json.loads(zoo.run_config(folder)[1]), **options)
-
-
 def _without_a_buffer(folder):
-    engine = _start(folder, "gemma4_text")
+    engine = start_engine(folder, "gemma4_text")
     tensors = {name: tensor for name, tensor in tensors_of(folder).items() if "layer_scalar" not in name}
     assert_refused(engine, tensors, "(?s)layers.0.layer_scalar gets nothing.*dummy weights")
     sync(engine, CheckpointSource(folder))

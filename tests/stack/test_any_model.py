@@ -17,8 +17,8 @@ from fp8sync.adapters.models.parallel import RolloutSizes, TrainerSizes
 from fp8sync.adapters.models.quantization import quantization_config
 from fp8sync.bridge import InputError
 from fp8sync.bridge.formats import TensorSpec
-from tests.oracle_formats import NAMES
-from tests.stack import architectures, cpu_formats, engines, gpu_only, processes, quantized
+from tests.support.oracle_formats import NAMES
+from tests.support.stack import architectures, cpu_formats, engines, gpu_only, processes, quantized
 
 ATTENTION = {"qkv_proj", "o_proj"}
 MLP = {"gate_up_proj", "down_proj"}

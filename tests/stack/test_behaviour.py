@@ -7,8 +7,8 @@ import torch
 from fp8sync.adapters.tensors import ShardSink, shards_of
 from fp8sync.adapters.torch import ModuleSource
 from fp8sync.bridge import Bridge, Receiver, Remote
-from tests import oracle
-from tests.stack.processes import alone
+from tests.support import oracle
+from tests.support.stack.processes import alone
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TRAINED_ON = ["A river carries silt down to the sea, where it", "To sort a list in place, pick a pivot and then move"]

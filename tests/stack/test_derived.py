@@ -9,20 +9,12 @@ import torch
 from fp8sync.adapters.checkpoint import CheckpointSource
 from fp8sync.adapters.vllm import VllmActor, VllmLLM
 from fp8sync.bridge import Bridge, InputError
-from tests.stack import tiny, zoo
-from tests.stack.engines import InProcess
-from tests.stack.processes import alone
-from tests.stack.test_accounting import _start, assert_refused, sync, worker_of
-from tests.stack.test_vllm import tensors_of, two_versions
-
-
-def kv_scales(key, value):
-    scales = {"k_scale": key, "v_scale": value}
-    return {
-        f"model.layers.{layer}.self_attn.{name}": torch.tensor(scale + layer)
-        for layer in range(2)
-        for name, scale in scales.items()
-    }
+from tests.stack import zoo
+from tests.support.stack import tiny
+from tests.support.stack.engines import InProcess
+from tests.support.stack.processes import alone
+from tests.support.stack.refusals import assert_refused, start_engine, sync, worker_of
+from tests.support.stack.versions import kv_scales, tensors_of, two_versions
 
 
 def served_kv_scales(engine):
@@ -77,7 +69,7 @@ def test_a_reload_needs_no_kv_scales_where_the_cache_uses_none(tmp_path):
 
 def _sinks(folder):
     """FlashInfer needs a GPU. This back end does as it does, and keeps an FP32 copy."""
-    engine = _start(folder, "gpt_oss")
+    engine = start_engine(folder, "gpt_oss")
     attention = zoo.model_of(engine).model.layers[0].attn
     backend = attention.attn.impl
     backend._sinks_source, backend.sinks = attention.sinks, attention.sinks.float()
@@ -91,7 +83,7 @@ def test_an_attention_back_ends_own_hook_runs(tmp_path):
 
 
 def _mamba(folder):
-    engine = _start(folder, "mamba2")
+    engine = start_engine(folder, "mamba2")
     mixer = zoo.model_of(engine).backbone.layers[0].mixer
     mixer.D_bf16()
     report = sync(engine, CheckpointSource(folder))
@@ -111,7 +103,7 @@ def actor_of(llm, *methods):
 
 
 def _caches(folder):
-    engine = _start(folder, "qwen3_vl")
+    engine = start_engine(folder, "qwen3_vl")
     core, worker = engine.llm.llm_engine.engine_core.engine_core, worker_of(engine)
     actor = VllmActor(actor_of(engine.llm, "collective_rpc", "reset_prefix_cache"))
     for handle in (VllmLLM(engine.llm), actor):

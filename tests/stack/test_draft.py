@@ -9,9 +9,9 @@ import torch
 from fp8sync.adapters.tensors import TensorSource
 from fp8sync.adapters.vllm import VllmLLM, engine_settings
 from fp8sync.bridge import Bridge
-from tests.stack import cpu_vllm, tiny
-from tests.stack.engines import InProcess
-from tests.stack.processes import GPU, alone
+from tests.support.stack import cpu_vllm, tiny
+from tests.support.stack.engines import InProcess
+from tests.support.stack.processes import GPU, alone
 
 
 def _load_draft(runner):

@@ -8,14 +8,14 @@ from fp8sync.adapters.checkpoint import CheckpointSource
 from fp8sync.adapters.megatron import MegatronSource
 from fp8sync.adapters.vllm import VllmServer
 from fp8sync.bridge import Bridge, PeerError, status_of
-from tests import oracle
-from tests.commands import fp8sync
-from tests.snippets import snippets
-from tests.stack import tiny
-from tests.stack.engines import Server, assert_same_ranks, cold_loads
-from tests.stack.processes import Ranks, alone
-from tests.stack.test_vllm import config_for
-from tests.stack.trainer import Trainer
+from tests.support import oracle
+from tests.support.commands import fp8sync
+from tests.support.snippets import snippets
+from tests.support.stack import tiny
+from tests.support.stack.engines import Server, assert_same_ranks, cold_loads
+from tests.support.stack.processes import Ranks, alone
+from tests.support.stack.trainer import Trainer
+from tests.support.stack.versions import config_for
 
 
 def prepare(folder, family, **changes):

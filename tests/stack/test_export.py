@@ -13,8 +13,9 @@ from fp8sync.adapters.tensors import TensorSource
 from fp8sync.adapters.torch import ModuleSource
 from fp8sync.adapters.vllm import VllmLLM, engine_settings
 from fp8sync.bridge import Bridge
-from tests import oracle, oracle_formats
-from tests.stack import architectures, cpu_formats, cpu_vllm, engines, gpu_only, processes, tiny, zoo
+from tests.stack import zoo
+from tests.support import oracle, oracle_formats
+from tests.support.stack import architectures, cpu_formats, cpu_vllm, engines, gpu_only, processes, tiny
 
 PROMPT = list(range(3, 11))
 exhaustive = pytest.mark.exhaustive

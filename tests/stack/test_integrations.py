@@ -11,17 +11,17 @@ import pytest
 from fp8sync.adapters.tensors import Shard, ShardSource, TensorSource
 from fp8sync.bridge import InputError
 from fp8sync.bridge.formats import BF16, Box, Region, TensorSpec
-from tests import oracle
-from tests.stack import tiny
-from tests.stack.processes import alone
+from tests.support import oracle
+from tests.support.stack import tiny
+from tests.support.stack.processes import alone
 
 
 def test_a_trainer_and_two_engines_as_ray_actors(tmp_path):
-    from tests.stack import ray_cluster
+    from tests.support.stack import ray_cluster
 
     tiny.write(tmp_path, "qwen3")
     path = os.pathsep.join([str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH", "")])
-    command = [*ray_cluster.loopback_only(), sys.executable, "-m", "tests.stack.ray_cluster", str(tmp_path)]
+    command = [*ray_cluster.loopback_only(), sys.executable, "-m", "tests.support.stack.ray_cluster", str(tmp_path)]
     environment = os.environ | ray_cluster.ENVIRONMENT | {"PYTHONPATH": path}
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=400)
     assert "ANSWERS [42, 42]" in done.stdout, done.stdout + done.stderr

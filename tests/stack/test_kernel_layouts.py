@@ -12,8 +12,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fp8sync.bridge.formats import FP8, Format
-from tests.stack import cpu_marlin, cpu_triton, tiny
-from tests.stack.processes import alone
+from tests.support.stack import cpu_marlin, cpu_triton, tiny
+from tests.support.stack.marlin_shuffle import _launches, triton_equals_torch
+from tests.support.stack.processes import alone
 
 _NUMBERS = itertools.count()
 
@@ -306,40 +307,6 @@ def _what_is_not_served():
 
 def test_only_what_vllm_itself_drops_is_excused_and_other_kernels_are_left_to_vllm():
     alone(_what_is_not_served)
-
-
-def _launches():
-    """The arguments of each variant of the Triton kernel, on widths that do and do not fill its programs."""
-    from fp8sync.adapters.vllm.worker.kernel_layouts import marlin_tiles
-
-    table = torch.randperm(256).to(torch.uint8)
-    variants = [(tiling, None) for tiling in (*marlin_tiles.VALUES.values(), marlin_tiles.SCALES)]
-    for (tiling, lookup), undo in itertools.product([*variants, (marlin_tiles.SCALES, table)], (False, True)):
-        for width in (256, 128 + 3 * tiling.width):
-            plain, tiled = torch.randint(256, (2, 2, 128, width), dtype=torch.uint8)
-            yield plain, tiled, tiling, lookup, undo
-
-
-def triton_equals_torch(device):
-    from fp8sync.adapters.vllm.worker.kernel_layouts import marlin_gpu, marlin_tiles
-
-    for plain, tiled, tiling, table, undo in _launches():
-        found = [each.to(device, copy=True) for each in (plain, tiled)]
-        marlin_tiles._move_with_torch(plain, tiled, tiling, table, undo)
-        marlin_gpu.move(*found, tiling, None if table is None else table.to(device), undo)
-        assert torch.equal(found[0].cpu(), plain) and torch.equal(found[1].cpu(), tiled), (tiling, undo)
-        if undo and tiling in marlin_tiles.VALUES.values():
-            _assert_a_flipped_bit_differs(*found, tiling)
-
-
-def _assert_a_flipped_bit_differs(plain, tiled, tiling):
-    from fp8sync.adapters.vllm.worker.kernel_layouts import marlin_gpu
-
-    assert not marlin_gpu.differs(plain, tiled, tiling)
-    for place, bit in [(0, 0x01), (tiled.numel() - 1, 0x80), (tiled.numel() // 3, 0x10)]:
-        tiled.view(-1)[place] ^= bit
-        assert marlin_gpu.differs(plain, tiled, tiling), (tiling, place)
-        tiled.view(-1)[place] ^= bit
 
 
 def test_the_triton_kernel_equals_torch_in_the_interpreter():

@@ -15,13 +15,14 @@ from fp8sync.adapters.torch import ModuleSource
 from fp8sync.adapters.vllm import VllmLLM
 from fp8sync.bridge import Bridge, InputError, Receiver, RefusedError, Remote
 from fp8sync.bridge.payload import buckets
-from tests import oracle
-from tests.commands import read_checkpoint
-from tests.rigs import Collector
-from tests.stack import architectures, tiny
-from tests.stack.engines import InProcess, served_tensors
-from tests.stack.processes import Ranks, alone
-from tests.stack.test_transformers import deepspeed_engine, join_ranks, offered, save, saved
+from tests.support import oracle
+from tests.support.commands import read_checkpoint
+from tests.support.rigs import Collector
+from tests.support.stack import architectures, tiny
+from tests.support.stack.adapted import adapt, merged_by_peft
+from tests.support.stack.engines import InProcess, served_tensors
+from tests.support.stack.modules import deepspeed_engine, join_ranks, offered, saved
+from tests.support.stack.processes import Ranks, alone
 
 EVERYTHING = {
     "target_modules": ["q_proj", "o_proj", "down_proj", "embed_tokens"],
@@ -36,22 +37,6 @@ CONFIGS = {
     "stacked experts": ("qwen3_moe", {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}),
     "transposed experts": ("gpt_oss", {"target_modules": ["v_proj"], "target_parameters": ["experts.down_proj"]}),
 }
-
-
-def adapt(model, seed=0, **settings):
-    """With factors of a few bits, so that their product is the same in any order of summation."""
-    from peft import LoraConfig, get_peft_model
-
-    adapted = get_peft_model(model, LoraConfig(**{"r": 4, "lora_alpha": 8} | settings))
-    generator = torch.Generator().manual_seed(seed)
-    for parameter in adapted.parameters():
-        if parameter.requires_grad:
-            parameter.data = (torch.randint(-3, 4, parameter.shape, generator=generator) / 32).to(parameter.dtype)
-    return adapted
-
-
-def merged_by_peft(adapted, folder):
-    return save(copy.deepcopy(adapted).merge_and_unload(), folder)
 
 
 @pytest.mark.parametrize("case", CONFIGS)
@@ -168,7 +153,7 @@ SHARDED = {"target_modules": "all-linear", "rank_pattern": {"o_proj": 2}, "modul
 
 def _send_sharded(folder, addresses):
     join_ranks()
-    buckets.BUCKET_BYTES = 1 << 16  # so that the shards are merged in bands, as a real model's are
+    buckets.BUCKET_BYTES = 1 << 16  # so that the shards are merged in buckets, as a real model's are
     for (kind, shard), address in zip(SHARDINGS.items(), addresses, strict=True):
         source = ModuleSource(shard(adapt(architectures.load(folder), **SHARDED).bfloat16()))
         with Bridge(source, [Remote(address)]) as bridge:

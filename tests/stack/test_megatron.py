@@ -13,11 +13,12 @@ from fp8sync.adapters.models import families, parallel
 from fp8sync.adapters.models.config import ModelConfig
 from fp8sync.bridge import Bridge, InputError, RefusedError, Remote
 from fp8sync.bridge.formats import cover_once
-from tests import oracle
-from tests.rigs import Collector
-from tests.stack import tiny
-from tests.stack.processes import Ranks, alone
-from tests.stack.trainer import Trainer, blockwise_tensor
+from tests.support import oracle
+from tests.support.regions import assert_same_regions
+from tests.support.rigs import Collector
+from tests.support.stack import tiny
+from tests.support.stack.processes import Ranks, alone
+from tests.support.stack.trainer import Trainer, blockwise_tensor
 
 
 def sync_two_versions(folder, settings, address):
@@ -86,19 +87,6 @@ def _assert_predicted(folder, ranks, settings, learned):
     model = families.describe(ModelConfig(ModelConfig.read(folder).raw | {"quantization_config": quantization}))
     for predicted, regions in zip(parallel.layouts(model, sizes), learned, strict=True):
         assert_same_regions(predicted, regions)
-
-
-def assert_same_regions(predicted, learned):
-    """However either list cuts them up."""
-    assert {(r.spec.name, r.spec.shape, r.spec.format.block, r.grid) for r in predicted} == {
-        (r.spec.name, r.spec.shape, r.spec.format.block, r.grid) for r in learned
-    }
-    for spec in {region.spec for region in predicted}:
-        masks = torch.zeros(2, spec.box.rows, spec.box.cols, dtype=torch.int8)
-        for mask, regions in zip(masks, (predicted, learned), strict=True):
-            for region in (region for region in regions if region.spec.name == spec.name):
-                mask[region.box.within(spec.box)] += 1
-        assert torch.equal(*masks), spec.name
 
 
 def _pairs_and_tasks(folder):

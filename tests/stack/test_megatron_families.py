@@ -5,10 +5,10 @@ import torch
 
 from fp8sync.adapters.megatron import MegatronSource
 from fp8sync.bridge import Bridge, Remote
-from tests import oracle
-from tests.rigs import Collector
 from tests.stack import megatron_zoo
-from tests.stack.processes import Ranks, alone
+from tests.support import oracle
+from tests.support.rigs import Collector
+from tests.support.stack.processes import Ranks, alone
 
 
 @pytest.mark.parametrize("model_type", ["glm_moe_dsa", "gemma3_text", "gpt_oss", "qwen3_5"])

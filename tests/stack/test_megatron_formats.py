@@ -9,12 +9,13 @@ import torch
 from fp8sync.adapters.checkpoint import export_checkpoint
 from fp8sync.adapters.megatron import MegatronSource
 from fp8sync.bridge import Bridge, InputError, RefusedError, Remote
-from tests import oracle, oracle_formats
-from tests.commands import read_checkpoint
-from tests.rigs import Collector
-from tests.stack import megatron_zoo, quantized, tiny
-from tests.stack.processes import Ranks, alone
-from tests.stack.trainer import Trainer
+from tests.stack import megatron_zoo
+from tests.support import oracle, oracle_formats
+from tests.support.commands import read_checkpoint
+from tests.support.rigs import Collector
+from tests.support.stack import quantized, tiny
+from tests.support.stack.processes import Ranks, alone
+from tests.support.stack.trainer import Trainer
 
 AMAX = 1.75  # above every weight, as if the ranks had reduced theirs
 SUFFIXES = ("", "_scale", "_scale_2")

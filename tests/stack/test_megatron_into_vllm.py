@@ -9,7 +9,7 @@ from fp8sync.adapters.megatron import MegatronSource
 from fp8sync.adapters.vllm import VllmLLM
 from fp8sync.bridge import Bridge
 from tests.stack import megatron_zoo, zoo
-from tests.stack.processes import alone
+from tests.support.stack.processes import alone
 
 
 def _save_reference(folder, path):

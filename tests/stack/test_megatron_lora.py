@@ -10,12 +10,12 @@ from fp8sync.adapters.checkpoint import export_checkpoint
 from fp8sync.adapters.megatron import MegatronSource
 from fp8sync.bridge import Bridge, InputError, RefusedError, Remote
 from fp8sync.bridge.payload import buckets
-from tests import oracle
-from tests.commands import read_checkpoint
-from tests.rigs import Collector
-from tests.stack import tiny
-from tests.stack.processes import Ranks, alone
-from tests.stack.trainer import CudaMeansCpu, Trainer, blockwise_tensor
+from tests.support import oracle
+from tests.support.commands import read_checkpoint
+from tests.support.rigs import Collector
+from tests.support.stack import tiny
+from tests.support.stack.processes import Ranks, alone
+from tests.support.stack.trainer import CudaMeansCpu, Trainer, blockwise_tensor
 
 
 def adapted(folder, settings, method="lora.LoRA", **options):
@@ -47,7 +47,7 @@ def _offload_a_factor_on_the_last_rank(trainer, bridge):
 
 
 def _sync_twice(folder, settings, options, address):
-    buckets.BUCKET_BYTES = 1 << 16  # so that the shards are merged in bands, as a real model's are
+    buckets.BUCKET_BYTES = 1 << 16  # so that the shards are merged in buckets, as a real model's are
     trainer = adapted(folder, settings, **options)
     source = MegatronSource(trainer.model, trainer.bridge)
     with Bridge(source, [Remote(address)]) as bridge:

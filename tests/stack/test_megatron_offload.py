@@ -8,11 +8,11 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from fp8sync.adapters.megatron import MegatronSource
 from fp8sync.bridge import Bridge, InputError, Remote
-from tests import oracle
-from tests.rigs import Collector
-from tests.stack import tiny
-from tests.stack.processes import Ranks, alone
-from tests.stack.trainer import Trainer
+from tests.support import oracle
+from tests.support.rigs import Collector
+from tests.support.stack import tiny
+from tests.support.stack.processes import Ranks, alone
+from tests.support.stack.trainer import Trainer
 
 
 def _wrap_in_ddp(trainer):

@@ -14,11 +14,11 @@ from fp8sync.adapters.megatron import MegatronSource, load_hf_weights
 from fp8sync.adapters.megatron.settings import EFFECTS, FIXED_BY_THE_MODEL, REFUSALS
 from fp8sync.adapters.tensors import ShardSink, shards_of
 from fp8sync.bridge import Bridge, InputError, Receiver, RefusedError, Remote
-from tests import oracle
-from tests.rigs import Collector
-from tests.stack import tiny
-from tests.stack.processes import Ranks, alone
-from tests.stack.trainer import Trainer
+from tests.support import oracle
+from tests.support.rigs import Collector
+from tests.support.stack import tiny
+from tests.support.stack.processes import Ranks, alone
+from tests.support.stack.trainer import Trainer
 
 
 def sync_once(folder, settings, address):

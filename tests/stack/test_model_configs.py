@@ -9,11 +9,11 @@ import torch
 from fp8sync.adapters.checkpoint import CheckpointSource
 from fp8sync.adapters.vllm import engine_settings
 from fp8sync.bridge import RefusedError
-from tests.stack import architectures, tiny, zoo
-from tests.stack.format_syncs import Versions, a_b_a, write_bf16
-from tests.stack.processes import alone
-from tests.stack.test_accounting import assert_refused, sync
-from tests.stack.test_vllm_formats import TP2, _rarely
+from tests.stack import zoo
+from tests.support.stack import architectures, tiny
+from tests.support.stack.format_syncs import TP2, Versions, a_b_a, rarely, write_bf16
+from tests.support.stack.processes import alone
+from tests.support.stack.refusals import assert_refused, sync
 
 PLAIN = {"rope_type": "default", "rope_theta": 1e4}
 YARN = PLAIN | {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
@@ -80,7 +80,7 @@ def _with_a_layer_ignored(folder, model_type, format):
 
 @pytest.mark.parametrize(
     ("model_type", "format"),
-    [("falcon_h1", None), ("minicpm3", None), _rarely("falcon_h1", "nvfp4"), _rarely("minicpm3", "mxfp4")],
+    [("falcon_h1", None), ("minicpm3", None), rarely("falcon_h1", "nvfp4"), rarely("minicpm3", "mxfp4")],
 )
 def test_an_ignored_layer_stays_unquantized_or_is_refused(tmp_path, model_type, format):
     """vLLM has its own names for Falcon-H1's layers, and none for one of MiniCPM3's."""
@@ -110,7 +110,7 @@ def _ungated(folder, format):
 
 
 @pytest.mark.oldest_versions
-@pytest.mark.parametrize("format", ["fp8-block", *map(_rarely, ("fp8-tensor", "mxfp8", "nvfp4", "mxfp4"))])
+@pytest.mark.parametrize("format", ["fp8-block", *map(rarely, ("fp8-tensor", "mxfp8", "nvfp4", "mxfp4"))])
 def test_experts_without_a_gate_are_synced(tmp_path, format):
     alone(_ungated, tmp_path, format)
 
@@ -126,11 +126,11 @@ def _odd_experts(folder, format, hidden, width):
     ("format", "hidden", "width", "are_quantized"),
     [
         ("nvfp4", 288, 128, False),
-        _rarely("mxfp4", 288, 128, False),
-        _rarely("mxfp8", 288, 128, False),
-        _rarely("nvfp4", 320, 96, True),
-        _rarely("mxfp8", 320, 96, True),
-        _rarely("mxfp4", 384, 128, True),
+        rarely("mxfp4", 288, 128, False),
+        rarely("mxfp8", 288, 128, False),
+        rarely("nvfp4", 320, 96, True),
+        rarely("mxfp8", 320, 96, True),
+        rarely("mxfp4", 384, 128, True),
     ],
 )
 def test_experts_that_marlin_cannot_tile_stay_unquantized(tmp_path, format, hidden, width, are_quantized):
@@ -151,7 +151,7 @@ def _with_bare_biases(versions, colds, sizes):
     assert a_b_a(versions.dummy_engine(**sizes), versions.plain, colds)[-1].verified
 
 
-@pytest.mark.parametrize("sizes", [{}, _rarely(TP2)])
+@pytest.mark.parametrize("sizes", [{}, rarely(TP2)])
 def test_a_bias_that_marlin_strips_of_its_loader_is_synced(tmp_path, sizes):
     """As in vLLM 0.27 to 0.30."""
     versions = Versions.of(tmp_path, "nvfp4")

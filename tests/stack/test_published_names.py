@@ -8,10 +8,10 @@ from safetensors.torch import save_file
 
 from fp8sync.adapters.checkpoint import export_checkpoint
 from fp8sync.adapters.torch import ModuleSource
-from tests import oracle
-from tests.commands import read_checkpoint
-from tests.stack import architectures
-from tests.stack.test_transformers import offered, saved
+from tests.support import oracle
+from tests.support.commands import read_checkpoint
+from tests.support.stack import architectures
+from tests.support.stack.modules import offered, saved
 
 # By model type: changes to the tiny config, and what leads from the names that transformers saves to the published.
 PUBLISHED = {

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from tests import fused, oracle, oracle_formats
-from tests.stack.processes import alone
+from tests.support import fused, oracle, oracle_formats
+from tests.support.stack.processes import alone
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 

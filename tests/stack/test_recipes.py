@@ -15,14 +15,21 @@ from fp8sync.adapters.tensors import TensorSource
 from fp8sync.adapters.torch import ModuleSource
 from fp8sync.adapters.vllm import VllmLLM
 from fp8sync.bridge import Bridge
-from tests import oracle
-from tests.commands import read_checkpoint
-from tests.stack import cpu_vllm, tiny
-from tests.stack.engines import InProcess, assert_same_ranks, cold_loads
-from tests.stack.processes import Ranks, alone
-from tests.stack.test_megatron import assert_same_regions
-from tests.stack.test_vllm import _a_b_a, _refused_at_connect, _regions, config_for, tensors_of, two_versions
-from tests.stack.trainer import Trainer
+from tests.support import oracle
+from tests.support.commands import read_checkpoint
+from tests.support.regions import assert_same_regions
+from tests.support.stack import cpu_vllm, tiny
+from tests.support.stack.engines import InProcess, assert_same_ranks, cold_loads
+from tests.support.stack.processes import Ranks, alone
+from tests.support.stack.trainer import Trainer
+from tests.support.stack.versions import (
+    a_b_a,
+    config_for,
+    learned_regions,
+    refused_at_connect,
+    tensors_of,
+    two_versions,
+)
 
 
 def _family(folder, colds, tp):
@@ -36,7 +43,7 @@ def _family(folder, colds, tp):
         assert_same_ranks(engine.inspect("bits"), bits)
         assert_same_ranks(engine.inspect("addresses"), addresses)
     predicted = parallel.layouts(families.describe(ModelConfig.read(folder / "a")), parallel.RolloutSizes(tp))
-    for regions, learned in zip(predicted, engine.llm.collective_rpc(_regions), strict=True):
+    for regions, learned in zip(predicted, engine.llm.collective_rpc(learned_regions), strict=True):
         assert_same_regions(regions, learned)
     return report
 
@@ -99,7 +106,7 @@ def test_a_kernel_that_swaps_the_halves_of_w13_is_written_in_place(tmp_path):
     versions = two_versions(tmp_path, "qwen3_moe")
     colds = [alone(_with_backend, "FLASHINFER_CUTLASS", _cold_bits, folder) for folder in versions]
     assert colds[0][0] != cold_loads(versions[:1])[0][0]
-    assert not alone(_with_backend, "FLASHINFER_CUTLASS", _a_b_a, tmp_path, colds, False).engines[0].notes
+    assert not alone(_with_backend, "FLASHINFER_CUTLASS", a_b_a, tmp_path, colds, False).engines[0].notes
 
 
 def _unknown_kernel(function, *arguments):
@@ -129,7 +136,7 @@ def _cold(folder):
 @pytest.mark.oldest_versions
 def test_an_unknown_kernel_goes_through_vllms_reload_and_says_so(tmp_path):
     colds = [alone(_unknown_kernel, _cold, folder) for folder in two_versions(tmp_path, "qwen3_moe")]
-    (note,) = alone(_unknown_kernel, _a_b_a, tmp_path, colds, True).engines[0].notes
+    (note,) = alone(_unknown_kernel, a_b_a, tmp_path, colds, True).engines[0].notes
     assert "vLLM's own reload" in note
     assert "Mirroring" in note
     assert "--linear-backend cutlass" in note
@@ -137,8 +144,8 @@ def test_an_unknown_kernel_goes_through_vllms_reload_and_says_so(tmp_path):
 
 def _unaligned_experts(folder):
     match = r"experts.0.\w+_proj.weight .* tensor-parallel size 1 or 3, or with --enable-expert-parallel"
-    with mock.patch("tests.stack.test_vllm.InProcess", lambda *a: InProcess(*a, tensor_parallel_size=2)):
-        _refused_at_connect(folder, config_for(folder / "a"), match)
+    with mock.patch("tests.support.stack.versions.InProcess", lambda *a: InProcess(*a, tensor_parallel_size=2)):
+        refused_at_connect(folder, config_for(folder / "a"), match)
 
 
 def test_experts_that_the_engine_cuts_inside_a_block_are_refused(tmp_path):

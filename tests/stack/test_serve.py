@@ -12,11 +12,11 @@ from fp8sync.adapters.checkpoint import CheckpointSource, export_checkpoint
 from fp8sync.adapters.torch import ModuleSource
 from fp8sync.adapters.vllm import VllmLLM, VllmServer, engine_settings
 from fp8sync.bridge import Bridge, RefusedError
-from tests import oracle
-from tests.commands import COMMAND
-from tests.snippets import ROOT, snippets
-from tests.stack import architectures, engines, rl, tiny
-from tests.stack.processes import alone
+from tests.support import oracle
+from tests.support.commands import COMMAND
+from tests.support.snippets import ROOT, snippets
+from tests.support.stack import architectures, engines, rl, tiny
+from tests.support.stack.processes import alone
 
 
 class ServedByTheCommand(engines.Server):
@@ -37,7 +37,7 @@ def test_the_command_starts_a_server_on_loopback_that_takes_the_readmes_syncs(tm
     # The command becomes vLLM, so the stand-ins must come with the interpreter.
     (tmp_path / "site").mkdir()
     (tmp_path / "site/sitecustomize.py").write_text(
-        "import sys\nif 'vllm.entrypoints.cli.main' in sys.orig_argv:\n    import tests.stack.serve\n"
+        "import sys\nif 'vllm.entrypoints.cli.main' in sys.orig_argv:\n    import tests.support.stack.serve\n"
     )
     path = os.pathsep.join([str(tmp_path / "site"), str(ROOT), os.environ["PYTHONPATH"]])
     environment = {"PYTHONPATH": path, "VLLM_SERVER_DEV_MODE": "0"}
@@ -58,7 +58,7 @@ def test_the_command_serves_a_models_own_config_that_is_too_long_for_an_argument
     config["quantization_config"]["exclude"] += [f"mtp.layers.0.mlp.experts.{n}.down_proj" for n in range(4000)]
     (tmp_path / "out/config.json").write_text(json.dumps(config))
     (tmp_path / "sitecustomize.py").write_text(
-        "import sys\nif 'serve' in sys.orig_argv:\n    import tests.stack.serve\n"
+        "import sys\nif 'serve' in sys.orig_argv:\n    import tests.support.stack.serve\n"
         "    from tests.stack import cpu_formats\n    cpu_formats.install()\n"
     )
     path = os.pathsep.join([str(tmp_path), str(ROOT), os.environ["PYTHONPATH"]])

@@ -26,10 +26,10 @@ from fp8sync.bridge import (
     VerificationError,
     status_of,
 )
-from tests.commands import fp8sync
-from tests.stack.engines import AlwaysPaused, Server, settings
-from tests.stack.processes import Ranks, alone
-from tests.stack.test_vllm import config_for, two_versions, wrong_digests
+from tests.support.commands import fp8sync
+from tests.support.stack.engines import AlwaysPaused, Server, settings
+from tests.support.stack.processes import Ranks, alone
+from tests.support.stack.versions import config_for, two_versions, wrong_digests
 
 pytestmark = [pytest.mark.oldest_versions, pytest.mark.newest_vllm]
 KEY = "short"

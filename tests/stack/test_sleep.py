@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from fp8sync.adapters.versions import OLD_VLLM
-from tests.stack.processes import alone
+from tests.support.stack.processes import alone
 
 pytestmark = pytest.mark.oldest_versions
 

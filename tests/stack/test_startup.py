@@ -11,13 +11,14 @@ from safetensors.torch import save_file
 from fp8sync.adapters.checkpoint import CheckpointSource
 from fp8sync.adapters.vllm import VllmLLM, engine_settings
 from fp8sync.bridge import RefusedError, status_of
-from tests import oracle
-from tests.stack import architectures, engines, rl, tiny, zoo
-from tests.stack.engines import InProcess, assert_same_ranks
-from tests.stack.format_syncs import Versions, write_bf16
-from tests.stack.processes import alone
-from tests.stack.test_accounting import assert_refused, sync, worker_of
-from tests.stack.test_vllm import tensors_of, two_versions
+from tests.stack import zoo
+from tests.support import oracle
+from tests.support.stack import architectures, engines, rl, tiny
+from tests.support.stack.engines import InProcess, assert_same_ranks
+from tests.support.stack.format_syncs import Versions, write_bf16
+from tests.support.stack.processes import alone
+from tests.support.stack.refusals import assert_refused, sync, worker_of
+from tests.support.stack.versions import tensors_of, two_versions
 
 exhaustive = pytest.mark.exhaustive
 GIB = 1 << 30

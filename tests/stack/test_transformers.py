@@ -1,13 +1,12 @@
 """ModuleSource against the real transformers, accelerate, PEFT and DeepSpeed. The oracle is the saved checkpoint."""
 
 import json
-import os
 import time
 
 import pytest
 import torch
 import torch.distributed as dist
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -16,14 +15,15 @@ from torch.distributed.tensor import Shard
 from fp8sync.adapters.models.check import check
 from fp8sync.adapters.models.config import ModelConfig
 from fp8sync.adapters.models.parallel import RolloutSizes, TrainerSizes
-from fp8sync.adapters.tensors import ShardSink, named_tensors, shards_of
+from fp8sync.adapters.tensors import ShardSink, shards_of
 from fp8sync.adapters.torch import ModuleSource
 from fp8sync.adapters.transformers import saved_specs
 from fp8sync.bridge import Bridge, InputError, Receiver, Remote
-from tests import oracle
-from tests.rigs import Collector
-from tests.stack import architectures, tiny
-from tests.stack.processes import Ranks, alone
+from tests.support import oracle
+from tests.support.rigs import Collector
+from tests.support.stack import architectures, tiny
+from tests.support.stack.modules import deepspeed_engine, join_ranks, offered, save, saved
+from tests.support.stack.processes import Ranks, alone
 
 CONVERTED = [
     "mixtral",  # renamed, with its experts split
@@ -36,24 +36,6 @@ CONVERTED = [
 ]
 # Each with the dimension along which its stacked experts are cut.
 SHARDINGS = [("hrm_text", 0), ("qwen3_vl_moe", 0), ("qwen3_vl_moe", 1), ("mixtral", 0), ("mixtral", 1), ("mixtral", 2)]
-
-
-def offered(model):
-    return dict(named_tensors(ModuleSource(model).layout()))
-
-
-def saved(folder):
-    return load_file(folder / "model.safetensors")
-
-
-def save(model, folder):
-    model.save_pretrained(folder)
-    return saved(folder)
-
-
-def join_ranks():
-    rank = int(os.environ["RANK"])
-    dist.init_process_group("gloo", os.environ["RENDEZVOUS"], rank=rank, world_size=int(os.environ["WORLD_SIZE"]))
 
 
 @pytest.mark.parametrize("model_type", CONVERTED)
@@ -250,20 +232,6 @@ def _accelerate_compute_types(folder):
 def test_the_compute_type_is_accelerates(tmp_path):
     architectures.write(tmp_path, "llama")
     assert alone(_accelerate_compute_types, tmp_path) == (None, torch.bfloat16)
-
-
-def deepspeed_engine(model, stage):
-    import deepspeed
-
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would be compiled first, for a minute
-    config = {
-        "train_micro_batch_size_per_gpu": 1,
-        "bf16": {"enabled": True},
-        "zero_allow_untested_optimizer": True,
-        "zero_optimization": {"stage": stage, "reduce_bucket_size": 1 << 20, "allgather_bucket_size": 1 << 20},
-    }
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    return deepspeed.initialize(model=model, optimizer=optimizer, config=config, dist_init_required=False)[0]
 
 
 def _under_deepspeed(folder, address):

@@ -26,12 +26,11 @@ from fp8sync.bridge.kernels import cpu, self_check
 from fp8sync.bridge.kernels.jobs import Launch, Variant
 from fp8sync.bridge.kernels.tiles import _CHECKS, TAG_CHECK, Tiles
 from fp8sync.bridge.layout import Arena
-from tests import fused, in_slots, oracle, tables
-from tests.core import test_casts
-from tests.core.test_digest import check_the_stated_digest
-from tests.oracle_formats import NAMES
-from tests.stack import cpu_triton
-from tests.stack.cpu_triton import on_triton
+from tests.support import casts, fused, in_slots, oracle, tables
+from tests.support.digests import check_the_stated_digest
+from tests.support.oracle_formats import NAMES
+from tests.support.stack import cpu_triton
+from tests.support.stack.cpu_triton import on_triton
 
 CPU = torch.device("cpu")
 DIVIDING = Format(E2M1, NVFP4.block, E4M3, "divisor")
@@ -208,8 +207,8 @@ def test_values_are_rounded_to_each_compute_type(interpreted, format, dtype, rou
 @pytest.mark.parametrize(
     "format", [name if name == "nvfp4" else pytest.param(name, marks=exhaustive) for name in NAMES]
 )
-def test_whole_syncs_in_bands_leave_nothing_to_torch(interpreted, format):
-    interpreted(_only_quantizers_in_triton, fused.check_banded_sync, format)
+def test_whole_syncs_in_buckets_leave_nothing_to_torch(interpreted, format):
+    interpreted(_only_quantizers_in_triton, fused.check_bucketed_sync, format)
 
 
 @pytest.mark.parametrize(
@@ -220,13 +219,13 @@ def test_pieces_are_quantized_straight_into_slots(interpreted, format):
 
 
 def test_the_cast_kernel_gives_torchs_bits(interpreted):
-    interpreted(_in_the_kernels, test_casts.check_kernel)
+    interpreted(_in_the_kernels, casts.check_kernel)
 
 
 def _compile_casts():
     cpu_triton.compiled.clear()
     with on_triton():
-        test_casts.cast_with_kernel([torch.ones(2, 16), torch.ones(2, 7)], "bfloat16", "cpu")
+        casts.cast_with_kernel([torch.ones(2, 16), torch.ones(2, 7)], "bfloat16", "cpu")
     return [kernel.asm["ptx"] for kernel in cpu_triton.compiled]
 
 

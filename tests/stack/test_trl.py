@@ -17,10 +17,10 @@ from fp8sync.adapters import trl as integration
 from fp8sync.adapters.torch import ModuleSource
 from fp8sync.adapters.vllm import VllmLLM, engine_settings
 from fp8sync.bridge import Bridge, InputError, SyncError
-from tests import oracle
-from tests.commands import free_port
-from tests.stack import cpu_formats, engines, rl
-from tests.stack.processes import Ranks, alone
+from tests.support import oracle
+from tests.support.commands import free_port
+from tests.support.stack import cpu_formats, engines, rl
+from tests.support.stack.processes import Ranks, alone
 
 STEPS = 3
 CPU_ENGINE = {

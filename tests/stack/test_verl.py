@@ -8,16 +8,14 @@ import sys
 
 import pytest
 
-from tests.snippets import ROOT
-from tests.stack import rl
-
-ON_A_CPU = {"VERL_USE_EXTERNAL_MODULES": "tests.stack.verl_on_cpu", "VERL_ENGINE_DEVICE": "cuda"}
-PATIENT_RAY = {"RAY_worker_register_timeout_seconds": "300", "RAY_raylet_start_wait_time_s": "200"}
+from tests.support.snippets import ROOT
+from tests.support.stack import rl
+from tests.support.stack.ray_cluster import ON_A_CPU, PATIENT_RAY
 
 
 def with_verl(*arguments, **more):
     """Run Python with verl's pins on the path, behind the checkout: verl's wheel has a package called `tests`."""
-    from tests.stack import ray_cluster
+    from tests.support.stack import ray_cluster
 
     environment = os.environ | ray_cluster.ENVIRONMENT | PATIENT_RAY | more
     environment |= {"PYTHONPATH": os.pathsep.join([str(ROOT), os.environ["FP8SYNC_VERL"]])}
@@ -33,7 +31,9 @@ def with_verl(*arguments, **more):
 
 def run(folder, ranks, modes, *overrides, converted="quantized", family="qwen3", **environment):
     rl.write_model(folder, family)
-    output = with_verl("-m", "tests.stack.verl_run", folder, ranks, modes, *overrides, **ON_A_CPU, **environment)
+    output = with_verl(
+        "-m", "tests.support.stack.verl_run", folder, ranks, modes, *overrides, **ON_A_CPU, **environment
+    )
     results = json.loads((folder / "results.json").read_text())
     assert list(results) == modes.split(",")
     for mode, updates in results.items():
@@ -67,7 +67,7 @@ def test_megatron_colocated_and_separate_with_a_secret_and_as_the_older_trainer_
 def test_a_servers_settings_follow_the_load_format_and_leave_room_for_lora_on_a_quantized_base(tmp_path):
     rl.write_model(tmp_path / "bf16")
     rl.write_quantized_model(tmp_path / "fp8")
-    with_verl("-m", "tests.stack.verl_settings", tmp_path, **ON_A_CPU)
+    with_verl("-m", "tests.support.stack.verl_settings", tmp_path, **ON_A_CPU)
 
 
 @pytest.mark.exhaustive
@@ -94,7 +94,7 @@ def test_two_fsdp2_ranks_with_lora_into_a_separate_replica(tmp_path):
 def test_another_format_equals_a_cold_load_after_each_update(tmp_path, family, options, pattern, spelling):
     overrides = "actor.strategy=fsdp2", f"rollout.checkpoint_engine.engine_kwargs.fp8sync={{{options}}}"
     run(tmp_path, 1, "colocated,separate", *overrides, family=family, ALL_FORMATS="1")
-    with_verl("-m", "tests.stack.verl_cold_loads", tmp_path, pattern, spelling)
+    with_verl("-m", "tests.support.stack.verl_cold_loads", tmp_path, pattern, spelling)
 
 
 def test_another_version_of_verl_is_refused_only_by_those_who_choose_fp8sync():
@@ -115,7 +115,7 @@ with pytest.raises(InputError, match="tested with verl 0.9.1, and 0.10.0 is inst
 @pytest.mark.parametrize("overrides", [[], ["trainer.use_v1=False", "actor_rollout_ref.rollout.load_format=auto"]])
 def test_the_example_trains_through_verls_own_main(tmp_path, overrides):
     rl.write_model(tmp_path)
-    output = with_verl("-m", "tests.stack.verl_example", tmp_path, *overrides, **ON_A_CPU)
+    output = with_verl("-m", "tests.support.stack.verl_example", tmp_path, *overrides, **ON_A_CPU)
     gaps = [float(gap) for gap in re.findall(r"rollout_corr/k3_kl:(?:np\.\w+\()?([-\d.e]+)", output)]
     print("MEASURED KL between trainer and rollout by step:", gaps)
     assert len(gaps) == 3 and max(gaps) < 0.02  # an engine that had missed a step would be far off

@@ -9,54 +9,25 @@ from unittest import mock
 import pytest
 import requests
 import torch
-from safetensors.torch import load_file
 
 from fp8sync.adapters.checkpoint import CheckpointSource
 from fp8sync.adapters.models import families, parallel
 from fp8sync.adapters.models.config import ModelConfig
-from fp8sync.adapters.models.quantization import quantization_config
 from fp8sync.adapters.tensors import TensorSource
 from fp8sync.adapters.vllm import VllmLLM, VllmServer
 from fp8sync.bridge import Bridge, InputError, RefusedError, VerificationError
-from fp8sync.bridge.payload.route import Route
-from tests import oracle
-from tests.commands import fp8sync
-from tests.stack import tiny
-from tests.stack.engines import AlwaysPaused, InProcess, Server, assert_same_ranks, cold_loads
-from tests.stack.processes import alone
-
-
-def two_versions(folder, family, keep=lambda name: False, **changes):
-    """A BF16 checkpoint, and two FP8 ones with scales that are not powers of two."""
-    first = tiny.write(folder / "bf16", family, **changes)
-    versions = (oracle.quantize_all(tensors, keep, pow2=False) for tensors in (first, tiny.randomize(first, 1)))
-    return [tiny.save(folder / name, folder / "bf16", tensors) for name, tensors in zip("ab", versions, strict=True)]
-
-
-def tensors_of(folder):
-    return load_file(folder / "model.safetensors")
-
-
-def config_for(folder):
-    return quantization_config(families.describe(ModelConfig.read(folder)).specs)
-
-
-def _a_b_a(folder, colds, generate, reload=False, changes=None):
-    engine = InProcess(folder / "bf16", config_for(folder / "a"), **changes or {})
-    engine.inspect("poison")
-    addresses, live = engine.inspect("addresses"), tensors_of(folder / "a")
-    with Bridge(TensorSource(live), [VllmLLM(engine.llm, reload=reload)]) as bridge:
-        for version, name in enumerate("aba", 1):
-            live.update(tensors_of(folder / name))
-            report = bridge.sync()
-            bits, output = colds["ab".index(name)]
-            assert_same_ranks(engine.inspect("bits"), bits)
-            assert_same_ranks(engine.inspect("addresses"), addresses)
-            assert (report.version, report.exact, report.left_out) == (version, True, [])
-            if generate:
-                assert engine.generate() == output and engine.cached_tokens == 0
-                assert engine.generate() == output and engine.cached_tokens > 0
-    return report
+from tests.support.commands import fp8sync
+from tests.support.stack.engines import AlwaysPaused, InProcess, Server, cold_loads
+from tests.support.stack.processes import alone
+from tests.support.stack.versions import (
+    a_b_a,
+    config_for,
+    learned_regions,
+    refused_at_connect,
+    tensors_of,
+    two_versions,
+    wrong_digests,
+)
 
 
 @pytest.mark.newest_vllm
@@ -67,7 +38,7 @@ def test_each_sync_into_an_llm_equals_a_cold_load(tmp_path, family, changes):
     """From a dummy start, at the same addresses, and with no hit in the old version's prefix cache."""
     colds = cold_loads(two_versions(tmp_path, family, **changes))
     assert colds[0][1] != colds[1][1]
-    report = alone(_a_b_a, tmp_path, colds, True)
+    report = alone(a_b_a, tmp_path, colds, True)
     assert report.engines[0].notes == ()
 
 
@@ -102,17 +73,11 @@ def test_a_model_that_does_not_fill_the_engine_changes_nothing(tmp_path):
     alone(_refusals, tmp_path)
 
 
-def _refused_at_connect(folder, quantization, match):
-    engine = InProcess(folder / "bf16", quantization)
-    with pytest.raises(RefusedError, match=match), Bridge(CheckpointSource(folder / "a"), [VllmLLM(engine.llm)]):
-        pass
-
-
 def test_a_router_in_fp8_is_reported_at_connect_time(tmp_path):
     """The router is missing from the engine's ignore list, and the error says how to mend that."""
     two_versions(tmp_path, "qwen3_moe")
     quantization = config_for(tmp_path / "a") | {"ignored_layers": ["lm_head"]}
-    alone(_refused_at_connect, tmp_path, quantization, "router model.layers.0.mlp.gate in FP8.*ignored_layers")
+    alone(refused_at_connect, tmp_path, quantization, "router model.layers.0.mlp.gate in FP8.*ignored_layers")
 
 
 @pytest.fixture(scope="module")
@@ -260,11 +225,6 @@ def test_the_command_sends_to_a_server(moe, server):
     assert server.inspect("bits") == colds["b"][0]
 
 
-def wrong_digests():
-    digests = Route.digests
-    return mock.patch.object(Route, "digests", lambda route: bytes(len(digests(route))))
-
-
 @pytest.mark.oldest_versions
 @with_and_without_a_pause
 def test_a_partly_written_server_serves_nothing_until_healed(moe, server, handle):
@@ -326,12 +286,8 @@ def test_requests_during_syncs_are_not_lost_and_see_whole_versions(moe, server, 
     assert {str(answer) for answer in asking.result()} == set(map(str, expected))
 
 
-def _regions(worker):
-    return [held.region for held in worker.weight_transfer_engine._sink._layout.held]
-
-
 def _sharded(folder, sizes, other_url):
-    from tests.stack.test_megatron import assert_same_regions
+    from tests.support.regions import assert_same_regions
 
     engine = InProcess(folder / "bf16", config_for(folder / "a"), **sizes)
     engine.inspect("poison")
@@ -340,7 +296,7 @@ def _sharded(folder, sizes, other_url):
     tp = sizes.get("tensor_parallel_size", 1)
     rollout = parallel.RolloutSizes(tp, ep=tp if sizes.get("enable_expert_parallel") else 1)
     predicted = list(parallel.layouts(families.describe(ModelConfig.read(folder / "a")), rollout))
-    for regions, learned in zip(predicted, engine.llm.collective_rpc(_regions), strict=True):
+    for regions, learned in zip(predicted, engine.llm.collective_rpc(learned_regions), strict=True):
         assert_same_regions(regions, learned)
     shards = sum(region.box.nbytes(region.spec.format) for regions in predicted for region in regions)
     assert not report.failed and report.engines[0].bytes_received == shards

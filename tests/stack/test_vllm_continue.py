@@ -4,12 +4,11 @@ from unittest import mock
 
 import pytest
 
-from tests.stack import tiny
-from tests.stack.engines import PROMPT, InProcess, cold_loads
-from tests.stack.processes import alone
-from tests.stack.test_derived import kv_scales
-from tests.stack.test_vllm import config_for, tensors_of, two_versions
-from tests.stack.test_vllm_sessions import Requests, assert_recomputed, computing, sync
+from tests.support.stack import tiny
+from tests.support.stack.engines import PROMPT, InProcess, cold_loads
+from tests.support.stack.processes import alone
+from tests.support.stack.sessions import Requests, assert_recomputed, computing, sync
+from tests.support.stack.versions import config_for, kv_scales, tensors_of, two_versions
 
 pytestmark = pytest.mark.exhaustive
 

@@ -10,25 +10,13 @@ from fp8sync.adapters.tensors import TensorSource
 from fp8sync.adapters.vllm import VllmLLM
 from fp8sync.bridge import Bridge, RefusedError, VerificationError
 from fp8sync.bridge.protocol import messages
-from tests.stack import architectures, cpu_formats, quantized, zoo
-from tests.stack.engines import InProcess, assert_same_ranks
-from tests.stack.format_syncs import Versions, a_b_a
-from tests.stack.processes import alone
+from tests.stack import zoo
+from tests.support.stack import architectures, cpu_formats, quantized
+from tests.support.stack.engines import InProcess, assert_same_ranks
+from tests.support.stack.format_syncs import EP2, TP2, Versions, a_b_a, exhaustive, from_both, rarely
+from tests.support.stack.processes import alone
 
-exhaustive = pytest.mark.exhaustive
 SMALL = re.compile(r"gate\.weight|indexer\.k_norm")
-TP2 = {"tensor_parallel_size": 2}
-EP2 = TP2 | {"enable_expert_parallel": True}
-
-
-def _rarely(*values):
-    return pytest.param(*values, marks=exhaustive)
-
-
-def _from_both(versions, colds, changes=None):
-    """From BF16, and then from the checkpoints. Returns the last report of each."""
-    engine = versions.dummy_engine(**changes or {})
-    return [a_b_a(engine, version, colds)[-1] for version in (versions.plain, versions.quantized)]
 
 
 def _assert_verified(reports):
@@ -46,13 +34,13 @@ def _assert_verified(reports):
     [
         *("fp8-tensor", "fp8-channel", "mxfp8"),
         pytest.param("nvfp4", marks=[exhaustive, pytest.mark.oldest_versions]),
-        *map(_rarely, ("mxfp4", "fp8-channel Quark", "mxfp8 compressed", "nvfp4 compressed", "mxfp4 Quark")),
+        *map(rarely, ("mxfp4", "fp8-channel Quark", "mxfp8 compressed", "nvfp4 compressed", "mxfp4 Quark")),
     ],
 )
 def test_each_sync_equals_a_cold_load(tmp_path, choice):
     """In bytes and output, for a dense layer with biases and a layer of experts."""
     versions = Versions.of(tmp_path, choice)
-    _assert_verified(alone(_from_both, versions, versions.cold_loads()))
+    _assert_verified(alone(from_both, versions, versions.cold_loads()))
 
 
 @pytest.mark.parametrize(
@@ -60,17 +48,17 @@ def test_each_sync_equals_a_cold_load(tmp_path, choice):
     [
         ("nvfp4", 160, TP2),  # Marlin's post-processing pads 80 to 128
         ("nvfp4 compressed", 128, EP2),
-        _rarely("mxfp4 Quark", 320, TP2),  # the layer is made 256 wide for 160
-        _rarely("mxfp4", 128, EP2),
-        _rarely("mxfp8", 192, TP2),
-        _rarely("fp8-tensor", 128, TP2),
-        _rarely("fp8-channel", 128, TP2),
-        _rarely("fp8-channel", 128, EP2),
+        rarely("mxfp4 Quark", 320, TP2),  # the layer is made 256 wide for 160
+        rarely("mxfp4", 128, EP2),
+        rarely("mxfp8", 192, TP2),
+        rarely("fp8-tensor", 128, TP2),
+        rarely("fp8-channel", 128, TP2),
+        rarely("fp8-channel", 128, EP2),
     ],
 )
 def test_each_rank_equals_a_cold_load(tmp_path, choice, width, sizes):
     versions = Versions.of(tmp_path, choice, moe_intermediate_size=width)
-    _assert_verified(alone(_from_both, versions, versions.cold_loads(**sizes), sizes))
+    _assert_verified(alone(from_both, versions, versions.cold_loads(**sizes), sizes))
 
 
 @exhaustive
@@ -84,7 +72,7 @@ def test_a_model_that_mixes_formats(tmp_path):
     }
     versions = Versions.of(tmp_path, choice)
     assert len({layer["quant_algo"] for layer in versions.config["quantized_layers"].values()}) == 4
-    _assert_verified(alone(_from_both, versions, versions.cold_loads()))
+    _assert_verified(alone(from_both, versions, versions.cold_loads()))
 
 
 def _bits_of_cold_load(folder, changes):
@@ -214,10 +202,10 @@ def _without_a_layout(versions, colds, fault):
         kernel_layouts.Marlin.pack, kernel_layouts.Marlin.read_back = wrongly, lambda *_: []
     else:
         kernel_layouts.LAYOUTS.clear()
-    return _from_both(versions, colds)
+    return from_both(versions, colds)
 
 
-@pytest.mark.parametrize(("choice", "fault"), [("nvfp4 compressed", False), _rarely("mxfp4 Quark", True)])
+@pytest.mark.parametrize(("choice", "fault"), [("nvfp4 compressed", False), rarely("mxfp4 Quark", True)])
 def test_a_kernel_with_no_layout_or_a_wrong_one_goes_through_vllms_post_processing(tmp_path, choice, fault):
     versions = Versions.of(tmp_path, choice)
     from_bf16, from_checkpoints = alone(_without_a_layout, versions, versions.cold_loads(), fault)

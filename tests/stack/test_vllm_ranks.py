@@ -8,9 +8,9 @@ import torch.distributed as dist
 from fp8sync.adapters.tensors import TensorSource
 from fp8sync.adapters.vllm import VllmLLM
 from fp8sync.bridge import Bridge, InputError
-from tests.stack.engines import InProcess, cold_loads
-from tests.stack.processes import Ranks
-from tests.stack.test_vllm import config_for, tensors_of, two_versions
+from tests.support.stack.engines import InProcess, cold_loads
+from tests.support.stack.processes import Ranks
+from tests.support.stack.versions import config_for, tensors_of, two_versions
 
 
 @pytest.fixture(scope="module")

@@ -9,10 +9,9 @@ from fp8sync.adapters.tensors import TensorSource
 from fp8sync.adapters.vllm import VllmLLM
 from fp8sync.bridge import Bridge, VerificationError
 from tests.stack import zoo
-from tests.stack.engines import assert_same_ranks
-from tests.stack.format_syncs import Versions, a_b_a
-from tests.stack.processes import alone
-from tests.stack.test_vllm_formats import EP2, TP2, _from_both, _rarely
+from tests.support.stack.engines import assert_same_ranks
+from tests.support.stack.format_syncs import EP2, TP2, Versions, a_b_a, from_both, rarely
+from tests.support.stack.processes import alone
 
 pytestmark = pytest.mark.oldest_versions
 
@@ -21,15 +20,15 @@ pytestmark = pytest.mark.oldest_versions
     ("format", "only", "sizes"),
     [
         ("mxfp8", None, {}),
-        *(_rarely(format, None, {}) for format in ("fp8-tensor", "fp8-channel", "nvfp4", "mxfp4")),
-        *(_rarely(format, "experts", {}) for format in ("fp8-tensor", "fp8-channel", "mxfp8", "nvfp4", "mxfp4")),
-        *(_rarely(format, None, TP2) for format in ("fp8-tensor", "fp8-channel", "mxfp8", "nvfp4", "mxfp4")),
-        *(_rarely(format, None, EP2) for format in ("fp8-tensor", "fp8-channel", "mxfp8", "nvfp4")),
+        *(rarely(format, None, {}) for format in ("fp8-tensor", "fp8-channel", "nvfp4", "mxfp4")),
+        *(rarely(format, "experts", {}) for format in ("fp8-tensor", "fp8-channel", "mxfp8", "nvfp4", "mxfp4")),
+        *(rarely(format, None, TP2) for format in ("fp8-tensor", "fp8-channel", "mxfp8", "nvfp4", "mxfp4")),
+        *(rarely(format, None, EP2) for format in ("fp8-tensor", "fp8-channel", "mxfp8", "nvfp4")),
     ],
 )
 def test_each_sync_equals_a_cold_load_and_is_verified_in_the_kernels_memory(tmp_path, format, only, sizes):
     versions = Versions.as_started(tmp_path, format, only)
-    from_bf16, from_checkpoints = alone(_from_both, versions, versions.cold_loads(**sizes), sizes)
+    from_bf16, from_checkpoints = alone(from_both, versions, versions.cold_loads(**sizes), sizes)
     assert from_checkpoints.exact and set(from_bf16.converted.values()) == {"quantized"}
     assert all(".experts." in name for name in from_bf16.converted) == bool(only)
     for report in (from_bf16, from_checkpoints):

@@ -9,9 +9,10 @@ import torch
 from fp8sync.adapters.checkpoint import CheckpointSource
 from fp8sync.adapters.vllm import VllmLLM, engine_settings
 from fp8sync.bridge import Bridge
-from tests import oracle
-from tests.stack import architectures, zoo
-from tests.stack.processes import alone
+from tests.stack import zoo
+from tests.support import oracle
+from tests.support.stack import architectures
+from tests.support.stack.processes import alone
 
 VARIED = [
     "glm_moe_dsa",

@@ -28,8 +28,8 @@ from fp8sync.adapters.torch import ModuleSource
 from fp8sync.adapters.vllm import VllmLLM, engine_settings
 from fp8sync.bridge import Bridge, InputError, SyncError
 from fp8sync.cli.main import main as fp8sync_command
-from tests import oracle
-from tests.stack import architectures, cpu_vllm, decoding, engines, gpu_only, processes
+from tests.support import oracle
+from tests.support.stack import architectures, cpu_vllm, decoding, engines, gpu_only, processes
 
 IN_PLACE = "in place"
 RELOAD = "reload"
@@ -271,7 +271,7 @@ def main():
     parser.add_argument("--verbose", action="store_true", help="show the libraries' output, and whole reasons")
     arguments = parser.parse_args()
 
-    import tests.stack.preload  # noqa: F401
+    import tests.support.stack.preload  # noqa: F401
 
     # This process has done nothing but import, so the others can fork from it.
     forking = multiprocessing.get_context("fork")

@@ -1,0 +1,1 @@
+"""What tests and benchmarks share. `stack/` needs the real libraries."""
