@@ -6,7 +6,6 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch.distributed as dist
 
@@ -16,6 +15,7 @@ from fp8sync.adapters.models.choice import Choice
 from fp8sync.adapters.models.fusion import module_of
 from fp8sync.adapters.module.peft import Adapted
 from fp8sync.adapters.module.state import read_state
+from fp8sync.adapters.replacing import replaced
 from fp8sync.adapters.torch import ModuleSource
 from fp8sync.adapters.transformers import describe, saved_keys, saved_specs
 from fp8sync.adapters.versions import TRL
@@ -79,13 +79,10 @@ def install(
             settings = engine_settings(specs, format, only=only, ignore=[*ignore, *adapted])
             return make_llm(**keywords | with_own(settings, dict(engine or {})))
 
-        unquantized = mock.Mock(**{"from_pretrained.return_value.to_dict.return_value": {}})
+        # TRL 1.20 has neither `AutoConfig` nor `_check_weight_transfer`.
         with (
-            mock.patch.object(vllm_generation, "LLM", llm),
-            mock.patch.object(vllm_generation.VLLMClient, "init_communicator"),
-            # TRL 1.20 has neither of these.
-            mock.patch.object(vllm_generation.VLLMClient, "_check_weight_transfer", create=True),
-            mock.patch.object(vllm_generation, "AutoConfig", unquantized, create=True),
+            replaced(vllm_generation, LLM=llm, AutoConfig=_UnquantizedConfig),
+            replaced(vllm_generation.VLLMClient, init_communicator=_nothing, _check_weight_transfer=_nothing),
         ):
             stock(generation)
 
@@ -207,3 +204,18 @@ class _Syncer:
             self._bridge.close()
         self._bridge = None
         self._model = None
+
+
+class _UnquantizedConfig:
+    """What TRL is shown of the model's config, so that it does not refuse a quantized engine."""
+
+    @classmethod
+    def from_pretrained(cls, *_: object, **__: object) -> "_UnquantizedConfig":
+        return cls()
+
+    def to_dict(self) -> dict[str, Any]:
+        return {}
+
+
+def _nothing(*_: object, **__: object) -> None:
+    pass

@@ -7,11 +7,11 @@ import contextlib
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
-from unittest import mock
 
 import numpy as np
 import torch
 
+from fp8sync.adapters.replacing import replaced
 from fp8sync.bridge.formats import Box, cover_once, matrix
 
 Export = Callable[[torch.Tensor], dict[str, torch.Tensor]]
@@ -64,7 +64,7 @@ def confined(groups: Any, *, simulate: bool) -> Iterator[None]:
         tp, expert_tp = (_Group(group.rank(), group.size()) if group else _Group() for group in (tp, expert_tp))
     by_name = {"pp_group": _Group(), "ep_group": _Group(), "_tp_group": tp, "_etp_group": expert_tp}
     fixed: dict[str, Any] = {name: _reads_as(group, name) for name, group in by_name.items()}
-    with mock.patch.multiple(MegatronParamMapping, create=True, **fixed):
+    with replaced(MegatronParamMapping, **fixed):
         yield
 
 

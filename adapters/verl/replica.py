@@ -4,8 +4,8 @@ from typing import Any
 
 import ray
 
+from fp8sync.adapters.serving.discovery import Announcement
 from fp8sync.adapters.vllm import VllmActor
-from fp8sync.adapters.vllm.discovery import Announcement
 
 
 class Replica(VllmActor):

@@ -4,7 +4,7 @@ import logging
 import sys
 
 from fp8sync.adapters.versions import VLLM
-from fp8sync.adapters.vllm import kernel_choice, loading
+from fp8sync.adapters.vllm import loading, workers
 from fp8sync.adapters.vllm.client.actor import VllmActor
 from fp8sync.adapters.vllm.client.llm import VllmLLM
 from fp8sync.adapters.vllm.client.server import VllmServer
@@ -22,7 +22,7 @@ def register() -> None:
 
             if BACKEND not in Factory._registry:
                 Factory.register_engine(BACKEND, "fp8sync.adapters.vllm.worker.plugin", "Fp8SyncEngine")
-            kernel_choice.install()
+            workers.install()
             loading.install()
             if "vllm.engine.arg_utils" in sys.modules:  # other processes configure no engine, and the import is slow
                 from fp8sync.adapters.vllm import front_end

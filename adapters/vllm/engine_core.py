@@ -2,25 +2,21 @@
 
 import functools
 import logging
-import traceback
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from vllm.v1.engine import EngineCoreRequestType
-from vllm.v1.engine.core import EngineCore
+from vllm.v1.engine.core import EngineCore, EngineCoreProc
 
 log = logging.getLogger("fp8sync")
 
 
 class Pauses:
-    """An engine's pauses, so that a trainer's can be lifted, and no other.
-
-    Make it while the core makes its scheduler.
-    """
+    """An engine's pauses, so that a trainer's can be lifted, and no other."""
 
     def __init__(self) -> None:
-        callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
-        self._core = weakref.ref(next(caller for caller in callers if isinstance(caller, EngineCore)))
+        self.core: Callable[[], Any] = lambda: None  # a weak reference, from the first pause on
         self.sleep_level: int | None = None  # of the call of `sleep` that is under way
         self._standing: list[int | None] = []  # the sleep level of each pause since the last resume
         _extend_core()
@@ -38,7 +34,7 @@ class Pauses:
 
     def lift(self, only_sleep: bool) -> None:
         """Have the engine's thread resume once the pause is complete, unless someone else has paused it too."""
-        core: Any = self._core()
+        core = self.core()
         standing = self._standing
         is_the_trainers = standing == [0] or (standing == [None] and not only_sleep)
         if not (is_the_trainers and hasattr(core, "input_queue")):  # a core in its caller's process has no loop
@@ -60,6 +56,16 @@ def _wake(core: Any) -> None:
 
 def _why_not_ready(core: Any) -> str | None:
     return core.scheduler.marker.why_not_serve or ("the engine is asleep" if core.model_executor.is_sleeping else None)
+
+
+def _introducing_core(pause: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(pause)
+    def introduce_and_pause(core: Any, *arguments: Any, **keywords: Any) -> Any:
+        if hasattr(core.scheduler, "pauses"):
+            core.scheduler.pauses.core = weakref.ref(core)
+        return pause(core, *arguments, **keywords)
+
+    return introduce_and_pause
 
 
 @functools.cache
@@ -86,5 +92,7 @@ def _extend_core() -> None:
             return not core.model_executor.is_sleeping
         return wake_up(core, tags)
 
+    for kind in (EngineCore, EngineCoreProc):
+        kind.pause_scheduler = _introducing_core(kind.pause_scheduler)
     EngineCore.sleep = noting_level
     EngineCore.wake_up = sparing_pauses

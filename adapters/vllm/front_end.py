@@ -11,7 +11,7 @@ from typing import Any
 from vllm import envs
 from vllm.engine.arg_utils import EngineArgs
 
-from fp8sync.adapters.vllm.guard_flags import Marker
+from fp8sync.adapters.serving.guard_flags import Marker
 from fp8sync.adapters.vllm.guard_socket import fetch_flags
 from fp8sync.adapters.vllm.settings import BACKEND, SCHEDULER
 from fp8sync.bridge.errors import InputError, RefusedError

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from fp8sync.adapters.vllm.guard_flags import Marker
+from fp8sync.adapters.serving.guard_flags import Marker
 
 _CREDENTIALS = struct.Struct("iII")  # process, user, group
 _TIMEOUT = 60.0

@@ -13,20 +13,10 @@ from fp8sync.adapters.versions import OLD_VLLM, VLLM
 from fp8sync.adapters.vllm.settings import BACKEND
 
 
-@functools.cache
-def install() -> None:
-    """Call it before a worker is made. Engines that take no syncs choose as they would without fp8sync."""
-    from vllm.v1.worker.worker_base import WorkerBase
-
-    initialize = WorkerBase.__init__
-
-    @functools.wraps(initialize)
-    def initialize_and_reorder(worker: Any, *arguments: Any, **keywords: Any) -> None:
-        initialize(worker, *arguments, **keywords)
-        if _takes_syncs(worker.vllm_config):
-            _put_marlin_first()
-
-    WorkerBase.__init__ = initialize_and_reorder
+def prepare_for(config: Any) -> None:
+    """Call it before the model is made. Engines that take no syncs choose as they would without fp8sync."""
+    if _takes_syncs(config):
+        _put_marlin_first()
 
 
 def _takes_syncs(config: Any) -> bool:

@@ -27,10 +27,10 @@ WITHOUT_LAYOUTS = "nvfp4, mxfp8 and bf16, through vLLM's post-processing"
 
 
 def _sync_and_sleep(versions, colds, settings, knows_layouts=True):
-    from fp8sync.adapters.vllm.worker import kernel_layouts
+    from fp8sync.adapters.vllm.worker import kernels
 
     if not knows_layouts:
-        kernel_layouts.LAYOUTS.clear()
+        kernels.LINEAR_LAYOUTS.clear(), kernels.MARLIN_EXPERTS.clear()
     engine = versions.dummy_engine(enable_sleep_mode=GPU or None, **settings)
     reports = [a_b_a(engine, version, colds, DEVICE)[-1] for version in (versions.plain, versions.quantized)]
     weights = {name: tensor.to(DEVICE) for name, tensor in versions.plain("b").items()}

@@ -152,9 +152,10 @@ def _cold_load(layer, loaded):
 
 
 def _layouts(layer, format):
-    from fp8sync.adapters.vllm.worker.kernel_layouts import LAYOUTS
+    from fp8sync.adapters.vllm.worker.kernels import kernel_of
 
-    return [kind for kind in LAYOUTS if kind.matches(layer, format)]
+    layout = kernel_of("layer", layer).layouts.get(format.scheme.name)
+    return [layout] if layout else []
 
 
 def _differing(one, other):
@@ -222,7 +223,7 @@ def _check(build, spelling):
 
 def _check_all(cases):
     # A portion is then one or two of the three experts.
-    with _vllm(), mock.patch("fp8sync.adapters.vllm.worker.kernel_layouts.planewise.PORTION_BYTES", 1 << 15):
+    with _vllm(), mock.patch("fp8sync.adapters.serving.kernel_layouts.planewise.PORTION_BYTES", 1 << 15):
         for build, spelling, *arguments, settings in cases:
             try:
                 _check(lambda: build(spelling, *arguments, **settings), spelling)  # noqa: B023
@@ -260,7 +261,7 @@ def test_blackwells_linear_layers_get_the_bytes_of_a_cold_load_and_are_read_back
 def _every_largest_scale():
     from vllm.model_executor.layers.quantization.utils import marlin_utils_fp4 as theirs
 
-    from fp8sync.adapters.vllm.worker.kernel_layouts.marlin_nvfp4 import Encoding
+    from fp8sync.adapters.serving.kernel_layouts.marlin_nvfp4 import Encoding
 
     for largest in range(0x7F):
         scales = torch.arange(128, dtype=torch.uint8).clamp(max=largest)
@@ -315,7 +316,7 @@ def test_the_triton_kernel_equals_torch_in_the_interpreter():
 
 
 def _compile():
-    from fp8sync.adapters.vllm.worker.kernel_layouts import marlin_gpu
+    from fp8sync.adapters.serving.kernel_layouts import marlin_gpu
 
     cpu_triton.compile_for_hopper()
     for plain, tiled, tiling, table, undo in _launches():

@@ -1,6 +1,7 @@
 """Families, mixed precision, other kernels and checkpoints, into vLLM's real loaders on the CPU."""
 
 import json
+import re
 from unittest import mock
 
 import pytest
@@ -134,12 +135,71 @@ def _cold(folder):
 
 
 @pytest.mark.oldest_versions
-def test_an_unknown_kernel_goes_through_vllms_reload_and_says_so(tmp_path):
+@pytest.mark.newest_vllm
+def test_an_unknown_kernel_costs_only_its_own_layers_and_says_so(tmp_path):
     colds = [alone(_unknown_kernel, _cold, folder) for folder in two_versions(tmp_path, "qwen3_moe")]
-    (note,) = alone(_unknown_kernel, a_b_a, tmp_path, colds, True).engines[0].notes
-    assert "vLLM's own reload" in note
-    assert "Mirroring" in note
-    assert "--linear-backend cutlass" in note
+    (engine,) = alone(_unknown_kernel, a_b_a, tmp_path, colds, True).engines
+    (note,) = engine.notes
+    assert "Mirroring" in note and "own post-processing" in note
+    assert set(engine.unverified) == {
+        name for name in tensors_of(tmp_path / "a") if re.search(r"attn.*proj.weight$", name)
+    }
+
+
+def _as_deepgemm(packs_scales, function, *arguments):
+    """vLLM's own encoding with powers of two, under a new name. Blackwell's kernel also packs the scales."""
+    from vllm.model_executor.kernels import linear
+    from vllm.model_executor.layers.quantization.utils.fp8_utils import requant_weight_ue8m0_inplace
+    from vllm.model_executor.utils import replace_parameter
+    from vllm.platforms import PlatformEnum
+
+    (known,) = linear._POSSIBLE_FP8_BLOCK_KERNELS[PlatformEnum.CPU]
+
+    class Renamed(known):
+        def process_weights_after_loading(self, layer):
+            requant_weight_ue8m0_inplace(layer.weight.data, layer.weight_scale_inv.data)
+            if packs_scales:
+                exponents = (layer.weight_scale_inv.data.view(torch.int32) >> 23).to(torch.uint8)
+                replace_parameter(layer, "weight_scale_inv", exponents.repeat_interleave(128, 0).T.contiguous())
+
+    linear._POSSIBLE_FP8_BLOCK_KERNELS[PlatformEnum.CPU] = [Renamed]
+    cpu_vllm.skip_forward_passes()
+    return function(*arguments)
+
+
+def test_a_kernel_that_only_encodes_again_reads_the_trainers_own_bytes(tmp_path):
+    colds = cold_loads(two_versions(tmp_path, "qwen3"), generate=False)
+    report = alone(_as_deepgemm, False, a_b_a, tmp_path, colds, False)
+    assert report.verified and not report.engines[0].notes
+
+
+def _blockwise_on_blackwell(folder, colds):
+    with mock.patch("fp8sync.adapters.vllm.worker.sink.run_reload", side_effect=AssertionError("the whole model")):
+        return a_b_a(folder, colds, False)
+
+
+def test_blockwise_fp8_with_packed_scales_goes_a_layer_at_a_time(tmp_path):
+    colds = [alone(_as_deepgemm, True, _cold_bits, folder) for folder in two_versions(tmp_path, "qwen3_moe")]
+    (engine,) = alone(_as_deepgemm, True, _blockwise_on_blackwell, tmp_path, colds).engines
+    assert "Renamed" in engine.notes[0]
+    assert engine.unverified and not any("experts" in name or "norm" in name for name in engine.unverified)
+
+
+def _with_bf16_experts_on_flashinfer(function, *arguments):
+    """vLLM's choice on Hopper, with its real post-processing."""
+    from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as method
+    from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
+
+    method.select_unquantized_moe_backend = lambda **_: (method.UnquantizedMoeBackend.FLASHINFER_CUTLASS, TritonExperts)
+    cpu_vllm.skip_forward_passes()
+    return function(*arguments)
+
+
+def test_bf16_experts_on_vllms_own_kernel_are_written_in_place_beside_the_fp8_layers(tmp_path):
+    versions = two_versions(tmp_path, "qwen3_moe", lambda name: "layers.0." in name)
+    colds = [alone(_with_bf16_experts_on_flashinfer, _cold_bits, folder) for folder in versions]
+    report = alone(_with_bf16_experts_on_flashinfer, a_b_a, tmp_path, colds, False)
+    assert report.verified and not report.engines[0].notes
 
 
 def _unaligned_experts(folder):

@@ -189,7 +189,8 @@ def test_a_trainer_whose_experts_are_stacked(tmp_path, choice):
 
 
 def _without_a_layout(versions, colds, fault):
-    from fp8sync.adapters.vllm.worker import kernel_layouts
+    from fp8sync.adapters.serving import kernel_layouts
+    from fp8sync.adapters.vllm.worker import kernels
 
     if fault:
         pack = kernel_layouts.Marlin.pack
@@ -201,7 +202,7 @@ def _without_a_layout(versions, colds, fault):
 
         kernel_layouts.Marlin.pack, kernel_layouts.Marlin.read_back = wrongly, lambda *_: []
     else:
-        kernel_layouts.LAYOUTS.clear()
+        kernels.LINEAR_LAYOUTS.clear(), kernels.MARLIN_EXPERTS.clear()
     return from_both(versions, colds)
 
 
@@ -216,7 +217,7 @@ def test_a_kernel_with_no_layout_or_a_wrong_one_goes_through_vllms_post_processi
 
 
 def _shaped_by_its_scales(versions):
-    """As Humming does in MXFP4. Only the second of the rehearsal's random weights have this range of scales."""
+    """As Humming does in MXFP4. Only the second of the trial's random weights have this range of scales."""
     cpu_formats.install()
     from vllm.model_executor.kernels.linear import MarlinMxFp4LinearKernel
 
@@ -383,7 +384,7 @@ def test_gpt_oss_on_the_kernel_that_hopper_gets(tmp_path):
 
 
 def _deltas_and_faults(versions, colds):
-    from fp8sync.adapters.vllm.worker.kernel_layouts import Marlin
+    from fp8sync.adapters.serving.kernel_layouts import Marlin
 
     engine = versions.dummy_engine()
     live = versions.quantized("a")

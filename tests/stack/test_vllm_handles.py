@@ -12,8 +12,8 @@ from unittest import mock
 
 import pytest
 
+from fp8sync.adapters.serving.discovery import Announcement, WorkerCall, announce
 from fp8sync.adapters.vllm import VllmActor, VllmLLM, VllmServer
-from fp8sync.adapters.vllm.discovery import Announcement, Call, announce
 from fp8sync.bridge import InputError, Network, PeerError, RefusedError, Remote, SyncTimeout
 from fp8sync.bridge.sender.handles import Handle
 
@@ -140,7 +140,7 @@ def balancer(turns):
 
         def do_POST(self):
             if body := self.rfile.read(int(self.headers.get("Content-Length", 0))):
-                call = Call(**json.loads(body)["init_info"])
+                call = WorkerCall(**json.loads(body)["init_info"])
                 announce(call, Announcement(call.token, 0, 1, self.receiver), Network())
             answer = b'{"world_size": 1}'
             self.send_response(200)

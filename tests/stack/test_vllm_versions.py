@@ -49,7 +49,7 @@ def test_modelopts_linear_layers_equal_a_cold_load(tmp_path, choice):
 
 
 def _with_a_flipped_bit(versions, colds, key):
-    from fp8sync.adapters.vllm.worker.kernel_layouts import Marlin
+    from fp8sync.adapters.serving.kernel_layouts import Marlin
 
     engine = versions.dummy_engine()
     pack = Marlin.pack

@@ -78,7 +78,7 @@ def test_the_comparison_of_other_formats_sees_two_rows_that_trade_places(tmp_pat
 def test_the_script_counts_its_verdicts():
     run = subprocess.run([sys.executable, "-m", "tests.stack.zoo", "llama"], capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
-    assert "1 in place, 0 reload, 0 refused, 0 WRONG, 0 skipped" in run.stdout
+    assert "1 in place, 0 post-processed, 0 refused, 0 WRONG, 0 skipped" in run.stdout
 
 
 def _names_in_the_reference(folder):

@@ -32,7 +32,7 @@ from tests.support import oracle
 from tests.support.stack import architectures, cpu_vllm, decoding, engines, gpu_only, processes
 
 IN_PLACE = "in place"
-RELOAD = "reload"
+SLOW = "post-processed"
 REFUSED = "refused"
 WRONG = "WRONG"
 SKIPPED = "skipped"
@@ -150,8 +150,8 @@ def _sync(folder, reference, source, options, format):
     compare = decoded_differences if format else differences
     if wrong := compare(model_of(engine), torch.load(reference)):
         return Verdict(WRONG, f"{len(wrong)} tensors, such as {wrong[0]}")
-    reloaded = any("reload" in note for note in report.engines[0].notes)
-    return Verdict(RELOAD if reloaded else IN_PLACE)
+    is_slow = any("post-processing" in note for note in report.engines[0].notes)
+    return Verdict(SLOW if is_slow else IN_PLACE)
 
 
 def _starts_plainly(folder, options):
@@ -289,7 +289,7 @@ def main():
                 print(f"| `{model_type}` | {said.replace('|', '/')} |", flush=True)
             else:
                 print(f"{model_type:20} {said}", flush=True)
-    print("\n" + ", ".join(f"{counts[outcome]} {outcome}" for outcome in (IN_PLACE, RELOAD, REFUSED, WRONG, SKIPPED)))
+    print("\n" + ", ".join(f"{counts[outcome]} {outcome}" for outcome in (IN_PLACE, SLOW, REFUSED, WRONG, SKIPPED)))
     sys.exit(1 if counts[WRONG] else 0)
 
 

@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+from fp8sync.adapters.serving.discovery import Announcement
 from fp8sync.adapters.vllm.client.base import RPC, VllmEngine
-from fp8sync.adapters.vllm.discovery import Announcement
 from fp8sync.bridge.errors import InputError, PeerError, SyncTimeout
 from fp8sync.bridge.interfaces import InFlight
 from fp8sync.bridge.protocol.messages import Link

@@ -3,7 +3,7 @@
 import abc
 from typing import Any
 
-from fp8sync.adapters.vllm.discovery import Announcement, Call, roll_call, unreached
+from fp8sync.adapters.serving.discovery import Announcement, WorkerCall, roll_call, unreached
 from fp8sync.bridge.errors import RefusedError, SyncError
 from fp8sync.bridge.interfaces import Engine
 from fp8sync.bridge.protocol.messages import MAX_TIMEOUT, Link
@@ -44,10 +44,10 @@ class VllmEngine(Engine):
             self._reset_encoder_cache(timeout)
 
     def lend(self, loan: str) -> None:
-        self._rpc(Call(loan=loan).as_dict(), MAX_TIMEOUT)
+        self._rpc(WorkerCall(loan=loan).as_dict(), MAX_TIMEOUT)
 
     def lend_continuing(self, loan: str) -> None:
-        self._rpc(Call(loan=loan, continues=True).as_dict(), MAX_TIMEOUT)
+        self._rpc(WorkerCall(loan=loan, continues=True).as_dict(), MAX_TIMEOUT)
 
     def why_not_continue(self) -> str | None:
         if not all(worker.guarded for worker in self._workers):
@@ -59,9 +59,9 @@ class VllmEngine(Engine):
     def _roll_call(self, network: Network, timeout: float) -> list[Announcement]:
         return roll_call(lambda call: self._rpc(call.as_dict(), timeout), network, self._first_call(timeout))
 
-    def _first_call(self, timeout: float) -> Call:
+    def _first_call(self, timeout: float) -> WorkerCall:
         """What the workers learn of this handle in a roll call."""
-        return Call(timeout=timeout, reload=self._reload)
+        return WorkerCall(timeout=timeout, reload=self._reload)
 
     def _require_guards(self, workers: list[Announcement]) -> None:
         """A guard that no worker reaches would never learn of the sync, and hold its requests for ever."""
@@ -93,7 +93,7 @@ class VllmEngine(Engine):
 
     @abc.abstractmethod
     def _rpc(self, info: dict[str, Any], timeout: float) -> None:
-        """Pass a `Call`, as a dict, to the plug-in in each worker. Returns when all have returned."""
+        """Pass a `WorkerCall`, as a dict, to the plug-in in each worker. Returns when all have returned."""
 
     @abc.abstractmethod
     def _reset_prefix_cache(self, timeout: float) -> object:

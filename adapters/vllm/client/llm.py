@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
+from fp8sync.adapters.serving.discovery import Announcement
 from fp8sync.adapters.vllm.client.base import RPC, VllmEngine
-from fp8sync.adapters.vllm.discovery import Announcement
 from fp8sync.bridge.protocol.messages import Link
 from fp8sync.transport.address import Network
 

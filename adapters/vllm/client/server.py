@@ -8,9 +8,9 @@ from urllib.parse import urlsplit
 
 import urllib3
 
+from fp8sync.adapters.serving.discovery import Announcement, WorkerCall
 from fp8sync.adapters.vllm.access import api_key_from_environment, credentials, proof_of
 from fp8sync.adapters.vllm.client.base import RPC, VllmEngine
-from fp8sync.adapters.vllm.discovery import Announcement, Call
 from fp8sync.bridge.errors import InputError, PeerError, RefusedError, SyncTimeout
 from fp8sync.bridge.interfaces import InFlight
 from fp8sync.bridge.protocol.messages import Link
@@ -88,7 +88,7 @@ class VllmServer(VllmEngine, stock=True):
             self._headers = {"Content-Type": "application/json"} | credentials(self._api_key, network)
             self._network = network
 
-    def _first_call(self, timeout: float) -> Call:
+    def _first_call(self, timeout: float) -> WorkerCall:
         has_stock_pause = not self._overrides("pause")
         return replace(super()._first_call(timeout), pauses_by_sleep=has_stock_pause, secret=self._offered_secret)
 

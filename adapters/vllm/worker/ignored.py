@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from fp8sync.adapters.models.declared import IGNORE_KEYS, settings_of
-from fp8sync.adapters.vllm.worker.twins import Target
+from fp8sync.adapters.serving.twins import Target
 from fp8sync.bridge.errors import RefusedError, some
 
 _QUANTIZED = (torch.float8_e4m3fn, torch.uint8)

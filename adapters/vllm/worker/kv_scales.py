@@ -2,12 +2,12 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 
-from fp8sync.adapters.vllm.worker.twins import Target
+from fp8sync.adapters.serving.twins import Target
 from fp8sync.bridge.errors import RefusedError, SyncError
 from fp8sync.bridge.formats import FP32, TensorSpec
 from fp8sync.bridge.layout import Held, Place
@@ -76,27 +76,28 @@ def _assign(layer: Any, values: dict[str, Any]) -> None:
 
 
 class KvScales:
-    """The scales that the trainer has. They arrive in a buffer of their own, and `apply` hands them to the layers."""
+    """A `SideBuffer` for the scales that the trainer has. `apply` hands them to the layers."""
 
     def __init__(self, targets: Sequence[Target], device: torch.device) -> None:
-        self._targets = [target for target in targets if target.writes]
-        if several := [target.name for target in self._targets if target.twin.numel() > 1]:
+        self.targets: Collection[Target] = [target for target in targets if is_kv_scale(target)]
+        self._written = [target for target in self.targets if target.writes]
+        if several := [target.name for target in self._written if target.twin.numel() > 1]:
             raise RefusedError(f"{several[0]} has a scale for each head: name the KV-cache scales in leave_out")
-        self.arrived = torch.zeros(max(1, len(self._targets)), dtype=torch.float32, device=device)
+        self.live = torch.zeros(max(1, len(self._written)), dtype=torch.float32, device=device)
 
     def regions(self, buffer: int) -> Iterator[Held]:
-        """Their places, where `arrived` is a layout's buffer number `buffer`."""
-        for index, target in enumerate(self._targets):
+        """Their places, where `live` is a layout's buffer number `buffer`."""
+        for index, target in enumerate(self._written):
             source = target.writes[0].source
             spec = TensorSpec(source.name, source.shape, FP32)
             yield Held(spec, spec.box, Place(buffer, index * FP32.itemsize, FP32.itemsize))
 
     def apply(self, uses_graphs: bool) -> None:
         """Run each layer's own post-processing on the scales that have arrived."""
-        if not self._targets:
+        if not self._written:
             return
         by_layer: dict[Any, dict[str, float]] = defaultdict(dict)
-        for target, value in zip(self._targets, self.arrived.tolist(), strict=True):
+        for target, value in zip(self._written, self.live.tolist(), strict=True):
             by_layer[target.module][target.key] = value
         for layer, values in by_layer.items():
             before = layer._k_scale_float, layer._v_scale_float, layer._q_scale_float

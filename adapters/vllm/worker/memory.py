@@ -4,9 +4,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fp8sync.adapters.vllm.worker.layers.catalog import Layers
-from fp8sync.adapters.vllm.worker.layers.fillers import Direct, PostProcessed
-from fp8sync.bridge.errors import RefusedError
+from fp8sync.adapters.serving.layers.catalog import Layers
+from fp8sync.adapters.serving.layers.fillers import Direct, PostProcessed
 from fp8sync.bridge.receiver.out_of_memory import refused_without_memory
 
 _VLLMS_MARGIN = 1 << 30  # the least that vLLM leaves free for itself, beside its batches' peak
@@ -24,16 +23,12 @@ class LayerNeeds(NamedTuple):
 
     @classmethod
     def of(cls, layers: Layers, device: torch.device) -> "LayerNeeds":
-        try:
-            entries = layers.entries.values()
-        except RefusedError:  # each sync is refused, and says why
-            return cls()
         copy = peak = kept = 0
-        for entry in entries:
-            filler = entry.way.filler(entry.layer, device)
+        for tried in layers.by_module.values():
+            filler = tried.filling.filler(tried.layer, device)
             kept += sum(landing.own.nbytes for landing in filler.landings.values() if landing.own is not None)
             if not isinstance(filler, Direct):
-                size = sum(tensor.nbytes for tensor in entry.layer.loaded.values())
+                size = sum(tensor.nbytes for tensor in tried.layer.loaded.values())
                 copies = _COPIES_TO_POST_PROCESS if isinstance(filler, PostProcessed) else _COPIES_TO_PACK
                 copy = max(copy, size)
                 peak = max(peak, copies * size)

@@ -3,32 +3,23 @@
 import functools
 import logging
 import os
-import traceback
 from dataclasses import dataclass
 from typing import Any
 
 from msgspec.structs import replace
 from vllm.distributed.weight_transfer import WeightTransferEngine
 
+from fp8sync.adapters.serving.discovery import Announcement, WorkerCall, announce
 from fp8sync.adapters.versions import VLLM
-from fp8sync.adapters.vllm.discovery import Announcement, Call, announce
 from fp8sync.adapters.vllm.worker import checkpoint_start, memory
 from fp8sync.adapters.vllm.worker.sink import VllmSink
+from fp8sync.adapters.vllm.workers import worker_with
 from fp8sync.bridge.errors import Failure
 from fp8sync.bridge.receiver.server import Receiver
 from fp8sync.transport.address import Network, any_port, facing
 
 log = logging.getLogger("fp8sync")
 _NOT_THIS_WAY = "the fp8sync back end takes weights from Bridge.sync() or `fp8sync send` only"
-
-
-def _worker() -> Any:
-    """Find the worker that is making this engine. vLLM passes neither the draft model nor, in 0.24, its config."""
-    for frame, _ in traceback.walk_stack(None):
-        caller: Any = frame.f_locals.get("self")
-        if hasattr(caller, "model_runner"):
-            return caller
-    return None
 
 
 def _follow_sleep(worker: Any, sink: VllmSink) -> None:
@@ -65,27 +56,25 @@ class _NoUpdate:
 class Fp8SyncEngine(WeightTransferEngine):
     """Runs a receiver on a thread of its own, from the first call on. vLLM's update sessions are not used."""
 
-    init_info_cls = Call
+    init_info_cls = WorkerCall
     update_info_cls = _NoUpdate
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
         with VLLM.blamed():
-            worker = _worker()
-            owner = self if hasattr(self, "vllm_config") else worker
-            self._config = owner.vllm_config
-            checkpoint_start.fill(self.model, self._config, owner.device, worker)
-            self._sink = VllmSink(self.model, self._config, owner.device, getattr(worker, "model_runner", None))
-            if worker is not None and self._sink.device.type == "cuda":
+            worker = worker_with(self.parallel_config)
+            self._config = worker.vllm_config
+            checkpoint_start.fill(self.model, self._config, worker.device, worker)
+            self._sink = VllmSink(self.model, self._config, worker.device, worker.model_runner)
+            if self._sink.device.type == "cuda":
                 memory.set_aside(worker, self._sink.layer_needs)
-            if worker is not None:
-                _follow_sleep(worker, self._sink)
+            _follow_sleep(worker, self._sink)
         self._receiver: Receiver | None = None
         self._given_secret: str | None = None  # the receiver's, if it came with a call
         if doubt := VLLM.doubt():
             log.warning("%s", doubt)
 
-    def init_transfer_engine(self, call: Call) -> None:
+    def init_transfer_engine(self, call: WorkerCall) -> None:
         """Call back, or lend this thread. Never raises: after a worker's error, vLLM would read its stale replies."""
         try:
             if not call.loan:
@@ -96,7 +85,7 @@ class Fp8SyncEngine(WeightTransferEngine):
         except Exception as error:
             log.error("cannot answer the trainer: %s", error)
 
-    def _call_back(self, call: Call) -> None:
+    def _call_back(self, call: WorkerCall) -> None:
         """Tell the trainer where this worker's receiver listens, or why it has none."""
         own_network = Network()
         network = call.protecting(own_network)

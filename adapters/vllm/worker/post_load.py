@@ -1,16 +1,15 @@
 """Engine state that follows from the weights, brought up to date by the layers' own hooks after each write."""
 
 import inspect
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
 from fp8sync.adapters.vllm.worker import kv_scales
-from fp8sync.adapters.vllm.worker.binding import SCALES
-from fp8sync.adapters.vllm.worker.kernel_layouts import kernel_name
 from fp8sync.bridge.errors import RefusedError, SyncError
 
-_FLASHINFER_SMALLEST_SCALE = 1e-10
+_EXPERTS_SCALES = "w13_weight_scale_inv"
 
 
 class _Hook:
@@ -41,10 +40,10 @@ def _is_on_gpu(value: object) -> bool:
 class Derived:
     """What vLLM computes from the weights after loading them, for a model that is written in place."""
 
-    def __init__(self, model: Any, dtype: torch.dtype) -> None:
+    def __init__(self, model: Any, dtype: torch.dtype, read_as_loaded: Iterable[Any]) -> None:
+        """`read_as_loaded` has the layers whose kernels read the loaded form."""
         modules = list(model.modules())
-        self._experts = [module for module in modules if hasattr(module, f"w13_weight{SCALES}")]
-        self._floored = [module for module in self._experts if kernel_name(module) == "FLASHINFER_CUTLASS"]
+        self._experts = [module for module in read_as_loaded if hasattr(module, _EXPERTS_SCALES)]
         # Children first, as vLLM does it. A module with `create_weights` is a quantization method, not a layer.
         self._hooks = [
             _Hook(module, dtype)
@@ -55,25 +54,17 @@ class Derived:
         self._attention = kv_scales.layers_of(model)
         _require_refreshable_sinks(model)
 
-    @property
-    def may_rewrite(self) -> bool:
-        """Whether `refresh` changes the bytes that a sync wrote, for some values."""
-        return bool(self._floored)
-
     def require_attached(self) -> None:
         """After vLLM 0.26's own reload, a MoE kernel keeps reading that reload's copy of the scales."""
         for module in self._experts:
             kernel = module.quant_method.moe_kernel.fused_experts
-            if kernel.w1_scale.data_ptr() != getattr(module, f"w13_weight{SCALES}").data_ptr():
+            if kernel.w1_scale.data_ptr() != getattr(module, _EXPERTS_SCALES).data_ptr():
                 raise RefusedError(
                     f"the kernel of {module.layer_name} no longer reads the layer's own scales, because vLLM has "
                     "reloaded it: restart the engine, or sync with reload=True"
                 )
 
     def refresh(self) -> None:
-        for module in self._floored:
-            for name in ("w13_weight", "w2_weight"):
-                getattr(module, name + SCALES).data.clamp_(min=_FLASHINFER_SMALLEST_SCALE)
         with kv_scales.preserved(filter(kv_scales.has_own_scales, self._attention)):  # attention's hooks reset them
             for hook in self._hooks:
                 hook.run()

@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from vllm.config import set_current_vllm_config
 
+from fp8sync.adapters.serving.guard_flags import Marker
+from fp8sync.adapters.serving.untrained import Untrained
 from fp8sync.adapters.versions import VLLM
 from fp8sync.adapters.views import indexed_device
-from fp8sync.adapters.vllm.guard_flags import Marker
 from fp8sync.adapters.vllm.guard_socket import ask_to_lift_pause, fetch_flags, name_for
 from fp8sync.adapters.vllm.worker import configs, kv_scales, sleep, sleep_backup
 from fp8sync.adapters.vllm.worker.memory import LayerNeeds
-from fp8sync.adapters.vllm.worker.placement import InPlace, Models, Request, place
+from fp8sync.adapters.vllm.worker.placement import Demand, InPlace, Models, place
 from fp8sync.adapters.vllm.worker.reload import run_reload
-from fp8sync.adapters.vllm.worker.untrained import Untrained
 from fp8sync.bridge import kernels
 from fp8sync.bridge.errors import RefusedError
 from fp8sync.bridge.formats import TensorSpec
@@ -65,7 +65,7 @@ class VllmSink(Sink):
         self._in_place: InPlace | None = None  # None on the reload path
         self._claims = m.Claims()
         self._own_config = configs.EngineConfig(vllm_config.model_config)
-        self._planned_for: Request | None = None
+        self._planned_for: Demand | None = None
         kv_scales.keep_in_buffers(self._models.both())
         if self.starts_on_dummy_weights:
             kv_scales.reset(self._models.both())
@@ -114,7 +114,7 @@ class VllmSink(Sink):
 
     @VLLM.blamed()
     def layout(self, offered: Sequence[TensorSpec], pulse: Pulse) -> Layout:
-        request = Request(offered, self.always_reload)
+        request = Demand(offered, self.always_reload)
         if request != self._planned_for:  # a restarted trainer offers the same again
             self._planned_for = None
             with set_current_vllm_config(self._config), refused_without_memory("the buffers of a sync"):
@@ -122,13 +122,13 @@ class VllmSink(Sink):
             self._planned_for = request
         return self._layout
 
-    def _plan(self, request: Request, pulse: Pulse) -> None:
+    def _plan(self, request: Demand, pulse: Pulse) -> None:
         placement = place(self._models, request, pulse)
         self._layout = placement.layout
         self._in_place = placement.in_place
         self._claims = placement.claims
         self.unverified = placement.unverified
-        self.may_rewrite = placement.in_place is not None and placement.in_place.derived.may_rewrite
+        self.may_rewrite = placement.in_place is not None and placement.in_place.binding.layers.may_rewrite
         self.rearranged = placement.in_place.binding.layers.rearranged if placement.in_place else ()
         self._untrained.watch(placement.untrained)
 
@@ -189,12 +189,9 @@ class VllmSink(Sink):
 
     def _refresh(self, in_place: InPlace, pulse: Pulse) -> None:
         """Bring up to date all that vLLM would have made from the weights while loading them."""
-        binding = in_place.binding
         with torch.inference_mode():
-            binding.computed.load()
-            binding.padding.write(binding.layout.addresses)
-            binding.layers.fill(pulse)
-            binding.kv_scales.apply(uses_graphs=bool(self._config.compilation_config.cudagraph_mode.value))
+            in_place.binding.finish(pulse)
+            in_place.kv_scales.apply(uses_graphs=bool(self._config.compilation_config.cudagraph_mode.value))
             in_place.derived.refresh()
 
     def commit(self, version: int) -> None:

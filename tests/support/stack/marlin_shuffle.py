@@ -7,7 +7,7 @@ import torch
 
 def _launches():
     """The arguments of each variant of the Triton kernel, on widths that do and do not fill its programs."""
-    from fp8sync.adapters.vllm.worker.kernel_layouts import marlin_tiles
+    from fp8sync.adapters.serving.kernel_layouts import marlin_tiles
 
     table = torch.randperm(256).to(torch.uint8)
     variants = [(tiling, None) for tiling in (*marlin_tiles.VALUES.values(), marlin_tiles.SCALES)]
@@ -18,7 +18,7 @@ def _launches():
 
 
 def triton_equals_torch(device):
-    from fp8sync.adapters.vllm.worker.kernel_layouts import marlin_gpu, marlin_tiles
+    from fp8sync.adapters.serving.kernel_layouts import marlin_gpu, marlin_tiles
 
     for plain, tiled, tiling, table, undo in _launches():
         found = [each.to(device, copy=True) for each in (plain, tiled)]
@@ -30,7 +30,7 @@ def triton_equals_torch(device):
 
 
 def _assert_a_flipped_bit_differs(plain, tiled, tiling):
-    from fp8sync.adapters.vllm.worker.kernel_layouts import marlin_gpu
+    from fp8sync.adapters.serving.kernel_layouts import marlin_gpu
 
     assert not marlin_gpu.differs(plain, tiled, tiling)
     for place, bit in [(0, 0x01), (tiled.numel() - 1, 0x80), (tiled.numel() // 3, 0x10)]:

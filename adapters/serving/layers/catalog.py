@@ -1,0 +1,78 @@
+"""Finding an engine's layers when it starts, and what a sync must know of each."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fp8sync.adapters.serving.layers import activations
+from fp8sync.adapters.serving.layers.loaded import Layer
+from fp8sync.adapters.serving.layers.trial import Filling, try_out
+from fp8sync.adapters.serving.model import EngineModel
+from fp8sync.adapters.serving.twins import has_form_of
+from fp8sync.bridge.errors import RefusedError
+
+
+@dataclass
+class TriedLayer:
+    """A layer, with copies in host memory of what no trainer has. A sleep may discard the originals."""
+
+    layer: Layer
+    filling: Filling
+    activation_scales: dict[str, torch.Tensor] | None  # None on dummy weights
+    constants: dict[str, torch.Tensor]
+
+
+class Layers:
+    """Tries out the layers of a worker's models. An error must not keep the engine from starting, so it waits.
+
+    `advice` ends the refusal of a kernel.
+    """
+
+    def __init__(self, device: torch.device, advice: str) -> None:
+        self.by_module: dict[Any, TriedLayer] = {}
+        self._device = device
+        self._advice = advice
+        self._fillings: dict[object, Filling] = {}  # by kind of layer
+        self._refusals: dict[EngineModel, str] = {}
+
+    def add(self, model: EngineModel, on_dummy_weights: bool) -> None:
+        try:
+            for layer in layers_of(model):
+                if layer.module not in self.by_module:  # a draft shares some with its target
+                    self.by_module[layer.module] = self._try(layer, on_dummy_weights)
+        except RefusedError as error:
+            self._refusals[model] = str(error)
+        except Exception as error:
+            self._refusals[model] = f"cannot read the engine's layers: {error!r}"
+
+    def require_writable(self, model: EngineModel) -> None:
+        """Raises RefusedError if a layer of `model` cannot be written in place."""
+        if model in self._refusals:
+            raise RefusedError(self._refusals[model])
+
+    def _try(self, layer: Layer, on_dummy_weights: bool) -> TriedLayer:
+        try:
+            kind = layer.kind
+            if kind not in self._fillings:
+                with torch.no_grad():
+                    self._fillings[kind] = try_out(layer, self._device)
+            filling = self._fillings[kind]
+            scales = None if on_dummy_weights else activations.recover(layer, filling.keepers)
+        except Exception as error:
+            raise RefusedError(
+                f"{layer.name} cannot be written in place for {layer.kernel.name}: {error}. {self._advice}"
+            ) from error
+        constants = {key: getattr(layer.module, key).data.to("cpu", copy=True) for key in filling.constants}
+        return TriedLayer(layer, filling, scales, constants)
+
+
+def layers_of(model: EngineModel) -> Iterator[Layer]:
+    """The layers whose live tensors may differ from what their loaders write."""
+    for name, module in model.root.named_modules():
+        if kernel := model.kernel_of(module):
+            layer = Layer.of(model, name, module, kernel)
+            is_as_loaded = all(has_form_of(getattr(module, key, None), each) for key, each in layer.loaded.items())
+            if not (kernel.is_plain and is_as_loaded):
+                yield layer
