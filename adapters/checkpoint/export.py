@@ -67,7 +67,7 @@ def export_checkpoint(
 
     async def export(assembly: Assembly) -> None:
         team, layout, catalog, pulse = assembly
-        original = CheckpointSource(patiently(lambda: checkpoint_at(base, origin), pulse)) if base else None
+        original = patiently(lambda: checkpoint_at(base, origin), pulse) if base else None
         own_files = source.files()
         base_files = original.files() if original else {}
         config = joined(_settings(own_files), _settings(base_files))

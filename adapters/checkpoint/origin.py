@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 from fp8sync.adapters.checkpoint.folder import CONFIG, side_files, side_paths, weight_files
+from fp8sync.adapters.checkpoint.reader import CheckpointSource
 from fp8sync.adapters.models import hub
 from fp8sync.bridge.errors import InputError
 
@@ -57,17 +58,21 @@ class Origin:
         return None
 
 
-def checkpoint_at(location: str | os.PathLike[str], origin: Origin) -> Path:
-    """The folder of a checkpoint. One that is named by its hub id is downloaded, at the trainer's own revision."""
+class _HubCheckpoint(CheckpointSource):
+    side_patterns = _SIDE_FILES  # a repository may also hold videos or data
+
+
+def checkpoint_at(location: str | os.PathLike[str], origin: Origin) -> CheckpointSource:
+    """A checkpoint that is named by its hub id is downloaded, at the trainer's own revision."""
     name = os.fspath(location)
     if os.path.exists(name):
-        return Path(name)
+        return CheckpointSource(name)
     cached = (name == origin.name and origin.in_the_hubs_cache()) or hub.locate(name).parent
     try:
         weight_files(cached)
     except InputError:  # the cache has the config, and not all the weights
-        return _download(name, cached.name, _SIDE_FILES + _WEIGHTS)
-    return cached
+        cached = _download(name, cached.name, _SIDE_FILES + _WEIGHTS)
+    return _HubCheckpoint(cached)
 
 
 def _download(name: str, revision: str, patterns: tuple[str, ...]) -> Path:

@@ -40,6 +40,8 @@ class CheckpointSource(Source):
     it can be saved again in between. `compute_dtype` is the type that weights are rounded to before quantizing.
     """
 
+    side_patterns: tuple[str, ...] = ("*",)  # of the files that go with the weights
+
     def __init__(self, folder: str | os.PathLike[str], *, compute_dtype: torch.dtype | None = None) -> None:
         self.compute_dtype = compute_dtype
         self._path = Path(folder).absolute()
@@ -61,7 +63,7 @@ class CheckpointSource(Source):
     def files(self) -> Mapping[str, bytes]:
         folder = self._current().survey.folder
         with _naming_the_file(folder):
-            return side_files(folder)
+            return side_files(folder, self.side_patterns)
 
     def _current(self) -> "_Saved":
         survey = _survey(self._path)

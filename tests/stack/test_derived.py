@@ -119,7 +119,10 @@ def _caches(folder):
         assert prefix.call_args_list[0].args == (False, True), "the connector's blocks are not dropped"
         assert embeddings.called and scheduled_embeddings.called
     with mock.patch("ray.get", lambda value, timeout: value):
-        with mock.patch("fp8sync.adapters.vllm.worker.sink.VllmSink.guarded", False):
+        with (  # as for a worker on another machine than its scheduler
+            mock.patch("fp8sync.adapters.vllm.worker.sink.VllmSink.guarded", False),
+            mock.patch.object(worker.weight_transfer_engine._sink, "is_first_worker", False),
+        ):
             with pytest.raises(InputError, match="needs a method reset_encoder_cache"):
                 Bridge(CheckpointSource(folder), [actor]).sync()
 

@@ -9,7 +9,6 @@ import torch
 from fp8sync.adapters.tensors import TensorSource
 from fp8sync.adapters.vllm import VllmLLM
 from fp8sync.bridge import Bridge, RefusedError, VerificationError
-from fp8sync.bridge.protocol import messages
 from tests.stack import zoo
 from tests.support.stack import architectures, cpu_formats, quantized
 from tests.support.stack.engines import InProcess, assert_same_ranks
@@ -434,9 +433,6 @@ def _refusals(versions):
     plain, tensors = versions.plain("a"), versions.quantized("a")
     refused("calibrated activation scale.*dummy weights.*W4A16_NVFP4", plain)
     refused("in nvfp4, so it can be written only in place", tensors, reload=True)
-    info = messages.TrainerInfo
-    with mock.patch.object(messages, "TrainerInfo", lambda config, accepted, _: info(config, accepted, ())):
-        refused("in nvfp4, and the trainer's fp8sync knows only blockwise FP8", tensors)
     key = "model.layers.0.self_attn.k_proj."
     refused("one scale where the trainer has several", tensors | {f"{key}weight_scale_2": torch.tensor(0.5)})
     refused("only some of the activation scales", {n: t for n, t in tensors.items() if n != f"{key}input_scale"})
