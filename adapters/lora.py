@@ -17,7 +17,7 @@ _NEIGHBOURS = 32  # along a row; a multiple of the blocks that cannot be partial
 _FEWEST_VALUES = 4096  # in fewer, chance would decide
 
 
-class Update(NamedTuple):
+class LowRankUpdate(NamedTuple):
     """`scaling * left @ right`. Each factor is a stack with one matrix for each of the weight's."""
 
     left: torch.Tensor
@@ -37,7 +37,7 @@ class Update(NamedTuple):
         return product.flatten(0, 1)[top : top + box.rows].mul_(self.scaling)
 
 
-def merge(values: torch.Tensor, box: Box, updates: Sequence[Update]) -> torch.Tensor:
+def merge(values: torch.Tensor, box: Box, updates: Sequence[LowRankUpdate]) -> torch.Tensor:
     """A new matrix: `values`, which are the rectangle `box` of a weight, plus its updates. It is rounded once."""
     merged = torch.empty(values.shape, dtype=values.dtype, device=values.device)
     step = max(1, _ELEMENTS // box.cols)

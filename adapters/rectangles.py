@@ -50,8 +50,8 @@ class _Axis(NamedTuple):
     written: int
 
 
-def rectangles(read: View, written: View, row_length: int) -> Iterator[Rectangle]:
-    """A strided copy out of a matrix whose rows are `row_length` long. Raises NotInPlace if it is too scattered."""
+def rectangles(read: View, written: View, row_length: int, most: int = _MOST_RECTANGLES) -> Iterator[Rectangle]:
+    """A strided copy out of a matrix whose rows are `row_length` long. Raises NotInPlace if `most` do not do."""
     if not read.size:
         return
     axes = _joined_axes(read, written)
@@ -65,7 +65,7 @@ def rectangles(read: View, written: View, row_length: int) -> Iterator[Rectangle
     if axes and axes[-1].read == row_length:
         down = axes.pop()
     transposed = along.written != 1
-    too_many = math.prod(axis.size for axis in axes) > _MOST_RECTANGLES
+    too_many = math.prod(axis.size for axis in axes) > most
     if too_many or (transposed and down.written != 1):
         raise NotInPlace("scatters")
     for index in itertools.product(*(range(axis.size) for axis in axes)):

@@ -6,10 +6,10 @@ import torch
 import torch.distributed as dist
 
 from fp8sync.adapters.checkpoint.model_files import ModelFiles
-from fp8sync.adapters.module.offer import Offer, forms_of
+from fp8sync.adapters.module.offer import ModuleLayout, forms_of
+from fp8sync.adapters.module.saving import config_json
 from fp8sync.adapters.module.state import read_state
 from fp8sync.adapters.module.wrappers import body_of, compute_dtype_of, group_of, unwrap
-from fp8sync.adapters.transformers import config_json
 from fp8sync.adapters.views import indexed_device, unless_absent
 from fp8sync.bridge.interfaces import Source, recipe_of
 from fp8sync.bridge.layout import Layout
@@ -39,9 +39,9 @@ class ModuleSource(Source):
         self._wrapped = model
         self._device = None if device is None else indexed_device(device)
         self.group = group_of(model) if group is None else group
-        self._offer: Offer | None = None
+        self._offer: ModuleLayout | None = None
         with unless_absent(self.group):
-            self._offer = Offer(model, read_state(model), self._device)
+            self._offer = ModuleLayout(model, read_state(model), self._device)
         self.compute_dtype = compute_dtype_of(model) if compute_dtype is None else compute_dtype
         recipe_of(self)  # refuses a type that is none to compute in
         self._files = ModelFiles(body_of(self.model))
@@ -50,7 +50,7 @@ class ModuleSource(Source):
     def layout(self) -> Layout:
         state = read_state(self._wrapped)
         if self._offer is None or forms_of(state) != self._offer.forms:
-            self._offer = Offer(self._wrapped, state, self._device)
+            self._offer = ModuleLayout(self._wrapped, state, self._device)
         self._offer.get_ready(state)
         return self._offer.layout
 

@@ -14,10 +14,11 @@ from fp8sync.adapters.checkpoint.grid import was_quantized
 from fp8sync.adapters.models.choice import Choice
 from fp8sync.adapters.models.fusion import module_of
 from fp8sync.adapters.module.peft import Adapted
+from fp8sync.adapters.module.saving import describe, saved_keys
 from fp8sync.adapters.module.state import read_state
 from fp8sync.adapters.replacing import replaced
 from fp8sync.adapters.torch import ModuleSource
-from fp8sync.adapters.transformers import describe, saved_keys, saved_specs
+from fp8sync.adapters.transformers import saved_specs
 from fp8sync.adapters.versions import TRL
 from fp8sync.adapters.vllm import VllmLLM, VllmServer, engine_settings
 from fp8sync.adapters.vllm.settings import with_own

@@ -16,9 +16,9 @@ from typing import Any
 
 from benchmarks.common import median_of, publish
 from fp8sync.adapters.models import families, parallel
-from fp8sync.adapters.models.check import check
 from fp8sync.adapters.models.config import ModelConfig
 from fp8sync.adapters.models.shapes import SHAPES, named
+from fp8sync.adapters.preview.check import check
 from fp8sync.bridge.plan.catalog import build_catalog
 from fp8sync.bridge.plan.planner import plan
 

@@ -17,7 +17,7 @@ import zmq
 from benchmarks.common import publish
 from fp8sync.bridge import Bridge, Receiver, Remote
 from fp8sync.bridge.threads import background
-from fp8sync.cli.bench_model import BenchModel, Rollout, Trainer
+from fp8sync.cli.bench_model import BenchModel, BenchSource, Rollout
 from fp8sync.cli.child import answer, child
 
 FRAME_SIZES = (1 << 18, 1 << 20, 1 << 22, 1 << 24)
@@ -47,7 +47,7 @@ def measure(shape: str, device: str, repeats: int) -> dict[str, object]:
     with child("benchmarks.tcp", "serve", shape, device) as ask, zmq.Context().socket(zmq.PAIR) as stream:
         ours, theirs = ask("addresses")
         stream.connect(theirs)
-        with Bridge(Trainer(model, False), [Remote(ours)], link="tcp") as bridge:
+        with Bridge(BenchSource(model, False), [Remote(ours)], link="tcp") as bridge:
             for _ in range(repeats + 1):
                 report = bridge.sync()
                 link.append(report.phases["copy"])

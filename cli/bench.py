@@ -18,7 +18,7 @@ from fp8sync.adapters.models.shapes import SHAPES
 from fp8sync.bridge import Bridge, InputError, Options, Remote, Source, kernels
 from fp8sync.bridge.formats import FP8
 from fp8sync.cli import chart, common
-from fp8sync.cli.bench_model import BenchModel, Bf16Trainer, Trainer
+from fp8sync.cli.bench_model import BenchModel, BenchSource, Bf16Trainer
 from fp8sync.cli.child import child
 
 _AT_SOURCE = "quantized at source"
@@ -99,12 +99,12 @@ def _measure(
     with child("fp8sync.cli.bench_model", shape, device.type, format, only or "") as ask:
         model.randomize()
         takes_quantized, takes_bf16 = ask("addresses")
-        time_route("bf16", Trainer(model, round_trip=True), takes_bf16)
+        time_route("bf16", BenchSource(model, round_trip=True), takes_bf16)
         dequantizing = median(model.seconds[-repeats:])
         quantizing = median(ask("seconds")[-repeats:])
         result["bf16_conversion_seconds"] = dequantizing + quantizing
         ask("keep")
-        time_route("fp8", Trainer(model, round_trip=False), takes_quantized)
+        time_route("fp8", BenchSource(model, round_trip=False), takes_quantized)
         result["values_changed"], result["values"] = ask("changes")
         if choice.format:
             time_route("at_source", Bf16Trainer(model), takes_quantized)

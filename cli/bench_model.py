@@ -96,7 +96,7 @@ class BenchModel:
         return changed, total
 
 
-class Trainer(Source):
+class BenchSource(Source):
     """Offers the model quantized or, for the `round_trip`, dequantizes it before each sync."""
 
     def __init__(self, model: BenchModel, round_trip: bool) -> None:

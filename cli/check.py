@@ -8,12 +8,12 @@ from typing import Annotated
 import typer
 
 from fp8sync.adapters.models import hub
-from fp8sync.adapters.models.check import Verdict
-from fp8sync.adapters.models.check import check as run_check
 from fp8sync.adapters.models.choice import Choice
 from fp8sync.adapters.models.config import ModelConfig
 from fp8sync.adapters.models.fusion import word_for
 from fp8sync.adapters.models.parallel import RolloutSizes, TrainerSizes
+from fp8sync.adapters.preview.check import Findings
+from fp8sync.adapters.preview.check import check as run_check
 from fp8sync.cli import common
 
 _NOT_KNOWN = "How this model is sharded is not known. The verdict assumes, from its layers' names:"
@@ -54,7 +54,7 @@ def check(
     raise typer.Exit(0 if verdict.exact else 1)
 
 
-def _explain(verdict: Verdict) -> None:
+def _explain(verdict: Findings) -> None:
     if not verdict.exact:
         print("Not exact:")
     elif verdict.quantized_to:

@@ -1,6 +1,6 @@
 """`fp8sync config`: which of a model's layers the engine should hold in which format."""
 
-from fp8sync.adapters.models.engine_config import quantization_config_of
+from fp8sync.adapters.preview.engine_config import quantization_config_of
 from fp8sync.adapters.versions import OLD_VLLM
 from fp8sync.cli import common
 

@@ -13,7 +13,7 @@ from fp8sync.adapters.models.choice import Choice
 from fp8sync.adapters.models.declared import Declared
 from fp8sync.adapters.models.ignore import IgnoreList
 from fp8sync.adapters.models.quantization import served_layers, stored_layers
-from fp8sync.adapters.models.spellings import Layers, spelled
+from fp8sync.adapters.models.spellings import ServedLayers, spelled
 from fp8sync.bridge.errors import InputError
 from fp8sync.bridge.formats import BF16, FP8, Box, Format, Region, TensorSpec
 from fp8sync.bridge.layout import Held
@@ -25,7 +25,7 @@ _OF_VOCABULARY = re.compile(r"\.(embed_tokens|head|lm_head)\.weight$")
 _ONE_EXPERT = re.compile(r"(.*\.experts)\.\d+\.")
 
 
-class Target(NamedTuple):
+class ExportedTensor(NamedTuple):
     """A source's tensor in the format that it is written in, and the stored tensors that take its rectangles."""
 
     spec: TensorSpec
@@ -45,8 +45,8 @@ class Target(NamedTuple):
 
 
 class Contents(NamedTuple):
-    own: list[Target]
-    extra: list[Target]  # from the base checkpoint
+    own: list[ExportedTensor]
+    extra: list[ExportedTensor]  # from the base checkpoint
     config: Settings
     keeps_quantization_config: bool  # that of the checkpoint which is exported
 
@@ -82,7 +82,9 @@ def contents_of(
     if kept_config or (choice in _DEFAULTS and layers.method == "fp8"):
         # What is quantized and no linear layer, such as an embedding, stays as it is.
         linear = {spec.name for group in layers.groups.values() for spec in group.values()}
-        quantized |= {spec.name: Target(spec) for spec in specs if spec.format.block and spec.name not in linear}
+        quantized |= {
+            spec.name: ExportedTensor(spec) for spec in specs if spec.format.block and spec.name not in linear
+        }
     own = [spec for spec in specs if not _is_stale_scale(spec.name, quantized if kept_config else ())]
     targets = [quantized.get(spec.name) or _plain(spec) for spec in (*own, *lacking)]
     return Contents(targets[: len(own)], targets[len(own) :], config, kept_config is not None)
@@ -109,18 +111,18 @@ def _is_stale_scale(name: str, calibrated: Collection[str]) -> bool:
     return not calibrated or (match[1].startswith("input") and f"{name[: match.start()]}.weight" not in calibrated)
 
 
-def _plain(spec: TensorSpec) -> Target:
-    return Target(TensorSpec(spec.name, spec.shape, BF16) if spec.format.block else spec)
+def _plain(spec: TensorSpec) -> ExportedTensor:
+    return ExportedTensor(TensorSpec(spec.name, spec.shape, BF16) if spec.format.block else spec)
 
 
-def _quantized_targets(layers: Layers, *, keeps_spelling: bool) -> dict[str, Target]:
+def _quantized_targets(layers: ServedLayers, *, keeps_spelling: bool) -> dict[str, ExportedTensor]:
     method = layers.method
-    targets: dict[str, Target] = {}
+    targets: dict[str, ExportedTensor] = {}
     for name, format in layers.formats.items():
         group = layers.groups[name]
         is_stacked = any(len(spec.shape) > 2 for spec in group.values())
         if keeps_spelling:
-            targets |= {spec.name: Target(spec) for spec in group.values()}
+            targets |= {spec.name: ExportedTensor(spec) for spec in group.values()}
         elif is_stacked and method != "mxfp4" and (method, format.scheme) != ("fp8", FP8.scheme):
             projections, transposed = unstack(name, group)
             by_rows = format.transposed() if format.columnwise else format
@@ -128,9 +130,11 @@ def _quantized_targets(layers: Layers, *, keeps_spelling: bool) -> dict[str, Tar
                 parts = [(spelled(each, shape, by_rows, method), box) for each, shape, box in projections[spec.name]]
                 stored = parts[0][0].format
                 whole = TensorSpec(spec.name, spec.shape, stored.transposed() if transposed else stored)
-                targets[spec.name] = Target(whole, parts, transposed)
+                targets[spec.name] = ExportedTensor(whole, parts, transposed)
         else:
-            targets |= {spec.name: Target(spelled(spec.name, spec.shape, format, method)) for spec in group.values()}
+            targets |= {
+                spec.name: ExportedTensor(spelled(spec.name, spec.shape, format, method)) for spec in group.values()
+            }
     return targets
 
 

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from fp8sync.adapters.checkpoint.contents import Contents, Target, contents_of
+from fp8sync.adapters.checkpoint.contents import Contents, ExportedTensor, contents_of
 from fp8sync.adapters.checkpoint.description import Settings, joined, set_dtype
-from fp8sync.adapters.checkpoint.filling import Filler
+from fp8sync.adapters.checkpoint.filling import FileFiller
 from fp8sync.adapters.checkpoint.folder import CONFIG
 from fp8sync.adapters.checkpoint.heads import settle_tie
 from fp8sync.adapters.checkpoint.origin import Origin, checkpoint_at
@@ -79,14 +79,14 @@ def export_checkpoint(
         Catalog([Entry(spec, []) for spec in stored], []).validate(senders=0)  # so that the folder can be sent
         blueprint = Blueprint(stored, shard_bytes)
 
-        def places(targets: list[Target]) -> list[Held]:
+        def places(targets: list[ExportedTensor]) -> list[Held]:
             return [held for target in targets for held in target.places(blueprint)]
 
-        fillers = [Filler(assembly, places(contents.own), recipe_of(source), regrid=regrid)]
+        fillers = [FileFiller(assembly, places(contents.own), recipe_of(source), regrid=regrid)]
         if original and contents.extra:
             theirs = build_catalog([[Region(spec, spec.box) for spec in original.specs]])  # all the first rank's
             of_base = Assembly(team, original.layout(), theirs, pulse)
-            fillers.append(Filler(of_base, places(contents.extra), Recipe(), regrid=regrid))
+            fillers.append(FileFiller(of_base, places(contents.extra), Recipe(), regrid=regrid))
 
         def create() -> None:
             _require_vacant(folder, [source, original])

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -12,8 +13,7 @@ import torch
 from fp8sync.adapters.checkpoint.decoding import decoded_catalog, decoded_layout
 from fp8sync.adapters.checkpoint.writer import flush
 from fp8sync.adapters.models.fusion import sharing_a_scale
-from fp8sync.bridge.errors import RefusedError, some
-from fp8sync.bridge.formats import Format, Recipe, TensorSpec
+from fp8sync.bridge.formats import Format, Recipe, Region, TensorSpec
 from fp8sync.bridge.kernels.tiles import Tiles
 from fp8sync.bridge.layout import Held, Layout
 from fp8sync.bridge.payload import buckets
@@ -21,9 +21,10 @@ from fp8sync.bridge.payload.amaxes import Amaxes
 from fp8sync.bridge.payload.feeding import Reader, read_weights
 from fp8sync.bridge.payload.replicas import Replicas
 from fp8sync.bridge.payload.route import Route
+from fp8sync.bridge.plan.comparison import Comparison
 from fp8sync.bridge.plan.planner import Move, Problem, Way, in_buckets, plan
 from fp8sync.bridge.plan.replicas import replica_groups
-from fp8sync.bridge.plan.shared_scales import Sharing, cell_numbers, pool_for, settle, sharing_of
+from fp8sync.bridge.plan.shared_scales import Sharing, pool_for, settle, sharing_of
 from fp8sync.bridge.protocol.messages import Piece
 from fp8sync.bridge.sender.agreement import Halted
 from fp8sync.bridge.sender.assembly import Assembly
@@ -42,7 +43,7 @@ class _Work(NamedTuple):
     compared: set[str]  # the tensors that go as they are, in several pieces under one scale
 
 
-class Filler:
+class FileFiller:
     """Fills `places` from a source. Making it refuses what cannot be written. All ranks make it and run it alike."""
 
     def __init__(self, assembly: Assembly, places: Sequence[Held], recipe: Recipe, *, regrid: bool) -> None:
@@ -122,27 +123,14 @@ class Filler:
     async def _require_equal_scales(self, by_rank: list[bytes]) -> None:
         """Each rank has sent the shared scales of its compared pieces, in the order of its moves."""
         work = self._direct
-        unread = [np.frombuffer(scales, np.float32) for scales in by_rank]
-        known: dict[str, np.ndarray] = {}  # by leader; NaN where no piece has told yet
-        differing: set[str] = set()
+        compared = defaultdict(list)
         for sender, piece, target, _ in work.moves:
-            spec = work.places[target].spec
-            if spec.name not in work.compared:
-                continue
-            leader = work.sharing[spec.name].leader
-            if leader not in known:
-                known[leader] = np.full(len(cell_numbers(spec, spec.box)), np.nan, np.float32)
-            cells = cell_numbers(spec, piece.box)
-            scales, unread[sender] = np.split(unread[sender], [len(cells)])
-            before = known[leader][cells.start : cells.stop]
-            if np.any(~np.isnan(before) & (before != scales)):
-                differing.add(leader)
-            before[:] = scales
-        if names := [name for name, shared in work.sharing.items() if shared.leader in differing]:
-            raise RefusedError(
-                f"a checkpoint has one scale where the shards or fused parts have several: {some(names)}. "
-                "regrid=True requantizes such tensors"
-            )
+            if piece.spec.name in work.compared:
+                compared[sender].append(Region(work.places[target].spec, piece.box))
+        comparison = Comparison(compared, work.sharing)
+        for sender, scales in enumerate(by_rank):
+            comparison.take(sender, scales)
+        comparison.require_equal()
 
     def _write(
         self,

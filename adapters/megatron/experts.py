@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from fp8sync.adapters.megatron.probe import Patch
+from fp8sync.adapters.megatron.probe import MappedPart
 from fp8sync.bridge.errors import InputError
 
 _GATE_UP_OR_DOWN = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(\.weight)?")
@@ -41,7 +41,7 @@ class Expert:
             return {name: tensor.transpose(-1, -2) for name, tensor in exported.items()}
         return exported
 
-    def place(self, patch: Patch) -> Patch:
+    def place(self, patch: MappedPart) -> MappedPart:
         """A patch of this expert's slice, as a patch of the stack."""
         if self.single_names:
             return patch

@@ -72,5 +72,7 @@ def merged(name: str, key: str, wrapper: Any, factors: tuple[torch.Tensor, torch
     if (left.shape[0], right.shape[1]) != tuple(values.shape) or left.shape[1] != right.shape[0]:
         raise InputError(f"the LoRA factors {list(left.shape)} and {list(right.shape)} do not fit {name}")
     scaling = wrapper.adapter.alpha / wrapper.adapter.dim
-    updates = [lora.Update(left[None], right[None], scaling)] if getattr(wrapper, "_adapter_enabled", True) else []
+    updates = (
+        [lora.LowRankUpdate(left[None], right[None], scaling)] if getattr(wrapper, "_adapter_enabled", True) else []
+    )
     return lora.merge(values, matrix(tuple(values.shape)), updates)

@@ -9,7 +9,7 @@ import torch
 
 from fp8sync.adapters.megatron import lora
 from fp8sync.adapters.megatron.experts import Expert
-from fp8sync.adapters.megatron.probe import Patch, confined, probe
+from fp8sync.adapters.megatron.probe import MappedPart, confined, probe
 from fp8sync.adapters.megatron.rearranged import Rearranged, find_mapping, hf_names
 from fp8sync.bridge.errors import InputError, some
 
@@ -21,7 +21,7 @@ _WEIGHT = re.compile(r"weight\d*")  # a grouped layer has one for each expert
 _HEAD_SETTINGS = ("num_attention_heads", "num_query_groups", "kv_channels")
 
 
-class Stored(NamedTuple):
+class LocalParameter(NamedTuple):
     """A parameter or persistent buffer, under its name on this rank."""
 
     name: str
@@ -71,7 +71,7 @@ class Naming:
         self._bridge = auto_bridge._model_bridge
         self._bridge.hf_pretrained = pretrained
         self._bridge.hf_config = self.hf_config
-        self._patches: dict[object, tuple[list[str], list[Patch] | None]] = {}
+        self._patches: dict[object, tuple[list[str], list[MappedPart] | None]] = {}
 
     def slots(self) -> list[Slot]:
         """Every parameter and persistent buffer, except a tied head."""
@@ -127,7 +127,7 @@ class Naming:
         task = WeightConversionTask(slot.name, slot.name, slot.mapping, megatron_module=slot.module, **typed)
         return self._bridge.maybe_modify_converted_hf_weight(task, exported, {})
 
-    def patches(self, slot: Slot) -> list[Patch] | None:
+    def patches(self, slot: Slot) -> list[MappedPart] | None:
         """The rectangles of a parameter, or None if it must be exported on each sync.
 
         Parameters that differ only in their layer and expert numbers are probed once.
@@ -143,7 +143,7 @@ class Naming:
         if patches is None:
             return None
         rename = dict(zip(known_names, names, strict=True))
-        return self.place(slot, [Patch(rename.get(patch.name, patch.name), *patch[1:]) for patch in patches])
+        return self.place(slot, [MappedPart(rename.get(patch.name, patch.name), *patch[1:]) for patch in patches])
 
     def _kind(self, slot: Slot, names: list[str]) -> object:
         """All that decides where a parameter's elements go."""
@@ -156,7 +156,7 @@ class Naming:
         kept = self._family_hook(slot, dict.fromkeys(names, torch.empty(0, 0)))
         return kind, heads, tuple(name in kept for name in names)
 
-    def place(self, slot: Slot, patches: list[Patch]) -> list[Patch]:
+    def place(self, slot: Slot, patches: list[MappedPart]) -> list[MappedPart]:
         """Patches of what `export` gives, as patches of the checkpoint's tensors."""
         if slot.expert is not None:
             return [slot.expert.place(patch) for patch in patches]
@@ -164,7 +164,7 @@ class Naming:
             return self._trim_vocabulary(patches)
         return patches
 
-    def _trim_vocabulary(self, patches: list[Patch]) -> list[Patch]:
+    def _trim_vocabulary(self, patches: list[MappedPart]) -> list[MappedPart]:
         rows = self.hf_config.get_text_config().vocab_size
         trimmed = []
         for name, shape, box, local, _ in patches:
@@ -172,11 +172,11 @@ class Naming:
                 raise InputError(f"{name} has {shape[0]:,} rows in the trainer, but the vocabulary has {rows:,}")
             if (kept := min(box.bottom, rows) - box.top) > 0:
                 boxes = box._replace(bottom=box.top + kept), local._replace(bottom=local.top + kept)
-                trimmed.append(Patch(name, (rows, *shape[1:]), *boxes))
+                trimmed.append(MappedPart(name, (rows, *shape[1:]), *boxes))
         return trimmed
 
 
-def stored_tensors(model: torch.nn.Module) -> Iterator[Stored]:
+def stored_tensors(model: torch.nn.Module) -> Iterator[LocalParameter]:
     """Each parameter and persistent buffer of `model` once, under the name that it had before any LoRA layer came."""
     modules = dict(model.named_modules())
     seen = set()
@@ -194,7 +194,7 @@ def stored_tensors(model: torch.nn.Module) -> Iterator[Stored]:
                 if tensor is not None and key not in module._non_persistent_buffers_set and id(tensor) not in seen:
                     seen.add(id(tensor))
                     name = f"{prefix}.{key}" if prefix else key
-                    yield Stored(name, store, key, module, parent, wrapper if _WEIGHT.fullmatch(key) else None)
+                    yield LocalParameter(name, store, key, module, parent, wrapper if _WEIGHT.fullmatch(key) else None)
 
 
 def _language_model(model: torch.nn.Module) -> Any:
@@ -214,7 +214,7 @@ def _top_module(name: str) -> tuple[str, str]:
     return match[0], match[1]
 
 
-def _trainers_own(unmapped: dict[str, Stored], mapped: list[Slot]) -> list[Slot]:
+def _trainers_own(unmapped: dict[str, LocalParameter], mapped: list[Slot]) -> list[Slot]:
     """Slots for what only the trainer has, such as a value head. They keep their Megatron names.
 
     A tensor inside a module that the engine has too is refused: the trainer computes with it, and the engine cannot.

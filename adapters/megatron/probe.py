@@ -23,7 +23,7 @@ _THIN = 4  # rows or columns
 _WIDTH_BLIND = {"AutoMapping", "ColumnParallelMapping", "RowParallelMapping", "ReplicatedMapping", "GatedMLPMapping"}
 
 
-class Patch(NamedTuple):
+class MappedPart(NamedTuple):
     """The rectangle `local` of the parameter is the rectangle `box` of the tensor `name`, or its transpose."""
 
     name: str
@@ -73,7 +73,7 @@ def _reads_as(value: object, name: str) -> property:
     return property(lambda _: value, lambda owner, assigned: vars(owner).update({name: assigned}))
 
 
-def probe(export: Export, shape: tuple[int, ...], mapping: Any) -> list[Patch] | None:
+def probe(export: Export, shape: tuple[int, ...], mapping: Any) -> list[MappedPart] | None:
     """Where `export` puts a parameter of this shape. None if it changes values, or moves very thin rectangles."""
     blind = type(mapping).__name__ in _WIDTH_BLIND and getattr(mapping, "permute_dims", None) is None
     if not (blind and len(shape) == 2 and math.prod(shape) > _LARGE):
@@ -86,15 +86,16 @@ def probe(export: Export, shape: tuple[int, ...], mapping: Any) -> list[Patch] |
         return box._replace(left=box.left // _NARROW * shape[1], right=box.right // _NARROW * shape[1])
 
     return [
-        Patch(p.name, (p.shape[0], p.shape[1] // _NARROW * shape[1]), widen(p.box), widen(p.local)) for p in patches
+        MappedPart(p.name, (p.shape[0], p.shape[1] // _NARROW * shape[1]), widen(p.box), widen(p.local))
+        for p in patches
     ]
 
 
-def _keeps_rows_whole(patch: Patch) -> bool:
+def _keeps_rows_whole(patch: MappedPart) -> bool:
     return not patch.transposed and patch.local.cols == _NARROW and patch.shape[-1] % _NARROW == 0
 
 
-def _probe(export: Export, shape: tuple[int, ...]) -> list[Patch] | None:
+def _probe(export: Export, shape: tuple[int, ...]) -> list[MappedPart] | None:
     whole = matrix(shape)
     indices = torch.arange(whole.rows * whole.cols, dtype=torch.int32, device="cpu").view(shape)
     exported = export(indices)
@@ -118,16 +119,16 @@ def _only_moves(export: Export, indices: torch.Tensor, exported: dict[str, torch
     return all(torch.equal(again[name], expected[name]) for name in expected)
 
 
-def _patches(name: str, moved: torch.Tensor, indices: np.ndarray) -> list[Patch] | None:
+def _patches(name: str, moved: torch.Tensor, indices: np.ndarray) -> list[MappedPart] | None:
     """The rectangles of `indices` that make up the exported tensor `moved`."""
     if moved.dtype != torch.int32:
         return None
     shape = tuple(moved.shape)
     rows = moved.reshape(matrix(shape).rows, -1).numpy()
     if (found := _rectangles(rows, indices)) is not None:
-        return [Patch(name, shape, box, local) for box, local in found]
+        return [MappedPart(name, shape, box, local) for box, local in found]
     if len(shape) == 2 and (found := _rectangles(rows.T, indices)) is not None:
-        return [Patch(name, shape, box.transposed(), local, transposed=True) for box, local in found]
+        return [MappedPart(name, shape, box.transposed(), local, transposed=True) for box, local in found]
     return None
 
 

@@ -204,7 +204,8 @@ def require_own_class(hf_config: Any) -> None:
     """Refuse a config that names another family's class. Megatron-Bridge would use that family's tensor names."""
     import transformers
 
-    if not type(hf_config).__module__.startswith("transformers."):  # its code, and its class, come with the checkpoint
+    kind = type(hf_config)
+    if getattr(transformers, kind.__name__, None) is not kind:  # its code, and its class, come with the checkpoint
         return
     for name in getattr(hf_config, "architectures", None) or ():
         expected = getattr(getattr(transformers, name, None), "config_class", None)

@@ -16,7 +16,7 @@ from fp8sync.adapters.lora import MERGED, lies_on_grid, refuse_rounded_away
 from fp8sync.adapters.megatron import lora
 from fp8sync.adapters.megatron.gather import ParameterGather
 from fp8sync.adapters.megatron.naming import Naming, Slot
-from fp8sync.adapters.megatron.probe import Patch
+from fp8sync.adapters.megatron.probe import MappedPart
 from fp8sync.adapters.megatron.sample import Samples
 from fp8sync.adapters.megatron.settings import check_settings, compute_dtype_of, require_own_class
 from fp8sync.adapters.megatron.storage import (
@@ -178,7 +178,7 @@ class MegatronSource(Source):
         blank = torch.zeros(slot.tensor.shape, dtype=slot.tensor.dtype, device=stored(slot.tensor).device)
         for name, tensor in self._compute(slot, blank, simulate=True).items():
             whole = matrix(tuple(tensor.shape))
-            patches = self._naming.place(slot, [Patch(name, tuple(tensor.shape), whole, whole)])
+            patches = self._naming.place(slot, [MappedPart(name, tuple(tensor.shape), whole, whole)])
             place = self._add_buffer(self._outputs, (slot.name, name))
             self._add_tasks(slot, Format(dtype_name(tensor.dtype)), patches, tuple(tensor.shape), [place])
 
@@ -225,7 +225,7 @@ class MegatronSource(Source):
         return place_of(self._buffer(index), index)
 
     def _add_tasks(
-        self, slot: Slot, format: Format, patches: list[Patch], shape: tuple[int, ...], places: list[Place]
+        self, slot: Slot, format: Format, patches: list[MappedPart], shape: tuple[int, ...], places: list[Place]
     ) -> None:
         """Offer the `patches` of a local tensor of this `shape`, whose planes are at `places`."""
         own = TensorSpec(slot.name, shape, format)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, fields
 from typing import ClassVar, Self
 
-from fp8sync.adapters.models.families import LAST, Band, Model, Parameter, Weight, cut
+from fp8sync.adapters.models.sharding import LAST, Band, Model, Parameter, Weight, cut
 from fp8sync.bridge.errors import InputError
 from fp8sync.bridge.formats import ALIGNED, Box, Region, TensorSpec, ceil_div, round_up
 

@@ -7,7 +7,7 @@ from fp8sync.adapters.models.choice import Choice
 from fp8sync.adapters.models.fusion import fused_groups, groups_by_name, holds_experts, module_of, require_agreement
 from fp8sync.adapters.models.ignore import IgnoreList
 from fp8sync.adapters.models.obstacles import ROUTER, is_gpt_oss, misfit_on_old_vllm, obstacle, obstacles, oriented
-from fp8sync.adapters.models.spellings import Layers
+from fp8sync.adapters.models.spellings import ServedLayers
 from fp8sync.bridge.errors import InputError
 from fp8sync.bridge.formats import FLOATS, FP8, TensorSpec
 from fp8sync.bridge.interfaces import Source
@@ -39,12 +39,12 @@ def quantization_config(
     return served_layers(specs, ignore, choice, for_old_vllm=for_old_vllm).config()
 
 
-def stored_layers(specs: Sequence[TensorSpec]) -> Layers:
+def stored_layers(specs: Sequence[TensorSpec]) -> ServedLayers:
     groups = groups_by_name(specs)
     for group in groups.values():
         require_agreement(group)
     formats = {name: next(iter(group.values())).format for name, group in groups.items()}
-    return Layers(groups, {name: format for name, format in formats.items() if format.block}, is_gpt_oss(specs))
+    return ServedLayers(groups, {name: format for name, format in formats.items() if format.block}, is_gpt_oss(specs))
 
 
 def served_layers(
@@ -54,7 +54,7 @@ def served_layers(
     *,
     trusts_storage: bool = False,
     for_old_vllm: bool = False,
-) -> Layers:
+) -> ServedLayers:
     """The layers as `quantization_config` describes them. `trusts_storage` keeps any format that a layer is in."""
     layers = stored_layers(specs)
     groups, stored = layers.groups, layers.formats

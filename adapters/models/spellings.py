@@ -24,7 +24,7 @@ _LIST_KEYS = {
 }
 
 
-class Layers(NamedTuple):
+class ServedLayers(NamedTuple):
     """A model's linear layers, under the names that they are fused into, and the formats of the quantized ones."""
 
     groups: Mapping[str, Group]

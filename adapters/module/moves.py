@@ -3,7 +3,7 @@
 Slices, transposes and concatenations become moves of rectangles, which need no copy and apply to shards too.
 """
 
-import itertools
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 import torch
 from torch.overrides import TorchFunctionMode
 
+from fp8sync.adapters.rectangles import NotInPlace, View, rectangles
 from fp8sync.bridge.errors import InputError
 from fp8sync.bridge.formats import Box, matrix
 
 Conversion = Callable[[dict[str, torch.Tensor]], dict[str, torch.Tensor]]
 
 
-class Move(NamedTuple):
+class RectangleMove(NamedTuple):
     """The rectangle `box` of the tensor `source` lands with its corner at `top` and `left`."""
 
     source: str
@@ -41,7 +42,7 @@ class Result(NamedTuple):
 
     shape: tuple[int, ...]
     dtype: torch.dtype
-    moves: list[Move] | None  # None: it is no move of rectangles, and must be computed
+    moves: list[RectangleMove] | None  # None: it is no move of rectangles, and must be computed
 
 
 class Learned(NamedTuple):
@@ -91,7 +92,7 @@ class _Recorder(TorchFunctionMode):
             self._joined[id(result)] = result, list(args[0]), along % result.dim()
         return result
 
-    def moves_of(self, tensor: torch.Tensor) -> list[Move] | None:
+    def moves_of(self, tensor: torch.Tensor) -> list[RectangleMove] | None:
         """The moves that fill `tensor`, or None if it takes more than moves."""
         if id(tensor) in self._joined:
             return self._moves_of_joined(*self._joined[id(tensor)])
@@ -100,9 +101,11 @@ class _Recorder(TorchFunctionMode):
             return None
         name, source = self._sources[id(base)]
         whole = matrix(tuple(source.shape))
-        return [Move(name, whole)] if tensor is source else _moves_of_view(tensor, name, whole.cols)
+        return [RectangleMove(name, whole)] if tensor is source else _moves_of_view(tensor, name, whole.cols)
 
-    def _moves_of_joined(self, result: torch.Tensor, parts: list[torch.Tensor], along: int) -> list[Move] | None:
+    def _moves_of_joined(
+        self, result: torch.Tensor, parts: list[torch.Tensor], along: int
+    ) -> list[RectangleMove] | None:
         side_by_side = along == result.dim() - 1
         if result._version or not (side_by_side or along == 0):
             return None
@@ -123,30 +126,23 @@ class _Recorder(TorchFunctionMode):
         return moves
 
 
-def _in_one_matrix(move: Move, rows: int) -> bool:
+def _in_one_matrix(move: RectangleMove, rows: int) -> bool:
     landing = move.landing(move.box)
     return landing.top // rows == (landing.bottom - 1) // rows
 
 
-def _moves_of_view(view: torch.Tensor, source: str, width: int) -> list[Move] | None:
-    """One move for each matrix of `view`, which looks into a contiguous tensor whose rows are `width` long."""
-    if not view.numel():
-        return []
-    *stack, rows, cols = (1, 1, *view.shape)
-    *stack_strides, row_stride, col_stride = (0, 0, *view.stride())
-    if (cols == 1 or col_stride == 1) and (rows == 1 or row_stride == width):
-        transposed = False
-        size = Box(0, 0, rows, cols)
-    elif (rows == 1 or row_stride == 1) and (cols == 1 or col_stride == width):
-        transposed = True
-        size = Box(0, 0, cols, rows)
-    else:
-        return None
+def _moves_of_view(view: torch.Tensor, source: str, width: int) -> list[RectangleMove] | None:
+    """At most one move for each matrix of `view`, which looks into a contiguous tensor whose rows are `width` long."""
+    cols = matrix(tuple(view.shape)).cols
+    written = View.of(torch.empty(view.shape, device="meta"))
     moves = []
-    steps = [[index * stride for index in range(count)] for count, stride in zip(stack, stack_strides, strict=True)]
-    for index, offsets in enumerate(itertools.product(*steps)):
-        top, left = divmod(int(view.storage_offset()) + sum(offsets), width)
-        if left + size.cols > width:
-            return None
-        moves.append(Move(source, Box(top, left, top + size.rows, left + size.cols), index * rows, 0, transposed))
+    try:
+        for box, offset, stride, transposed in rectangles(View.of(view), written, width, math.prod(view.shape[:-2])):
+            landing = box.transposed() if transposed else box
+            top, left = divmod(offset, cols)
+            if left + landing.cols > cols or (landing.rows > 1 and stride != cols):
+                return None
+            moves.append(RectangleMove(source, box, top, left, transposed))
+    except NotInPlace:
+        return None
     return moves

@@ -13,10 +13,10 @@ from fp8sync.adapters import lora
 from fp8sync.adapters.module import flat
 from fp8sync.adapters.module.exchange import CutBands, gather
 from fp8sync.adapters.module.flat import FlatShard
-from fp8sync.adapters.module.patches import Patch, is_cut, moved, patch_of_run, patches_of, touching
+from fp8sync.adapters.module.patches import LocalPart, is_cut, moved, patch_of_run, patches_of, touching
 from fp8sync.adapters.module.peft import Adapted, Stored
+from fp8sync.adapters.module.saving import describe, saved_keys
 from fp8sync.adapters.module.state import Weight, check_readable, first_holders, local_part, read_state, stored_of
-from fp8sync.adapters.transformers import describe, saved_keys
 from fp8sync.adapters.views import AbsentError, is_rowwise
 from fp8sync.adapters.watch import Watch, spread
 from fp8sync.bridge.errors import InputError
@@ -36,7 +36,7 @@ def forms_of(state: Mapping[str, Weight]) -> list[tuple[object, ...]]:
     return forms
 
 
-class Offer:
+class ModuleLayout:
     """A layout of the model, good for as long as its `forms` hold. It keeps no weight, so the trainer can free any.
 
     Its buffers are the model's tensors in order, those of the cut bands, the computed tensors, and then the fed ones.
@@ -55,11 +55,11 @@ class Offer:
         self._computed = [spec for spec in self._saved.specs if spec.name not in self._saved.moves]
         self._refuse_shards(weights)
         self._adapted = {name for name, weight in weights.items() if isinstance(weight, Adapted)}
-        self._updates: dict[str, list[lora.Update]] = {}
+        self._updates: dict[str, list[lora.LowRankUpdate]] = {}
         self._bands: list[CutBands] = []
         patches = self._find_patches(weights)
         first_computed = len(weights) + len(self._bands)
-        self._fed: dict[int, tuple[str, Patch]] = {}  # by buffer: a tensor, and where a rectangle of it really lies
+        self._fed: dict[int, tuple[str, LocalPart]] = {}  # by buffer: a tensor, and where a rectangle of it really lies
         self._feed_some(weights, patches, itertools.count(first_computed + len(self._computed)))
         # Merging again is cheap. Fetching a shard from the host again, for each receiver, is not.
         is_all_here = all(_is_on(self._device, local_part(name, weight)) for name, weight in weights.items())
@@ -107,9 +107,9 @@ class Offer:
     def _is_merged(self, saved_name: str) -> bool:
         return any(move.source in self._adapted for move in self._saved.moves[saved_name])
 
-    def _find_patches(self, weights: Mapping[str, Weight]) -> dict[str, list[Patch]]:
+    def _find_patches(self, weights: Mapping[str, Weight]) -> dict[str, list[LocalPart]]:
         """What this rank sends of each tensor, from the top down."""
-        patches: dict[str, list[Patch]] = {}
+        patches: dict[str, list[LocalPart]] = {}
         buffers = {name: index for index, name in enumerate(weights)}
         banded: dict[tuple[dist.ProcessGroup, torch.dtype], dict[str, FlatShard]] = defaultdict(dict)
         for name, weight in weights.items():
@@ -138,7 +138,7 @@ class Offer:
         return patches
 
     def _feed_some(
-        self, weights: Mapping[str, Weight], patches: dict[str, list[Patch]], indices: Iterator[int]
+        self, weights: Mapping[str, Weight], patches: dict[str, list[LocalPart]], indices: Iterator[int]
     ) -> None:
         """Give a fed buffer to each patch that must be merged, or brought from another device."""
         for name, weight in weights.items():
@@ -147,9 +147,9 @@ class Offer:
             for number, patch in enumerate(patches[name]):
                 index = next(indices)
                 self._fed[index] = name, patch
-                patches[name][number] = Patch(patch.box, Place(index, 0, patch.box.cols * weight.dtype.itemsize))
+                patches[name][number] = LocalPart(patch.box, Place(index, 0, patch.box.cols * weight.dtype.itemsize))
 
-    def _held(self, patches: Mapping[str, list[Patch]], computed_buffers: Iterator[int]) -> Iterator[Held]:
+    def _held(self, patches: Mapping[str, list[LocalPart]], computed_buffers: Iterator[int]) -> Iterator[Held]:
         for spec in self._saved.specs:
             if spec.name not in self._saved.moves:
                 yield Held(spec, spec.box, Place(next(computed_buffers), 0, spec.box.cols * spec.format.itemsize))
@@ -237,7 +237,7 @@ class Offer:
         )
 
 
-def _values_of(name: str, patch: Patch, buffers: Sequence[torch.Tensor]) -> torch.Tensor:
+def _values_of(name: str, patch: LocalPart, buffers: Sequence[torch.Tensor]) -> torch.Tensor:
     """A view of a rectangle of the tensor `name`, without its adapters."""
     box, place = patch
     stored = _present(name, buffers[place.buffer])

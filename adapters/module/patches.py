@@ -1,7 +1,6 @@
 """The rectangles that a rank holds of a model's tensors, and what becomes of them in the tensors that are saved."""
 
 import bisect
-import itertools
 import math
 from typing import NamedTuple
 
@@ -9,15 +8,16 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from fp8sync.adapters.module.flat import FlatShard
-from fp8sync.adapters.module.moves import Move
+from fp8sync.adapters.module.moves import RectangleMove
 from fp8sync.adapters.module.state import Weight, local_part, stored_of
-from fp8sync.adapters.views import place_of
+from fp8sync.adapters.rectangles import View, rectangles
+from fp8sync.adapters.views import is_rowwise, place_of
 from fp8sync.bridge.errors import InputError
 from fp8sync.bridge.formats import Box, TensorSpec, matrix
 from fp8sync.bridge.layout import Held, Place
 
 
-class Patch(NamedTuple):
+class LocalPart(NamedTuple):
     """A rectangle of one of the model's tensors that this rank holds."""
 
     box: Box
@@ -32,52 +32,44 @@ def is_cut(weight: Weight) -> bool:
     return any(each.is_shard() and tensor.device_mesh.size(axis) > 1 for axis, each in enumerate(tensor.placements))
 
 
-def patch_of_run(shard: FlatShard, span: range, buffer: int, start: int) -> Patch:
+def patch_of_run(shard: FlatShard, span: range, buffer: int, start: int) -> LocalPart:
     """`span` is whole rows, or a part of the only row. It lies in `buffer` from the element `start` on."""
     whole = matrix(tuple(shard.shape))
     if whole.rows == 1:
         box = Box(0, span.start, 1, span.stop)
     else:
         box = Box(span.start // whole.cols, 0, span.stop // whole.cols, whole.cols)
-    return Patch(box, Place(buffer, start * shard.dtype.itemsize, whole.cols * shard.dtype.itemsize))
+    return LocalPart(box, Place(buffer, start * shard.dtype.itemsize, whole.cols * shard.dtype.itemsize))
 
 
-def patches_of(name: str, tensor: torch.Tensor, buffer: int) -> list[Patch]:
+def patches_of(name: str, tensor: torch.Tensor, buffer: int) -> list[LocalPart]:
     """What this rank holds of `tensor`, from the top down."""
     local = local_part(name, tensor)
     place = place_of(local, buffer)
     if not is_cut(tensor):
-        return [Patch(matrix(tuple(local.shape)), place)]
+        return [LocalPart(matrix(tuple(local.shape)), place)]
     if not local.numel():
         return []
     (chunk,) = tensor.__create_chunk_list__()  # type: ignore[attr-defined]
     if tuple(chunk.sizes) != tuple(local.shape):
         raise InputError(f"this rank's shard of {name} is {list(local.shape)}, where {list(chunk.sizes)} is due")
-    # Leaving the columns aside: the rows are adjacent from the last dimension that is cut onwards.
-    whole = (1, *tensor.shape[:-1])
-    sizes = (1, *local.shape[:-1])
-    starts = (0, *chunk.offsets[:-1])
-    last_cut = max((axis for axis in range(len(whole)) if sizes[axis] != whole[axis]), default=0)
-    rows = math.prod(sizes[last_cut:])
-    strides = [math.prod(whole[axis + 1 :]) for axis in range(len(whole))]
-    first = sum(start * stride for start, stride in zip(starts, strides, strict=True))
-    left = chunk.offsets[-1]
-    patches = []
-    for number, index in enumerate(itertools.product(*map(range, sizes[:last_cut]))):
-        top = first + sum(step * stride for step, stride in zip(index, strides, strict=False))
-        box = Box(top, left, top + rows, left + local.shape[-1])
-        patches.append(Patch(box, place._replace(offset=number * rows * place.stride)))
-    return patches
+    whole = torch.empty(tensor.shape, device="meta")
+    read = View.of(
+        whole[tuple(slice(start, start + size) for start, size in zip(chunk.offsets, chunk.sizes, strict=True))]
+    )
+    written = View.of(local if is_rowwise(local) else torch.empty(local.shape, device="meta"))
+    found = rectangles(read, written, tensor.shape[-1], most=local.numel())
+    return [LocalPart(each.box, place._replace(offset=each.offset * local.element_size())) for each in found]
 
 
-def touching(patches: list[Patch], box: Box) -> list[Patch]:
+def touching(patches: list[LocalPart], box: Box) -> list[LocalPart]:
     """Those of `patches` that may share rows with `box`."""
     start = bisect.bisect_left(patches, box.top, key=lambda patch: patch.box.bottom)
     stop = bisect.bisect_right(patches, box.bottom, key=lambda patch: patch.box.top)
     return patches[start:stop]
 
 
-def moved(own: Held, move: Move, spec: TensorSpec) -> Held | None:
+def moved(own: Held, move: RectangleMove, spec: TensorSpec) -> Held | None:
     """The part of `own` that `move` takes, as a region of the saved tensor `spec` in the same memory."""
     if not math.prod(spec.shape):
         return Held(spec, spec.box, own.data, own.scale)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import Module
 
-from fp8sync.adapters.lora import Update
+from fp8sync.adapters.lora import LowRankUpdate
 from fp8sync.adapters.module.flat import FlatShard
 from fp8sync.adapters.module.wrappers import lineage, own_class, own_name, unwrap
 from fp8sync.bridge.errors import InputError
@@ -20,7 +20,6 @@ Reader = Callable[[Module, str], Stored]
 """Gives a module's parameter by its name there, as this rank stores it."""
 
 CLASSES = frozenset({"PeftModel", "PeftMixedModel", "BaseTuner", "BaseTunerLayer", "AuxiliaryTrainingWrapper"})
-_MERGEABLE = {f"peft.tuners.lora.layer.{name}" for name in ("Linear", "Embedding", "ParamWrapper")}
 _WAY_OUT = "sync the model that merge_and_unload() returns"
 
 
@@ -38,11 +37,11 @@ class Adapter(NamedTuple):
         outputs, inputs = self.b.shape[0], self.a.shape[1]
         return (inputs, outputs) if self.transposed else (outputs, inputs)
 
-    def update(self, a: torch.Tensor, b: torch.Tensor) -> Update:
+    def update(self, a: torch.Tensor, b: torch.Tensor) -> LowRankUpdate:
         """From the whole factors. The experts follow each other in the rows of `a`, and alternate in those of `b.T`."""
         a = a.unflatten(0, (self.experts, -1))
         b = b.unflatten(1, (-1, self.experts)).permute(2, 0, 1)
-        return Update(a.mT, b.mT, self.scaling) if self.transposed else Update(b, a, self.scaling)
+        return LowRankUpdate(a.mT, b.mT, self.scaling) if self.transposed else LowRankUpdate(b, a, self.scaling)
 
 
 @dataclass(eq=False)
@@ -97,8 +96,10 @@ def _refuse_other_methods(model: Module) -> None:
 
 
 def _add_adapters(weights: dict[str, Stored | Adapted], name: str, layer: Any, read: Reader) -> None:
+    from peft.tuners.lora.layer import Embedding, Linear, ParamWrapper
+
     kind = own_class(layer)
-    if f"{kind.__module__}.{kind.__name__}" not in _MERGEABLE:
+    if kind not in (Linear, Embedding, ParamWrapper):
         raise InputError(f"{name} is PEFT's {kind.__name__}, which fp8sync cannot merge: {_WAY_OUT}")
     if layer.merged and layer.disable_adapters:
         raise InputError(f"{name} has LoRA adapters that are merged but disabled: call unmerge_adapter()")

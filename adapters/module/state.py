@@ -91,9 +91,7 @@ def local_part(key: str, weight: Weight) -> torch.Tensor:
     local = stored.local if isinstance(stored, FlatShard) else stored
     local = local._local_tensor if isinstance(local, DTensor) else local
     if type(local) not in (torch.Tensor, torch.nn.Parameter):
-        kind = type(local)
-        library = kind.__module__.partition(".")[0]
-        raise InputError(f"{key} is a {kind.__name__} of {library}, whose storage fp8sync cannot read")
+        raise InputError(f"{key} is a {torch.typename(type(local))}, whose storage fp8sync cannot read")
     if local.layout != torch.strided:
         raise InputError(f"{key} is stored as {local.layout}, which fp8sync cannot read")
     return local

@@ -73,7 +73,7 @@ def extend_vllm_replicas() -> None:
     load_stock = RolloutReplicaRegistry._registry["vllm"]
 
     def load() -> type:
-        class Replica(load_stock()):  # type: ignore[misc]
+        class StartedForSyncs(load_stock()):  # type: ignore[misc]
             def __init__(self, *arguments: Any, **keywords: Any) -> None:
                 super().__init__(*arguments, **keywords)
                 takes_syncs = not (self.is_reward_model or self.is_teacher_model)
@@ -84,6 +84,6 @@ def extend_vllm_replicas() -> None:
 
                     self.server_class = ray.remote(Fp8SyncServer)
 
-        return Replica
+        return StartedForSyncs
 
     RolloutReplicaRegistry.register("vllm", load)

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from fp8sync.adapters.checkpoint import CheckpointSource
-from fp8sync.adapters.models.engine_config import quantization_config_of
 from fp8sync.adapters.models.quantization import quantization_config
+from fp8sync.adapters.preview.engine_config import quantization_config_of
 from fp8sync.adapters.versions import OLD_VLLM
 from fp8sync.bridge.errors import InputError
 from fp8sync.bridge.formats import TensorSpec

@@ -21,7 +21,7 @@ KINDS: dict[str, LinkKind] = {
 LINKS = tuple(KINDS)
 
 
-class Choice(NamedTuple):
+class LinkChoice(NamedTuple):
     link: LinkKind
     notes: list[str]  # why a faster link was passed over
 
@@ -32,7 +32,7 @@ def named(name: object) -> LinkKind:
     return KINDS[name]
 
 
-def choose(pair: Pair, forced: str | None, failed: Mapping[str, str]) -> Choice:
+def choose(pair: Pair, forced: str | None, failed: Mapping[str, str]) -> LinkChoice:
     """The fastest link that works between the two, or `forced`. `failed` has those that were tried, with the error."""
     usable = [kind for kind in KINDS.values() if kind.usable(pair)]
     if forced is not None:
@@ -42,12 +42,12 @@ def choose(pair: Pair, forced: str | None, failed: Mapping[str, str]) -> Choice:
             raise InputError(f"the {forced} link cannot join these two processes; these can: {names}")
         if fault := link.fault(pair):
             raise InputError(f"the {forced} link cannot work: {fault}")
-        return Choice(link, [])
+        return LinkChoice(link, [])
     preferences = {kind: rank for kind in usable if (rank := kind.preference(pair)) is not None}
     notes: list[str] = []
     for kind in sorted(preferences, key=preferences.__getitem__):
         fault = failed.get(kind.name) or kind.fault(pair)
         if fault is None:
-            return Choice(kind, notes)
+            return LinkChoice(kind, notes)
         notes.append(f"the {kind.name} link cannot work, so a slower one is used: {fault}")
     raise InputError("; ".join(notes))

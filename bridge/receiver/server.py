@@ -16,7 +16,7 @@ from fp8sync.bridge.heartbeat import Heartbeat
 from fp8sync.bridge.interfaces import Sink
 from fp8sync.bridge.protocol import messages as m
 from fp8sync.bridge.receiver.resuming import OwedResume
-from fp8sync.bridge.receiver.steps import RankState, Session, Step
+from fp8sync.bridge.receiver.steps import RankState, ReceiverSession, Step
 from fp8sync.transport import shm, site
 from fp8sync.transport.address import Network
 from fp8sync.transport.channel import Envelope, Listener
@@ -47,7 +47,7 @@ class Receiver:
     ) -> None:
         self.sink = sink
         self._state = RankState(sink, OwedResume(sink), borrows, progress)
-        self._session: Session | None = None
+        self._session: ReceiverSession | None = None
         self._last_leader: bytes | None = None  # the first rank of the newest session, ended or not
         self._last_timeout = 0.0  # of that session
         self._read_ahead: deque[Envelope] = deque()  # taken in during a step, and not yet answered
@@ -148,11 +148,11 @@ class Receiver:
     def _greet(self, peer: bytes, hello: m.Hello) -> m.Welcome:
         self._end(PeerError("another sender has taken over this receiver"))
         pulse = Heartbeat(lambda: self._tell_all(m.Alive()), hello.timeout)
-        self._session = Session(self._state, hello, peer, pulse, self._stand_by)
+        self._session = ReceiverSession(self._state, hello, peer, pulse, self._stand_by)
         self._last_leader, self._last_timeout = peer, hello.timeout
         return m.Welcome(site.here(self.sink.device), self.sink.keeps_files, self.sink.checks_config)
 
-    def _answer_in_session(self, session: Session, envelope: Envelope) -> object:
+    def _answer_in_session(self, session: ReceiverSession, envelope: Envelope) -> object:
         if isinstance(envelope.message, TransportError):
             raise envelope.message
         reply = None
@@ -170,7 +170,7 @@ class Receiver:
         self._check_on_trainer(self._session)
         self._look_for_goodbye(self._session)
 
-    def _look_for_goodbye(self, session: Session) -> None:
+    def _look_for_goodbye(self, session: ReceiverSession) -> None:
         """Take in the messages that have come, for `_turn` to answer later. Raises if one is the trainer's `Goodbye`.
 
         Without this, a step whose loan never comes would wait out its timeout, and the trainer with it.
@@ -184,7 +184,7 @@ class Receiver:
         if any(isinstance(message, m.Goodbye) and peer in session.ranks for peer, message, _ in self._read_ahead):
             raise SessionOver(_AFTER_GOODBYE)
 
-    def _check_on_trainer(self, session: Session) -> None:
+    def _check_on_trainer(self, session: ReceiverSession) -> None:
         if gone := self._listener.gone(session.ranks):
             raise PeerError(f"trainer rank {session.ranks[gone[0]]} is gone")
         if session.step is not Step.IDLE and not self._has_attentive_trainer():

@@ -53,7 +53,7 @@ class RankState:
         return m.Status(self.sink.version, self.whole, dummy, self.trainer_step)
 
 
-class Session:
+class ReceiverSession:
     """One trainer's use of this rank. `stand_by` is called during waits, and raises if the trainer has left."""
 
     def __init__(self, state: RankState, hello: m.Hello, leader: bytes, pulse: Pulse, stand_by: Pulse) -> None:
@@ -234,7 +234,7 @@ class Sender(enum.Enum):
 class Rule(NamedTuple):
     sender: Sender
     during: Collection[Step]
-    handler: Callable[[Session, Envelope], Any]  # returns the reply, or None for `Done`
+    handler: Callable[[ReceiverSession, Envelope], Any]  # returns the reply, or None for `Done`
 
 
 _FIRST, _EACH = Sender.FIRST_RANK, Sender.EACH_RANK
@@ -242,22 +242,22 @@ _TAKES_DATA = {Step.BEGUN, Step.OPEN}
 
 # The server itself answers `Query`, `Hello`, `Goodbye` and `Pausing`, which need no session.
 RULES: dict[type, Rule] = {
-    m.Offer: Rule(_FIRST, {Step.GREETED}, Session.plan),
-    m.Join: Rule(_EACH, {Step.IDLE}, Session.join),
-    m.Attach: Rule(_EACH, {Step.IDLE}, Session.attach),
-    m.Scales: Rule(_EACH, {Step.IDLE}, Session.take_scales),
-    m.Unmap: Rule(_EACH, {Step.IDLE, Step.BEGUN}, Session.unmap),
-    m.TakeSeat: Rule(_FIRST, {Step.IDLE, *_TAKES_DATA}, Session.take_seat),
-    m.File: Rule(_FIRST, {Step.IDLE}, Session.take_file),
-    m.Begin: Rule(_FIRST, {Step.IDLE, Step.BEGUN}, Session.begin),
-    m.Draining: Rule(_FIRST, {Step.BEGUN}, Session.report_steps),
-    m.Open: Rule(_FIRST, {Step.BEGUN}, Session.open),
-    m.Basis: Rule(_EACH, _TAKES_DATA, Session.compare_basis),
-    m.Grant: Rule(_EACH, _TAKES_DATA, Session.take_data),
-    m.Bucket: Rule(_EACH, _TAKES_DATA, Session.take_data),
-    m.Patch: Rule(_EACH, _TAKES_DATA, Session.take_data),
-    m.Exchange: Rule(_FIRST, _TAKES_DATA, Session.exchange),
-    m.Seal: Rule(_EACH, _TAKES_DATA, Session.seal),
-    m.Finish: Rule(_FIRST, {Step.OPEN}, Session.finish),
-    m.Commit: Rule(_FIRST, {Step.FINISHED}, Session.commit),
+    m.Offer: Rule(_FIRST, {Step.GREETED}, ReceiverSession.plan),
+    m.Join: Rule(_EACH, {Step.IDLE}, ReceiverSession.join),
+    m.Attach: Rule(_EACH, {Step.IDLE}, ReceiverSession.attach),
+    m.Scales: Rule(_EACH, {Step.IDLE}, ReceiverSession.take_scales),
+    m.Unmap: Rule(_EACH, {Step.IDLE, Step.BEGUN}, ReceiverSession.unmap),
+    m.TakeSeat: Rule(_FIRST, {Step.IDLE, *_TAKES_DATA}, ReceiverSession.take_seat),
+    m.File: Rule(_FIRST, {Step.IDLE}, ReceiverSession.take_file),
+    m.Begin: Rule(_FIRST, {Step.IDLE, Step.BEGUN}, ReceiverSession.begin),
+    m.Draining: Rule(_FIRST, {Step.BEGUN}, ReceiverSession.report_steps),
+    m.Open: Rule(_FIRST, {Step.BEGUN}, ReceiverSession.open),
+    m.Basis: Rule(_EACH, _TAKES_DATA, ReceiverSession.compare_basis),
+    m.Grant: Rule(_EACH, _TAKES_DATA, ReceiverSession.take_data),
+    m.Bucket: Rule(_EACH, _TAKES_DATA, ReceiverSession.take_data),
+    m.Patch: Rule(_EACH, _TAKES_DATA, ReceiverSession.take_data),
+    m.Exchange: Rule(_FIRST, _TAKES_DATA, ReceiverSession.exchange),
+    m.Seal: Rule(_EACH, _TAKES_DATA, ReceiverSession.seal),
+    m.Finish: Rule(_FIRST, {Step.OPEN}, ReceiverSession.finish),
+    m.Commit: Rule(_FIRST, {Step.FINISHED}, ReceiverSession.commit),
 }

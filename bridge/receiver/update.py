@@ -15,9 +15,9 @@ from fp8sync.bridge.layout import Layout, Memory
 from fp8sync.bridge.links.base import LinkKind
 from fp8sync.bridge.links.group import GroupEnd
 from fp8sync.bridge.plan import shared_scales
+from fp8sync.bridge.plan.comparison import Comparison
 from fp8sync.bridge.plan.planner import plan
 from fp8sync.bridge.protocol import messages as m
-from fp8sync.bridge.receiver.comparison import Comparison
 from fp8sync.bridge.receiver.conversion import Conversions
 from fp8sync.bridge.receiver.out_of_memory import refused_without_memory
 from fp8sync.bridge.receiver.stage import Stage
@@ -115,7 +115,11 @@ class Update:
         self._conversions = Conversions(
             layout, moves, Recipe(terms.power_of_two, terms.compute_dtype), sharing, compared
         )
-        self.comparison = Comparison(self._conversions.wanted, self._conversions.places, sharing)
+        by_sender = self._conversions.places.items()
+        self.comparison = Comparison(
+            {sender: [held.region for held in places if held.spec.name in compared] for sender, places in by_sender},
+            sharing,
+        )
         self.inflows = {
             sender: Inflow(
                 self._conversions.wanted[sender], Tiles(places, layout.device), links.named(offer.links[sender]), pulse

@@ -21,7 +21,7 @@ from fp8sync.bridge.report import SyncReport
 from fp8sync.bridge.sender.call import Call, Method, Progress
 from fp8sync.bridge.sender.handles import require_engine
 from fp8sync.bridge.sender.rank import Rank
-from fp8sync.bridge.sender.worker import Job, Worker
+from fp8sync.bridge.sender.worker import Task, Worker
 
 log = logging.getLogger("fp8sync")
 _THREADS_PER_ENGINE = 3  # for a loan, another call on its handle, and a probe
@@ -50,7 +50,7 @@ class Bridge:
         self._may_be_syncing = False  # an earlier call has left work with the worker
         self._rank = Rank(source.group, self.options, recipe_of(source))
         self._worker = Worker(functools.partial(_between_calls, self._rank))
-        self._closing = Job(self._rank.close)
+        self._closing = Task(self._rank.close)
         self._shut_down = weakref.finalize(self, _shut_down, self._worker, self._closing)  # also if it is dropped
         self._shut_down.atexit = False
         try:
@@ -79,10 +79,10 @@ class Bridge:
         The next call waits for it, and so does the end of the process.
         """
         threads.keep_ready(_THREADS_PER_ENGINE * (len(self._rank.handles.listings) + 1))
-        job = self._start(Method.START_SYNC, step)
-        job.future.add_done_callback(_log_failure)
-        threading.Thread(target=wait, args=([job.future],), daemon=False, name="fp8sync-exit").start()
-        return job.future
+        task = self._start(Method.START_SYNC, step)
+        task.future.add_done_callback(_log_failure)
+        threading.Thread(target=wait, args=([task.future],), daemon=False, name="fp8sync-exit").start()
+        return task.future
 
     def add(self, engine: Engine) -> None:
         """The next sync connects to `engine` and sends it everything."""
@@ -124,10 +124,10 @@ class Bridge:
     def _run(self, work: Callable[[], Any]) -> Any:
         """Have the worker do `work`, after all that it was given before."""
         self._require_usable()
-        job = Job(work)
-        self._worker.submit(job)
-        self._worker.wait(job)
-        return job.result()
+        task = Task(work)
+        self._worker.submit(task)
+        self._worker.wait(task)
+        return task.result()
 
     def _require_usable(self) -> None:
         if os.getpid() != self._pid:
@@ -137,7 +137,7 @@ class Bridge:
         if self._worker.is_this_thread:
             raise InputError("a bridge cannot be called from one of its own callbacks")
 
-    def _start(self, method: Method, step: int | None = None) -> Job:
+    def _start(self, method: Method, step: int | None = None) -> Task:
         """Run a collective call until the trainer may go on. After Ctrl-C, it is over before that is raised."""
         step = None if step is None else whole_number("step", step)
         self._require_usable()
@@ -145,26 +145,26 @@ class Bridge:
             self._run(lambda: None)
         self._may_be_syncing = True
         call = Call(method, self.options, step, self._progress)
-        job = Job(functools.partial(self._rank.sync.run, call))
-        call.release_trainer = job.release
+        task = Task(functools.partial(self._rank.sync.run, call))
+        call.release_trainer = task.release
         records_gradients = torch.is_grad_enabled()
         try:
             self._read_source(call)
-            self._worker.submit(job)
-            self._worker.wait(job, until_released=True)
+            self._worker.submit(task)
+            self._worker.wait(task, until_released=True)
         except BaseException as interrupt:
             call.cancelled = True
             torch.set_grad_enabled(records_gradients)  # an interrupt can skip the end of a `no_grad` block
             if call.layout is None:  # the other ranks are told, and need not wait for this one
                 call.source_error = interrupt
-                self._worker.submit(job)
+                self._worker.submit(task)
             with contextlib.suppress(InputError):
                 self._run(lambda: None)
             raise
-        self._may_be_syncing = not job.is_done
-        if job.is_done and not call.is_snapshot_taken:
-            job.result()
-        return job
+        self._may_be_syncing = not task.is_done
+        if task.is_done and not call.is_snapshot_taken:
+            task.result()
+        return task
 
     def _read_source(self, call: Call) -> None:
         """An error is raised later, on all ranks."""
@@ -178,7 +178,7 @@ class Bridge:
             call.source_error = error
 
 
-def _shut_down(worker: Worker, closing: Job) -> None:
+def _shut_down(worker: Worker, closing: Task) -> None:
     """Does not wait. A second call does nothing, since the worker has stopped by then."""
     worker.submit(closing)
     worker.stop()

@@ -13,11 +13,11 @@ from fp8sync.bridge.sender.call import Call
 from fp8sync.bridge.sender.connection import Connection
 from fp8sync.bridge.sender.connections import Connections
 from fp8sync.bridge.sender.leader.coordinator import Coordinator
-from fp8sync.bridge.sender.records import Tally, Trouble, Verdict, Wiring
+from fp8sync.bridge.sender.records import Outcome, Tally, Trouble, Wiring
 
 log = logging.getLogger("fp8sync")
 
-Decision = Callable[[list[Tally], list[str]], Async[Verdict]]
+Decision = Callable[[list[Tally], list[str]], Async[Outcome]]
 """What the first rank makes of all ranks' tallies, for the engines that are left."""
 
 
@@ -68,12 +68,12 @@ class Participants:
         await gather(map(work, names), failures)
         self.troubles |= {names[index]: Trouble(failure) for index, failure in failures.items()}
 
-    async def vote(self, decide: Decision, tally: Tally | None = None) -> Verdict:
+    async def vote(self, decide: Decision, tally: Tally | None = None) -> Outcome:
         """Hand in this rank's troubles, and go on with the engines that no rank had any with."""
         vote = msgspec.structs.replace(tally or Tally({}), troubles=self.troubles)
         self.troubles = {}
-        verdict: Verdict = await self._votes.agree(
-            self._label, vote, Tally, lambda tallies: decide(tallies, self.names), Verdict
+        verdict: Outcome = await self._votes.agree(
+            self._label, vote, Tally, lambda tallies: decide(tallies, self.names), Outcome
         )
         self._call.failures |= verdict.failures
         self._connections.drop(verdict.dropped)

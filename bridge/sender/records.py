@@ -89,7 +89,7 @@ class Committed(msgspec.Struct, frozen=True):
     resume_failure: Failure | None = None
 
 
-class Verdict(msgspec.Struct):
+class Outcome(msgspec.Struct):
     """The first rank's answer to the tallies. An engine with a failure takes no further part in this update."""
 
     failures: dict[str, Failure] = {}

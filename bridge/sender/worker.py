@@ -19,7 +19,7 @@ _EXIT_SECONDS = 1.0
 _workers: "weakref.WeakSet[Worker]" = weakref.WeakSet()
 
 
-class Job:
+class Task:
     """Work for the worker. Waiting for it takes no lock that an interrupt could leave held."""
 
     def __init__(self, work: Callable[[], Any]) -> None:
@@ -62,11 +62,11 @@ class Job:
 
 
 class Worker:
-    """Runs jobs in order, and `when_idle` ten times a second between them."""
+    """Runs tasks in order, and `when_idle` ten times a second between them."""
 
     def __init__(self, when_idle: Callable[[], None]) -> None:
         self._when_idle = when_idle
-        self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self._tasks: queue.SimpleQueue[Task | None] = queue.SimpleQueue()
         self._stopped = False
         self._thread = threading.Thread(target=self._serve, daemon=True, name="fp8sync-bridge")
         self._thread.start()
@@ -76,31 +76,31 @@ class Worker:
     def is_this_thread(self) -> bool:
         return threading.get_ident() == self._thread.ident
 
-    def submit(self, job: Job) -> None:
-        self._jobs.put(job)
+    def submit(self, task: Task) -> None:
+        self._tasks.put(task)
 
     def stop(self) -> None:
-        """After the jobs that were submitted before."""
-        self._jobs.put(None)
+        """After the tasks that were submitted before."""
+        self._tasks.put(None)
 
-    def wait(self, job: Job, *, until_released: bool = False) -> None:
-        while not (job.is_released if until_released else job.is_done):
-            if self._stopped and not job.is_done:
+    def wait(self, task: Task, *, until_released: bool = False) -> None:
+        while not (task.is_released if until_released else task.is_done):
+            if self._stopped and not task.is_done:
                 raise InputError("the bridge is closed")
-            job.sleep()
+            task.sleep()
 
     def _serve(self) -> None:
         try:
-            while job := self._next_job():
-                job.run()
-                del job  # an idle bridge must not keep its report or its error alive
+            while task := self._next_task():
+                task.run()
+                del task  # an idle bridge must not keep its report or its error alive
         finally:
             self._stopped = True
 
-    def _next_job(self) -> Job | None:
+    def _next_task(self) -> Task | None:
         while True:
             try:
-                return self._jobs.get(timeout=_IDLE_SECONDS)
+                return self._tasks.get(timeout=_IDLE_SECONDS)
             except queue.Empty:
                 pass
             self._when_idle()

@@ -164,7 +164,7 @@ def _export_on_two_ranks(group, folder):
     broken[f"{LAYER}self_attn.o_proj.weight"][0, -1] = torch.nan  # on the second rank
     with pytest.raises(DivergedError, match="o_proj"):
         export_checkpoint(_shards(broken, group), folder / "broken", format="nvfp4")
-    with pytest.raises(RefusedError, match=r"one scale where .* o_proj"):
+    with pytest.raises(RefusedError, match=r"(?s)one scale where .*o_proj"):
         export_checkpoint(_quantized_half(group, own_scale=True), folder / "broken")
     export_checkpoint(_quantized_half(group, own_scale=False), folder / "held")
     export_checkpoint(_quantized_half(group, own_scale=False), folder / "converted", format="fp8-channel")

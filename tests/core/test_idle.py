@@ -11,10 +11,10 @@ import pytest
 from fp8sync.adapters.tensors import TensorSource, shards_of
 from fp8sync.bridge import Bridge, DivergedError, PeerError, Receiver, RefusedError, Remote, SyncError, status_of
 from fp8sync.bridge.payload.route import Route
+from fp8sync.bridge.plan.comparison import Comparison
 from fp8sync.bridge.protocol import messages as m
 from fp8sync.bridge.protocol.peer import Peer
 from fp8sync.bridge.receiver import engine_thread, steps
-from fp8sync.bridge.receiver.comparison import Comparison
 from fp8sync.bridge.sender.leader import pausing
 from tests.support import oracle
 from tests.support.rigs import IdleSink

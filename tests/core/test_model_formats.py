@@ -8,14 +8,14 @@ import torch
 from typer.testing import CliRunner
 
 from fp8sync.adapters.checkpoint import CheckpointSink, CheckpointSource, export_checkpoint
-from fp8sync.adapters.models.check import check
 from fp8sync.adapters.models.choice import Choice
 from fp8sync.adapters.models.config import ModelConfig
-from fp8sync.adapters.models.engine_config import quantization_config_of
 from fp8sync.adapters.models.families import describe
 from fp8sync.adapters.models.parallel import RolloutSizes, TrainerSizes
 from fp8sync.adapters.models.quantization import quantization_config
 from fp8sync.adapters.models.shapes import SHAPES
+from fp8sync.adapters.preview.check import check
+from fp8sync.adapters.preview.engine_config import quantization_config_of
 from fp8sync.adapters.tensors import TensorSource
 from fp8sync.adapters.vllm import engine_settings
 from fp8sync.bridge import Bridge, InputError, Receiver, Remote

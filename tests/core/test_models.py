@@ -8,13 +8,13 @@ import pytest
 import torch
 
 from fp8sync.adapters.checkpoint import CheckpointSource
-from fp8sync.adapters.models import meta
-from fp8sync.adapters.models.check import check
 from fp8sync.adapters.models.config import ModelConfig
 from fp8sync.adapters.models.families import describe
 from fp8sync.adapters.models.parallel import RolloutSizes, TrainerSizes
 from fp8sync.adapters.models.quantization import quantization_config
 from fp8sync.adapters.models.shapes import SHAPES
+from fp8sync.adapters.preview import meta
+from fp8sync.adapters.preview.check import check
 from fp8sync.adapters.tensors import TensorSource
 from fp8sync.bridge import Bridge, InputError
 from fp8sync.bridge.formats import BF16, FP8, TensorSpec

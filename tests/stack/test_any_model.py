@@ -9,12 +9,12 @@ import pytest
 import torch
 from safetensors import safe_open
 
-from fp8sync.adapters.models import meta
-from fp8sync.adapters.models.check import check
 from fp8sync.adapters.models.config import ModelConfig
-from fp8sync.adapters.models.engine_config import quantization_config_of
 from fp8sync.adapters.models.parallel import RolloutSizes, TrainerSizes
 from fp8sync.adapters.models.quantization import quantization_config
+from fp8sync.adapters.preview import meta
+from fp8sync.adapters.preview.check import check
+from fp8sync.adapters.preview.engine_config import quantization_config_of
 from fp8sync.bridge import InputError
 from fp8sync.bridge.formats import TensorSpec
 from tests.support.oracle_formats import NAMES

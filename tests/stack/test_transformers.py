@@ -12,9 +12,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard
 
-from fp8sync.adapters.models.check import check
 from fp8sync.adapters.models.config import ModelConfig
 from fp8sync.adapters.models.parallel import RolloutSizes, TrainerSizes
+from fp8sync.adapters.preview.check import check
 from fp8sync.adapters.tensors import ShardSink, shards_of
 from fp8sync.adapters.torch import ModuleSource
 from fp8sync.adapters.transformers import saved_specs

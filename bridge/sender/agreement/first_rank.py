@@ -95,11 +95,11 @@ class FirstRank(Team):
             if isinstance(message, messages.Vote) and message.token == self._token and 0 < message.rank < self.size:
                 self._peers[message.rank] = peer
                 self._ranks[peer] = message.rank
-            if isinstance(message, messages.Message) and peer in self._ranks:
+            if isinstance(message, messages.RankMessage) and peer in self._ranks:
                 self._take(self._ranks[peer], message)
         self._gone.update(self._ranks[peer] for peer in self._listener.gone(self._ranks))
 
-    def _take(self, rank: int, message: messages.Message) -> None:
+    def _take(self, rank: int, message: messages.RankMessage) -> None:
         takes_part = self._calls.get(rank) == message.call
         match message:
             case messages.Vote() if message.topic == messages.ARRIVAL and message.call > self._newest[rank]:

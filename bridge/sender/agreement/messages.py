@@ -10,48 +10,48 @@ ARRIVAL = "arrival"  # the topic of a call's first agreement
 NO_CALL = -1
 
 
-class Message(msgspec.Struct, tag=True):
+class RankMessage(msgspec.Struct, tag=True):
     call: int  # as the other rank counts its calls; the first rank's count is never sent
 
 
-class Vote(Message):
+class Vote(RankMessage):
     token: str
     rank: int
     topic: str
     body: msgspec.Raw
 
 
-class Verdict(Message):
+class Verdict(RankMessage):
     topic: str
     body: msgspec.Raw
 
 
-class Beat(Message):
+class Beat(RankMessage):
     """The rank is at work. It is not at work on what it has `sent`, so a lost message still ends in a timeout."""
 
     sent: set[str]
 
 
-class Busy(Message):
+class Busy(RankMessage):
     """The answer to a `Beat` between calls: the rank is alive, and its trainer has yet to make this call."""
 
 
-class Halt(Message):
+class Halt(RankMessage):
     failure: Failure
 
 
-class Over(Message):
+class Over(RankMessage):
     """The first rank has left the call, and the engines are as they will stay."""
 
     failure: Failure | None
 
 
-class Request(Message):
+class Request(RankMessage):
     number: int
     body: Any
 
 
-class Reply(Message):
+class Reply(RankMessage):
     number: int
     body: Any
     failure: Failure | None

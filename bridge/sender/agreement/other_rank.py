@@ -107,7 +107,7 @@ class OtherRank(Team):
             else:
                 self._send(messages.Reply(self._call, number, future.result(), None))
 
-    def _take(self, message: messages.Message) -> None:
+    def _take(self, message: messages.RankMessage) -> None:
         if isinstance(message, messages.Over) and message.call == messages.NO_CALL:
             self._missed = message.failure
         if isinstance(message, messages.Beat) and message.call == messages.NO_CALL:
@@ -157,7 +157,7 @@ class OtherRank(Team):
             await next_turn(Wait())
             self.listen()
 
-    def _send(self, message: messages.Message) -> None:
+    def _send(self, message: messages.RankMessage) -> None:
         with contextlib.suppress(TransportError):  # `listen` finds a lost connection
             self._dialer.send(message)
 

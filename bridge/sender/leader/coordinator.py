@@ -16,7 +16,7 @@ from fp8sync.bridge.sender.handles import EngineCalls, Located
 from fp8sync.bridge.sender.leader.offer import Circumstances, Trainer
 from fp8sync.bridge.sender.leader.pausing import Debt
 from fp8sync.bridge.sender.leader.session import Phase, Session
-from fp8sync.bridge.sender.records import Arrival, Listing, Manifest, Roster, Tally, Trouble, Verdict, Wiring
+from fp8sync.bridge.sender.records import Arrival, Listing, Manifest, Outcome, Roster, Tally, Trouble, Wiring
 from fp8sync.transport import nccl
 
 # How long a sync waits for a silent engine to show a sign of life, while others are there to be updated.
@@ -151,14 +151,14 @@ class Coordinator:
             return self._options.timeout
         return min(engine.patience, self._options.timeout)
 
-    async def settle(self, tallies: list[Tally], _names: Collection[str] = ()) -> Verdict:
+    async def settle(self, tallies: list[Tally], _names: Collection[str] = ()) -> Outcome:
         """One failure for each engine that any rank had trouble with, and the end of its session."""
         troubles: dict[str, Trouble] = {}
         for tally in tallies:
             for name, trouble in tally.troubles.items():
                 if name not in troubles or (troubles[name].failure.echo and not trouble.failure.echo):
                     troubles[name] = trouble
-        verdict = Verdict({name: trouble.failure for name, trouble in troubles.items()}, [], [])
+        verdict = Outcome({name: trouble.failure for name, trouble in troubles.items()}, [], [])
         # A session is spared only if no rank has found fault with the engine.
         faults = {name for tally in tallies for name, trouble in tally.troubles.items() if not trouble.in_trainer}
         verdict.dropped = [name for name in troubles if name in faults]
@@ -180,7 +180,7 @@ class Coordinator:
         engine.failed_links[trouble.link] = trouble.failure.message
         return True
 
-    async def meet(self, link: str, members: Collection[str], tallies: list[Tally], _names: object) -> Verdict:
+    async def meet(self, link: str, members: Collection[str], tallies: list[Tally], _names: object) -> Outcome:
         """If any rank needs a new communicator for the `link` of these engines, make its rendezvous."""
         verdict = await self.settle(tallies)
         try:
@@ -188,19 +188,19 @@ class Coordinator:
         except Exception as error:
             trouble = Trouble(Failure.of(error), link=link)
             more = await self.settle([Tally(dict.fromkeys(set(members) - verdict.failures.keys(), trouble))])
-            return Verdict(verdict.failures | more.failures, verdict.dropped + more.dropped, verdict.again + more.again)
+            return Outcome(verdict.failures | more.failures, verdict.dropped + more.dropped, verdict.again + more.again)
         return verdict
 
     async def advance(
         self, step: Callable[[Session], Async[None]], tallies: list[Tally], names: Collection[str]
-    ) -> Verdict:
+    ) -> Outcome:
         """Take `step` with those of `names` that no rank had trouble with."""
         verdict = await self.settle(tallies)
         sound = [name for name in names if name not in verdict.failures]
         _, failures = await each({name: step(self.session_of(name)) for name in sound})
         return await self._add_failures(verdict, failures)
 
-    async def commit(self, step: int | None, tallies: list[Tally], names: Collection[str]) -> Verdict:
+    async def commit(self, step: int | None, tallies: list[Tally], names: Collection[str]) -> Outcome:
         """Commit those of `names` that have all ranks' data."""
         verdict = await self.settle(tallies)
         complete = [name for name in names if name not in verdict.failures]
@@ -209,7 +209,7 @@ class Coordinator:
         verdict.bytes_by_rank = [tally.left for tally in tallies]
         return await self._add_failures(verdict, failures)
 
-    async def _add_failures(self, verdict: Verdict, failures: dict[str, Failure]) -> Verdict:
+    async def _add_failures(self, verdict: Outcome, failures: dict[str, Failure]) -> Outcome:
         verdict.failures |= failures
         verdict.dropped += failures
         await gather(self._drop(self._engines[name]) for name in failures)

@@ -1,13 +1,14 @@
 """What the first rank offers an engine's receivers, and what it makes of their plans."""
 
+import functools
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple, cast
 
 import msgspec
 
 from fp8sync.bridge import links
-from fp8sync.bridge.errors import InputError, PeerError, RefusedError
-from fp8sync.bridge.formats import Recipe
+from fp8sync.bridge.errors import InputError, PeerError, RefusedError, some
+from fp8sync.bridge.formats import Box, Recipe, TensorSpec, uncovered
 from fp8sync.bridge.links.base import Pair
 from fp8sync.bridge.links.group import Endpoint, Forwarder
 from fp8sync.bridge.options import Options
@@ -17,7 +18,6 @@ from fp8sync.bridge.plan.replicas import replica_groups
 from fp8sync.bridge.plan.shared_scales import Sharing, pool_for
 from fp8sync.bridge.protocol import messages as m
 from fp8sync.bridge.sender.handles import Located
-from fp8sync.bridge.sender.leader import claims
 from fp8sync.bridge.sender.records import Manifest, Wiring
 from fp8sync.transport.site import Site
 
@@ -48,7 +48,7 @@ class Circumstances(NamedTuple):
 class _Choices(NamedTuple):
     """The links to one receiver."""
 
-    by_rank: list[links.Choice]
+    by_rank: list[links.LinkChoice]
     near: list[int]  # the trainer ranks on its GPU whose memory it reads; the first forwards for the far ones
 
 
@@ -71,7 +71,7 @@ class Offers:
         gpu_is_shared = receiver.gpu in used_gpus or any(site.gpu == receiver.gpu for site in sites)
         forced = located.link or options.link
 
-        def choose(rank: int, link: str | None, forwarder: Site | None) -> links.Choice:
+        def choose(rank: int, link: str | None, forwarder: Site | None) -> links.LinkChoice:
             pair = Pair(sites[rank], receiver, located.networked, gpu_is_shared, options.delta, forwarder)
             return links.choose(pair, link, failed_links)
 
@@ -100,7 +100,7 @@ class Offers:
     def wiring(self, session: str, plans: Sequence[m.Planned]) -> Wiring:
         """Check the receivers' plans against each other, and sum them up for all trainer ranks."""
         catalog = self._trainer.catalog
-        claims.require_whole_reads(catalog, plans)
+        _require_whole_reads(catalog, plans)
         converted = summarize_ways(pair for plan in plans for pair in plan.converted.items())
         endpoints = [self._endpoint(index, plan) for index, plan in enumerate(plans)]
         unclaimed = set.intersection(*(set(plan.unclaimed) for plan in plans))
@@ -149,3 +149,33 @@ def _pooled(plans: Sequence[m.Planned]) -> dict[str, Sharing]:
             if sharing.format.shared_plane is None or pooled.setdefault(name, sharing) != sharing:
                 raise RefusedError(f"the engine's ranks disagree on the format of {name}, or on what it is fused with")
     return pooled
+
+
+def _require_whole_reads(catalog: Catalog, plans: Sequence[m.Planned]) -> None:
+    """Each element of a tensor that the engine takes is read by one of its ranks. A loader crops in silence."""
+    if not any(plan.claims.partial for plan in plans):
+        return
+    unclaimed = [set(plan.unclaimed) for plan in plans]
+    gaps_in = functools.cache(uncovered)  # most layers are cut alike
+    problems = []
+    for index, entry in enumerate(catalog.entries):
+        spec = entry.spec
+        readers = [plan for plan, left in zip(plans, unclaimed, strict=True) if index not in left]
+        if not readers or any(spec.name not in plan.claims.partial for plan in readers):
+            continue
+        boxes = frozenset(box for plan in readers for box in plan.claims.partial[spec.name])
+        if any(box.overlap(spec.box) != box for box in boxes):
+            raise PeerError(f"the receiver's plan reads beyond {spec.name}")
+        if gaps := gaps_in(boxes, spec.box):
+            problems.append(_describe_crop(spec, boxes, gaps[0]))
+    if problems:
+        raise RefusedError(
+            "the engine would crop the trainer's tensors:\n  " + some(problems, separator="\n  ") + "\n"
+            "Start the engine from the trainer's config.json"
+        )
+
+
+def _describe_crop(spec: TensorSpec, boxes: frozenset[Box], gap: Box) -> str:
+    rows = max((box.bottom for box in boxes), default=0)
+    cols = max((box.right for box in boxes), default=0)
+    return f"{spec.name} is {list(spec.shape)} in the trainer; the engine takes {[rows, cols]} and never reads {gap}"

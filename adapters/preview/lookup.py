@@ -2,9 +2,11 @@
 
 import logging
 
-from fp8sync.adapters.models import families, meta
+from fp8sync.adapters.models import families
 from fp8sync.adapters.models.assumed import assume, planned_formats
 from fp8sync.adapters.models.config import ModelConfig
+from fp8sync.adapters.models.sharding import Model
+from fp8sync.adapters.preview import meta
 from fp8sync.bridge.errors import InputError
 from fp8sync.bridge.formats import BF16, TensorSpec
 
@@ -12,7 +14,7 @@ log = logging.getLogger("fp8sync")
 _EXTRA = "pip install 'fp8sync[transformers]'"
 
 
-def sharded_model(config: ModelConfig) -> families.Model:
+def sharded_model(config: ModelConfig) -> Model:
     """The language model's parameters, and how they are cut."""
     table_has_its_names = not config.is_wrapper or _is_qwen3_vl(config)
     if families.knows(config) and (table_has_its_names or not meta.can_build(config)):

@@ -5,14 +5,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from fp8sync.adapters.models import parallel
-from fp8sync.adapters.models.advice import Side
 from fp8sync.adapters.models.assumed import stored_name
 from fp8sync.adapters.models.config import ModelConfig
-from fp8sync.adapters.models.families import TRAINED_IN, Model
+from fp8sync.adapters.models.families import TRAINED_IN
 from fp8sync.adapters.models.fusion import fused_groups, require_agreement, word_for
-from fp8sync.adapters.models.lookup import sharded_model
 from fp8sync.adapters.models.obstacles import obstacle
+from fp8sync.adapters.models.sharding import Model
 from fp8sync.adapters.module.exchange import boxes_of_rows
+from fp8sync.adapters.preview.advice import Side
+from fp8sync.adapters.preview.lookup import sharded_model
 from fp8sync.bridge.errors import InputError
 from fp8sync.bridge.formats import BF16, Format, Region, TensorSpec, ceil_div
 from fp8sync.bridge.plan.catalog import build_catalog
@@ -23,7 +24,7 @@ _ONE_SCALE = "the parameters are BF16; quantized ones are refused where shards o
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Findings:
     """Bytes include scales and unquantized tensors, and are by rank. The verdict rests on the `assumptions`."""
 
     problems: list[Problem]
@@ -37,7 +38,7 @@ class Verdict:
         return not self.problems
 
 
-def check(config: ModelConfig, trainer: parallel.TrainerSizes, rollout: parallel.RolloutSizes) -> Verdict:
+def check(config: ModelConfig, trainer: parallel.TrainerSizes, rollout: parallel.RolloutSizes) -> Findings:
     """Runs the real planner on predicted layouts. Bytes sent are for one engine, with no relay and no colocation."""
     model = sharded_model(config)
     if config.choice.only_experts and not model.experts:
@@ -69,7 +70,7 @@ def check(config: ModelConfig, trainer: parallel.TrainerSizes, rollout: parallel
     assumptions = [*model.assumptions, _FSDP_TYPES] if trainer.fsdp else list(model.assumptions)
     if not trainer.fsdp and any(format.shared_plane is not None for format in formats):
         assumptions.append(_ONE_SCALE)
-    return Verdict(problems, sent, received, assumptions, formats if is_quantized_by_us else ())
+    return Findings(problems, sent, received, assumptions, formats if is_quantized_by_us else ())
 
 
 def _in_whole_blocks(regions: list[Region]) -> list[Region]:

@@ -5,37 +5,34 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from fp8sync.bridge.errors import PeerError, RefusedError, some
-from fp8sync.bridge.layout import Held
+from fp8sync.bridge.formats import Region
 from fp8sync.bridge.plan.shared_scales import Sharing, cell_numbers
-from fp8sync.bridge.protocol.messages import Piece
 
 
 class Comparison:
-    """Each sender's `Scales` for an update. `wanted` and `places` have its pieces, and where they land."""
+    """Takes each sender's shared scales for one update, and refuses those that differ under one scale.
 
-    def __init__(
-        self,
-        wanted: Mapping[int, Sequence[Piece]],
-        places: Mapping[int, Sequence[Held]],
-        sharing: Mapping[str, Sharing],
-    ) -> None:
+    `compared` has each sender's pieces that send theirs, in order, as regions of the tensors where they land.
+    """
+
+    def __init__(self, compared: Mapping[int, Sequence[Region]], sharing: Mapping[str, Sharing]) -> None:
         self._names: list[str] = []  # by piece, over all senders
         self._counts: dict[int, int] = {}  # of scales, by sender
         starts: dict[str, int] = {}  # of each leader's scales, in one numbering for all
         size = 0
         cells = []
-        for sender, pieces in wanted.items():
-            for piece, place in zip(pieces, places[sender], strict=True):
-                if not piece.compared:
-                    continue
-                leader = sharing[piece.name].leader
+        for sender, pieces in compared.items():
+            for piece in pieces:
+                spec = piece.spec
+                leader = sharing[spec.name].leader
                 if leader not in starts:
                     starts[leader] = size
-                    size += len(cell_numbers(place.spec, place.spec.box))
-                numbers = cell_numbers(place.spec, piece.box)
+                    size += len(cell_numbers(spec, spec.box))
+                numbers = cell_numbers(spec, piece.box)
                 cells.append(np.arange(numbers.start, numbers.stop) + starts[leader])
-                self._names.append(piece.name)
+                self._names.append(spec.name)
                 self._counts[sender] = self._counts.get(sender, 0) + len(numbers)
+
         # By scale that is sent: its piece, and the first one sent that lies under the same scale here.
         self._pieces = np.repeat(np.arange(len(cells)), [len(each) for each in cells])
         _, firsts, inverse = np.unique(np.concatenate([np.zeros(0), *cells]), return_index=True, return_inverse=True)
@@ -58,7 +55,7 @@ class Comparison:
             _, first_of_each_piece = np.unique(self._pieces[differ], return_index=True)
             clashes = dict(self._describe(scales, index) for index in differ[first_of_each_piece])
             raise RefusedError(
-                "the receiver has one scale where the trainer has several:\n  "
+                "there is room for one scale where the trainer has several:\n  "
                 + some(list(clashes.values()), separator="\n  ")
                 + "\nregrid=True requantizes such tensors; unquantized ones are quantized with one scale"
             )

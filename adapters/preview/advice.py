@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from fp8sync.adapters.models import parallel
-from fp8sync.adapters.models.families import Model, Parameter
+from fp8sync.adapters.models.sharding import Model, Parameter
 from fp8sync.bridge.errors import InputError
 from fp8sync.bridge.formats import ALIGNED, Format
 

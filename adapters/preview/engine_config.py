@@ -9,8 +9,8 @@ from fp8sync.adapters.models.assumed import planned_formats
 from fp8sync.adapters.models.choice import Choice
 from fp8sync.adapters.models.config import ModelConfig
 from fp8sync.adapters.models.ignore import is_pattern
-from fp8sync.adapters.models.lookup import planned_specs
 from fp8sync.adapters.models.quantization import require_matches, served_layers
+from fp8sync.adapters.preview.lookup import planned_specs
 from fp8sync.bridge.errors import InputError
 from fp8sync.bridge.formats import TensorSpec
 
