@@ -1,4 +1,4 @@
-"""Draws results of `benchmarks.real_stack` or `benchmarks.scenes`: python -m benchmarks.chart OUT.png RESULT.json..."""
+"""Draws the results of `benchmarks.scenes`: python -m benchmarks.chart OUT.png scenes.json"""
 
 import json
 import sys
@@ -8,6 +8,7 @@ from typing import Any
 from fp8sync.cli.chart import draw
 
 SCENE_LABELS = {
+    "copy floor": "copy floor",
     "offload": "fp8sync, after an offload",
     "verl-offload": "verl bucketed transfer, after an offload",
     "stock-offload": "stock FP8 export, after an offload",
@@ -18,14 +19,10 @@ SCENE_LABELS = {
 
 
 def panel(rows: dict[str, dict[str, Any]]) -> dict[str, float]:
-    seconds = {SCENE_LABELS.get(name, name): row["median_seconds"] for name, row in rows.items() if "failed" not in row}
-    stock = [seconds[name] for name in ("stock FP8 export, packed", "stock FP8 export, unpacked") if name in seconds]
-    seconds |= {"stock FP8 export": min(stock)} if stock else {}
-    ours = ["copy floor", "fp8sync", "fp8sync with a pause"]
-    theirs = ["verl bucketed transfer", "stock FP8 export", "stock BF16 export, requantized", "checkpoint-engine"]
-    return {name: seconds[name] for name in [*ours, *theirs, *SCENE_LABELS.values()] if name in seconds}
+    measured = {name: row for name, row in rows.items() if "failed" not in row}
+    return {label: measured[name]["median_seconds"] for name, label in SCENE_LABELS.items() if name in measured}
 
 
 if __name__ == "__main__":
-    results = [json.loads(Path(path).read_text()) for path in sys.argv[2:]]
+    results = json.loads(Path(sys.argv[2]).read_text())
     draw({f"{result['shape']}, {result['gpu']}": panel(result["rows"]) for result in results}, Path(sys.argv[1]))

@@ -22,10 +22,6 @@ from tests.support.stack.inspection import Inspector
 Tensors = dict[str, torch.Tensor]
 
 
-def installed() -> bool:
-    return all(name in sys.modules or importlib.util.find_spec(name) for name in ("checkpoint_engine", "verl"))
-
-
 async def _as_async(items: Iterable[Any]) -> AsyncIterator[Any]:
     for item in items:
         yield item

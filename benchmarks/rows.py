@@ -1,4 +1,4 @@
-"""A result file that gains one row at a time, over as many commands as it takes."""
+"""The result file of one table. It lists runs, each of which gains its rows over as many commands as it takes."""
 
 import argparse
 import contextlib
@@ -29,7 +29,7 @@ OFFLINE = {
 
 
 class ResultFile:
-    """`about` says what is measured. `compare` makes the ratios from the rows that have not failed.
+    """Writes the run that `about` describes, on this GPU. `compare` makes ratios of the rows that have not failed.
 
     Several processes may write to the file, one after another. A row replaces an earlier one of its name.
     """
@@ -38,16 +38,18 @@ class ResultFile:
         self.path = path
         self._compare = compare
         self._about = about | {"gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else DRY_RUN}
-        earlier = json.loads(path.read_text()) if path.exists() else self._about | {"rows": {}}
-        for key, value in self._about.items():
-            if earlier.get(key) != value:
-                sys.exit(f"{path} holds results whose {key} is {earlier.get(key)!r}, not {value!r}: name another file")
         path.parent.mkdir(parents=True, exist_ok=True)
-        self._write(earlier["rows"])
+        self._write(self.rows)
+
+    def _runs(self) -> list[dict[str, Any]]:
+        return json.loads(self.path.read_text()) if self.path.exists() else []
+
+    def _is_this_run(self, run: dict[str, Any]) -> bool:
+        return {key: value for key, value in run.items() if key not in ("rows", "ratios")} == self._about
 
     @property
     def rows(self) -> Rows:
-        return json.loads(self.path.read_text())["rows"]
+        return next((run["rows"] for run in self._runs() if self._is_this_run(run)), {})
 
     def record(self, name: str, row: Row) -> None:
         print("ROW", name, json.dumps(row), flush=True)
@@ -68,15 +70,16 @@ class ResultFile:
 
     def finish(self, names: Collection[str]) -> None:
         """Print the ratios, and exit with an error if any of those rows has failed."""
-        result = json.loads(self.path.read_text())
-        print(json.dumps(result["ratios"], indent=2))
-        if failed := [name for name in names if "failed" in result["rows"][name]]:
+        (run,) = filter(self._is_this_run, self._runs())
+        print(json.dumps(run["ratios"], indent=2))
+        if failed := [name for name in names if "failed" in run["rows"][name]]:
             sys.exit(f"failed: {', '.join(failed)}; the errors are in {self.path}")
 
     def _write(self, rows: Rows) -> None:
         ratios = self._compare({name: row for name, row in rows.items() if "failed" not in row})
         partial = self.path.with_name(self.path.name + ".partial")
-        partial.write_text(json.dumps(self._about | {"rows": rows, "ratios": ratios}, indent=2) + "\n")
+        others = [run for run in self._runs() if not self._is_this_run(run)]
+        partial.write_text(json.dumps([*others, self._about | {"rows": rows, "ratios": ratios}], indent=2) + "\n")
         partial.replace(self.path)
 
 

@@ -1,7 +1,6 @@
 """What is measured in each scene of `benchmarks.scenes`. All of it runs in the trainer's process."""
 
 import contextlib
-import importlib.util
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -23,7 +22,7 @@ from tests.support.stack.processes import GPU
 PROMPT = [1, 2, 3]
 SLOW_REPEATS = 5  # of a sync that needs seconds of work around it
 PEER_REPEATS = 2
-TOO_SLOW_TO_REPEAT_SECONDS = 2  # as when a kernel has to be filled by vLLM's reload
+TOO_SLOW_TO_REPEAT_SECONDS = 2  # as when vLLM has to post-process the layers
 
 
 @dataclass
@@ -147,8 +146,15 @@ def with_memory(stage: Stage, staging_bytes: int | None) -> Row:
     return row | by_torch.read() | {"both_sides_driver_peak_bytes": by_driver.rise}
 
 
-def _time_peer(stage: Stage, send: Callable[[], object], offload: bool, prepare: Callable[[], object]) -> Row:
-    """It starts from poisoned weights, and must end with the same output as every other route into this server."""
+def _time_peer(
+    stage: Stage,
+    send: Callable[[], object],
+    offload: bool,
+    prepare: Callable[[], object] = lambda: None,
+    *,
+    is_exact: bool = True,
+) -> Row:
+    """It starts from poisoned weights. If it is exact, it must end with the same output as the other such routes."""
     server = stage.server
 
     def paused_for_send() -> None:
@@ -165,21 +171,57 @@ def _time_peer(stage: Stage, send: Callable[[], object], offload: bool, prepare:
             yield
 
     server.inspect("poison")
+    memory = PeakMemory(server)
     times = timed(send if offload else paused_for_send, PEER_REPEATS + 1, step)  # sleep has paused the engine
     output = server.generate(PROMPT)
     assert all(-1000 < logprob <= 0 for logprob in output[1]), f"some weights are still poisoned: {output}"
+    if not is_exact:
+        return summary(times) | memory.read()
     stage.peers_output = stage.peers_output or output
-    return summary(times) | check_output(output, stage.peers_output)
+    return summary(times) | memory.read() | check_output(output, stage.peers_output)
 
 
-def stock_fp8(stage: Stage, offload: bool) -> Row:
+def stock_fp8(stage: Stage, offload: bool, packed: bool | None = None) -> Row:
     from benchmarks import stock
 
     export = stock.fp8_export(stage.auto_bridge, stage.model)
     known = stock.describe(export)
-    packed = any(".experts." in each.name for each in known)  # the faster of the two for many small tensors
+    packed = _has_experts(known) if packed is None else packed
     send = stock.connect(stage.server.url, stock.Exported(export, known), packed)
-    return _time_peer(stage, send, offload, lambda: None) | {"packed": packed}
+    return _time_peer(stage, send, offload) | {"packed": packed}
+
+
+def _has_experts(known: Any) -> bool:
+    """Packing is the faster way for many small tensors."""
+    return any(".experts." in each.name for each in known)
+
+
+def stock_bf16(stage: Stage) -> Row:
+    from benchmarks import stock
+
+    known = stock.describe(stock.fp8_export(stage.auto_bridge, stage.model))
+    source = stock.Exported(stock.bf16_export(stage.auto_bridge, stage.model), known)
+    return _time_peer(stage, stock.connect(stage.server.url, source, _has_experts(known)), False, is_exact=False)
+
+
+def export_into_stock(stage: Stage) -> Row:
+    from benchmarks import stock
+    from fp8sync.adapters.vllm.weight_source import Fp8WeightSource
+
+    source = Fp8WeightSource(stage.source)
+    return _time_peer(stage, stock.connect(stage.server.url, source, _has_experts(source.metadata)), False)
+
+
+def checkpoint_engine(stage: Stage) -> Row:
+    """It is handed tensors that were exported beforehand. Its copy to host memory is timed, but not in the pause."""
+    from benchmarks import peers
+    from fp8sync.adapters.vllm.weight_source import Fp8WeightSource
+
+    register, update = peers.checkpoint_engine(stage.server, dict(Fp8WeightSource(stage.source).iter_full()))
+    copies: list[float] = []
+    row = _time_peer(stage, update, False, lambda: copies.extend(timed(register, 1)))
+    paused = row["median_seconds"]
+    return row | {"paused_seconds": paused, "median_seconds": paused + statistics.median(copies[1:])}
 
 
 def verl_transfer(stage: Stage, offload: bool) -> Row:
@@ -194,7 +236,3 @@ def verl_transfer(stage: Stage, offload: bool) -> Row:
         tensors.update(Fp8WeightSource(stage.source).iter_full())
 
     return _time_peer(stage, peers.verl(stage.server, tensors), offload, export)
-
-
-def has_verl() -> bool:
-    return importlib.util.find_spec("verl") is not None

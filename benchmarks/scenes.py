@@ -4,6 +4,7 @@ python -m benchmarks.scenes --shape qwen3-8b --scenes idle offload --out scenes.
 """
 
 import argparse
+import importlib.util
 import itertools
 import os
 import tempfile
@@ -50,9 +51,15 @@ SCENES = {
     "verl-idle": Scene("stock", "fp8", partial(scene_rows.verl_transfer, offload=False)),
     "stock-offload": Scene("stock", "fp8", partial(scene_rows.stock_fp8, offload=True)),
     "verl-offload": Scene("stock", "fp8", partial(scene_rows.verl_transfer, offload=True)),
+    "export-idle": Scene("stock", "fp8", scene_rows.export_into_stock),
+    "stock-unpacked": Scene("stock", "fp8", partial(scene_rows.stock_fp8, offload=False, packed=False)),
+    "stock-packed": Scene("stock", "fp8", partial(scene_rows.stock_fp8, offload=False, packed=True)),
+    "stock-bf16": Scene("stock", "fp8", scene_rows.stock_bf16),
+    "checkpoint-engine": Scene("stock", "fp8", scene_rows.checkpoint_engine),
     "idle-defaults": Scene("defaults", "fp8", scene_rows.idle),
 }
 FLOOR = "copy floor"
+PEERS = {"verl-": "verl==0.9.1", "checkpoint-engine": "checkpoint_engine==0.4.2"}  # by the start of their scenes' names
 COMPARED_WITH = {
     "expandable": "idle",
     "bf16": "idle",
@@ -183,8 +190,10 @@ def main() -> None:
     if impossible := [name for name in arguments.scenes or () if name not in possible]:
         parser.error(f"{impossible[0]} needs a GPU")
     names = [name for name in possible if name in (arguments.scenes or possible)]
-    if any(name.startswith("verl-") for name in names) and not scene_rows.has_verl():
-        parser.error("the verl scenes need `pip install --no-deps verl==0.9.1`; or choose others with --scenes")
+    for start, release in PEERS.items():
+        if any(name.startswith(start) for name in names) and not importlib.util.find_spec(release.partition("=")[0]):
+            parser.error(f"the {start} scenes need `pip install --no-deps {release}`; or choose others with --scenes")
+
     prepare_process()
     results = ResultFile(arguments.out.resolve(), {"shape": arguments.shape}, compare)
     with tempfile.TemporaryDirectory() as scratch:
