@@ -9,15 +9,29 @@ import pytest
 from fp8sync.adapters.tensors import TensorSource
 from fp8sync.bridge import Bridge, InputError, Remote, SyncError, SyncTimeout
 from fp8sync.bridge.report import Stopwatch
+from fp8sync.bridge.sender.handles import Handle
+from fp8sync.bridge.sender.leader.session import Session
 from tests.support import oracle
 from tests.support.rigs import Collector, become, impatient_group, on_ranks
 from tests.support.serving import assert_serves, engine_apart, engine_here
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_a_frozen_engine_keeps_no_healthy_one_waiting(tmp_path, ranks):
+def test_a_frozen_engine_keeps_no_healthy_one_waiting(tmp_path, monkeypatch, ranks):
     """The healthy one is back in service before the frozen one times out, and later syncs do not wait for that."""
-    timeout = 3
+    timeout, abort, locate = 3, Session.abort, Handle.locate
+    when_given_up, patiences = [], []
+
+    def noting_the_healthy_one(session):
+        when_given_up.append((healthy.receivers[0].status.version, healthy.paused))
+        return abort(session)
+
+    def noting_patience(handle, timeout, patience, *more):
+        patiences.append(patience)
+        return locate(handle, timeout, patience, *more)
+
+    monkeypatch.setattr(Session, "abort", noting_the_healthy_one)
+    monkeypatch.setattr(Handle, "locate", noting_patience)
 
     def work(group):
         tensors, barrier = oracle.small_model(0), lambda: group and group.barrier().wait()
@@ -27,8 +41,7 @@ def test_a_frozen_engine_keeps_no_healthy_one_waiting(tmp_path, ranks):
             for seed in (1, 2, 3):
                 become(tensors, seed)
                 report = bridge.sync()
-                assert list(report.failed) == [frozen.name] and report.engines[1].paused_seconds < timeout / 2
-                assert seed == 1 or report.seconds < timeout / 2
+                assert list(report.failed) == [frozen.name]
                 assert_serves(healthy, seed), barrier()
             frozen.thaw()
             time.sleep(1)
@@ -36,6 +49,8 @@ def test_a_frozen_engine_keeps_no_healthy_one_waiting(tmp_path, ranks):
 
     with engine_apart(tmp_path / "frozen") as frozen, engine_here(tmp_path / "healthy") as healthy:
         assert on_ranks(ranks, work) == [{}] * ranks
+        assert when_given_up[0] == (2, False)
+        assert patiences[:2] == [None, None] and len(patiences) == 5 and max(patiences[2:]) < timeout / 2
         assert_serves(frozen, 3)
         assert not frozen.paused and not healthy.paused
 

@@ -203,7 +203,7 @@ def test_bf16_experts_on_vllms_own_kernel_are_written_in_place_beside_the_fp8_la
 
 
 def _unaligned_experts(folder):
-    match = r"experts.0.\w+_proj.weight .* tensor-parallel size 1 or 3, or with --enable-expert-parallel"
+    match = r"layers.0.mlp.experts.* inside a .* tensor-parallel size 1 or 3, or with --enable-expert-parallel"
     with mock.patch("tests.support.stack.versions.InProcess", lambda *a: InProcess(*a, tensor_parallel_size=2)):
         refused_at_connect(folder, config_for(folder / "a"), match)
 

@@ -89,15 +89,10 @@ class WeightRegions:
         spec = source.spec
         rows, cols = spec.format.unit
         length, unit = (spec.box.cols, cols) if source.box.cols < spec.box.cols else (spec.shape[-2], rows)
-        sizes = [str(size) for size in range(1, _MOST_RANKS + 1) if length % (size * unit) == 0]
-        advice = "this layer in ignored_layers"
-        if sizes and getattr(self.target.module, "tp_size", 2) > 1:
-            advice = f"tensor-parallel size {' or '.join(sizes)}"
-        if self.weight.matrices > 1:
-            advice += ", or with --enable-expert-parallel"
+        is_sharded = getattr(self.target.module, "tp_size", 2) > 1
         raise RefusedError(
             f"the engine cuts {spec.name} at {source.box}, inside a block of {here.spec.format}. "
-            f"It would work with {advice}"
+            + advice_on_cut(length, unit, is_sharded=is_sharded, has_experts=self.weight.matrices > 1)
         )
 
     def fused(self) -> Iterator[tuple[str, ...]]:
@@ -125,6 +120,13 @@ class WeightRegions:
         for index, plane in enumerate(self._whole.by_plane()):
             for box in uncovered([spec.cells(box)[index] for box in self.boxes], plane.box):
                 yield plane.part(box), padding_value(spec.planes[index], self.kernel)
+
+
+def advice_on_cut(length: int, unit: int, *, is_sharded: bool, has_experts: bool) -> str:
+    """How to serve a side of this `length` so that no block of `unit` values is cut."""
+    sizes = [str(size) for size in range(1, _MOST_RANKS + 1) if length % (size * unit) == 0]
+    way_out = f"tensor-parallel size {' or '.join(sizes)}" if sizes and is_sharded else "this layer in ignored_layers"
+    return f"It would work with {way_out}" + (", or with --enable-expert-parallel" if has_experts else "")
 
 
 def padding_value(plane: PlaneFormat, kernel: Kernel) -> float:

@@ -7,6 +7,7 @@ import torch
 from fp8sync.adapters.models.quantization import ROUTER
 from fp8sync.adapters.schemes import unsupported
 from fp8sync.adapters.serving.kernel_layouts import KernelLayout, Marlin, Swizzled, SwizzledTransposed
+from fp8sync.adapters.serving.layers.regions import advice_on_cut
 from fp8sync.adapters.serving.model import Kernel
 from fp8sync.bridge.errors import RefusedError
 from fp8sync.bridge.formats import BLOCK
@@ -69,7 +70,7 @@ def kernel_of(name: str, module: Any, *, is_gpt_oss: bool = False) -> Kernel | N
     if kind in _NO_LAYERS:
         return None
     if kind in _QUANTIZED:
-        _require_supported(name, method)
+        _require_supported(name, module, method)
     elif kind not in _UNQUANTIZED:
         if not module._parameters:
             return None
@@ -103,7 +104,7 @@ def is_vllms_own_blockwise(module: Any) -> bool:
     return type(method).__name__ in ("Fp8LinearMethod", "Fp8MoEMethod") and bool(method.block_quant)
 
 
-def _require_supported(name: str, method: Any) -> None:
+def _require_supported(name: str, module: Any, method: Any) -> None:
     if ROUTER.search(name):
         raise RefusedError(
             f"the engine holds the MoE router {name} in FP8 or FP4: add each router to ignored_layers, "
@@ -113,6 +114,12 @@ def _require_supported(name: str, method: Any) -> None:
     if block and list(block) != [BLOCK, BLOCK]:
         reason = unsupported(f"in the engine, {name}", f"FP8 in {block[0]}x{block[1]} blocks")
         raise RefusedError(f"{reason}: see `fp8sync config`")
+    experts = getattr(module, "moe_config", None)
+    if block and experts and module.intermediate_size_per_partition % BLOCK:  # vLLM then takes smaller blocks
+        raise RefusedError(
+            f"the engine cuts the experts of {name} inside a {BLOCK}x{BLOCK} block. "
+            + advice_on_cut(experts.intermediate_size, BLOCK, is_sharded=experts.tp_size > 1, has_experts=True)
+        )
 
 
 def _layouts(module: Any) -> dict[str, type[KernelLayout]]:
