@@ -87,7 +87,7 @@ def overrides(route: str, steps: int, scratch: Path) -> list[str]:
 
 def _environment(route: str, step_log: Path, sync_log: Path) -> dict[str, str]:
     from tests.support.stack import ray_cluster
-    from tests.support.stack.ray_cluster import ON_A_CPU, PATIENT_RAY
+    from tests.support.stack.verl_environment import ON_A_CPU, PATIENT_RAY
 
     environment = os.environ | ray_cluster.ENVIRONMENT | PATIENT_RAY
     environment |= {"VERL_FILE_LOGGER_PATH": str(step_log), "BENCHMARK_SYNC_LOG": str(sync_log)}

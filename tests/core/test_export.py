@@ -122,7 +122,7 @@ def test_blockwise_fp8_stays_as_it_is_by_default(tmp_path):
 def test_fused_parts_with_different_scales_are_refused_or_requantized(tmp_path):
     stored = expected("nvfp4", model())
     stored[f"{LAYER}self_attn.kv_a_proj_with_mqa.weight_scale_2"] *= 2
-    with pytest.raises(RefusedError, match=r"q_a_proj.weight, .*kv_a_proj_with_mqa"):
+    with pytest.raises(RefusedError, match=r"kv_a_proj_with_mqa.weight has .*q_a_proj.weight"):
         export_checkpoint(TensorSource(stored), tmp_path / "out")
     assert not os.listdir(tmp_path)
     export_checkpoint(TensorSource(stored), tmp_path / "out", regrid=True)

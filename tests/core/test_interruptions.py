@@ -110,7 +110,7 @@ LEAVES_AT_ONCE = """
 import pathlib, sys, time
 from fp8sync.adapters.tensors import TensorSource
 from fp8sync.bridge import Bridge
-from tests import oracle, serving
+from tests.support import oracle, serving
 
 engine = serving.Served(pathlib.Path(sys.argv[1]), sys.argv[2:])
 pause = engine.pause

@@ -110,7 +110,7 @@ MANY_RANKS = """
 import resource, sys
 from fp8sync.adapters.tensors import TensorSource
 from fp8sync.bridge import Bridge, InputError, Remote
-from tests import oracle
+from tests.support import oracle
 
 resource.setrlimit(resource.RLIMIT_NOFILE, (128, int(sys.argv[1])))
 engines = [Remote(*sys.argv[start : start + 8]) for start in range(2, len(sys.argv), 8)]

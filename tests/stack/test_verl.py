@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.snippets import ROOT
 from tests.support.stack import rl
-from tests.support.stack.ray_cluster import ON_A_CPU, PATIENT_RAY
+from tests.support.stack.verl_environment import ON_A_CPU, PATIENT_RAY
 
 
 def with_verl(*arguments, **more):

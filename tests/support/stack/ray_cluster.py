@@ -52,7 +52,3 @@ if __name__ == "__main__":
     start()
     print("PROCESSES", sorted(ray._private.worker._global_node.all_processes))
     print("ANSWERS", ray_actors.run(sys.argv[1], CpuEngine))
-
-
-ON_A_CPU = {"VERL_USE_EXTERNAL_MODULES": "tests.support.stack.verl_on_cpu", "VERL_ENGINE_DEVICE": "cuda"}
-PATIENT_RAY = {"RAY_worker_register_timeout_seconds": "300", "RAY_raylet_start_wait_time_s": "200"}
