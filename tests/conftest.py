@@ -15,11 +15,19 @@ for name in ("FP8SYNC_SECRET", "FP8SYNC_INSECURE", "FP8SYNC_HOST"):
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 
+# The files of tests/core that start no other program, or few.
+QUICK = """
+buckets casts checkpoint_folders compute_dtype conversions cuda_ipc_choices delta early_digest export_description feeds
+grid kernels planner replicas rewrites self_check stage stored_folders stream transposed
+""".split()  # noqa: SIM905
+
 
 def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.parent.name in ("stack", "gpu"):
             item.add_marker(item.path.parent.name)
+        elif item.path.stem.removeprefix("test_") in QUICK:
+            item.add_marker("quick")
 
 
 def pytest_collection_finish():
