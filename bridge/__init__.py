@@ -1,4 +1,4 @@
-"""Plans and runs syncs between any source and any sink. Knows no bucketwork."""
+"""Plans and runs syncs between any source and any sink. Knows no framework."""
 
 from fp8sync.bridge.errors import (
     DivergedError,

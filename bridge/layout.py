@@ -212,7 +212,7 @@ class _Extents:
 class Layout:
     """What one rank holds, and where.
 
-    `buffers` is called on every sync, because bucketworks move their storage. It gives tensors of the same
+    `buffers` is called on every sync, because frameworks move their storage. It gives tensors of the same
     shapes and strides each time, and may be lazy. `notes` go into every report.
 
     A tensor can be given other strides at the same address, so each sync checks those too. `strided` limits that

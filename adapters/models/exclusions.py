@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 
 from fp8sync.adapters.models.aliases import Aliases
-from fp8sync.adapters.models.fusion import FUSED, Group, holds_experts
+from fp8sync.adapters.models.fusion import FUSED, Group, holds_experts, lacks_a_gate
 from fp8sync.adapters.models.obstacles import TOWER
 
 
@@ -20,6 +20,10 @@ def exclusion_list(
         names.append("lm_head")  # a tied head has no tensor
     names = list(dict.fromkeys([*names, *more]))
     if method == "compressed-tensors":
+        # vLLM 0.24 asks for a gate that such experts do not have, and translates no pattern into its own names.
+        names += [
+            f"{name}.0.gate_proj" for name, group in plain.items() if holds_experts(group) and lacks_a_gate(group)
+        ]
         return names + [below(name) for name in names if name.endswith(".experts")]
     if method in ("modelopt", "mxfp8"):
         # These match any part of a name, so `mlp.gate` would exclude `mlp.gate_up_proj`. A glob must match it all.

@@ -90,7 +90,7 @@ def require_no_strays(trace: Trace, offered: Sequence[TensorSpec], pulse: Pulse)
         layer = _LAYER.match(spec.name)
         is_of_another_kind = _NUMBER.sub("", spec.name) not in kinds
         if spec.name in trace.rejected and layer and layer[1] in stacks:
-            strays.append(f"{spec.name} {list(spec.shape)}: {trace.rejected[spec.name]}")
+            strays.append(f"{spec.name} {trace.rejected[spec.name]}")
         elif owners:
             strays.append(f"{spec.name} {list(spec.shape)}, beside {owners[0]}")
         elif layer and layer[0] in layers and is_of_another_kind and passes_over_anything(layer[0]):
@@ -164,7 +164,7 @@ def _explain(gaps: list[str], trace: Trace, dummy: bool) -> str:
     lines = ["the trainer's tensors do not fill the engine:\n  " + some(gaps, separator="\n  ")]
     if trace.rejected:
         name, reason = next(iter(trace.rejected.items()))
-        lines.append(f"the engine cannot load {some(list(trace.rejected), 3)}. For {name} it says {reason}")
+        lines.append(f"the engine cannot load {some(list(trace.rejected), 3)}. The first is {name} {reason}")
     if dummy and any(TOWERS.search(gap) for gap in gaps):
         lines.append("If the trainer has no tower, start the engine from a checkpoint, or with --language-model-only")
     elif dummy:

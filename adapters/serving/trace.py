@@ -68,7 +68,7 @@ class Trace(TorchDispatchMode):
         self.packings = dict(packings or {})
         self.reads: dict[str, list[View]] = defaultdict(list)  # what the loaders took of each tensor
         self.computed: list[str] = []  # tensors on which a loader did more than slice and copy
-        self.rejected: dict[str, str] = {}  # tensors for which the loaders have no place, with their error
+        self.rejected: dict[str, str] = {}  # tensors for which the loaders have no place, with shape and error
         self.zeroed: set[str] = set()  # tensors that a loader replaced by zeros, as a bias that another rank adds
         self.rebound: list[str] = []  # attributes that a loader set to a tensor
         self._pulse = pulse
@@ -120,10 +120,11 @@ class Trace(TorchDispatchMode):
                 if len(batch) == 1 or not suspects:
                     self._refuse_if_misfit(model, batch[0] if len(batch) == 1 else self._current or batch[-1])
                 if not suspects or len(self.rejected) == _MOST_REJECTED:
-                    name, reason = next(iter(self.rejected.items()), (batch[-1].name, reason))
-                    raise RefusedError(f"the engine cannot load {name}: {reason}") from error
+                    last = batch[-1].name, f"{list(batch[-1].shape)}: {reason}"
+                    name, reason = next(iter(self.rejected.items()), last)
+                    raise RefusedError(f"the engine cannot load {name} {reason}") from error
                 if len(batch) == 1:
-                    self.rejected[batch[0].name] = reason
+                    self.rejected[batch[0].name] = f"{list(batch[0].shape)}: {reason}"
                 else:
                     middle = len(suspects) // 2
                     batches += filter(None, (suspects[middle:], suspects[:middle]))

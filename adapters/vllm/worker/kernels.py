@@ -14,7 +14,7 @@ from fp8sync.bridge.formats import BLOCK
 
 # The methods and schemes that load plain values and scales. Others may, say, expect weights that are rotated.
 _QUANTIZED = {
-    *("Fp8LinearMethod", "Fp8MoEMethod", "Mxfp4MoEMethod", "GptOssMxfp4MoEMethod"),
+    *("Fp8LinearMethod", "Fp8MoEMethod", "Mxfp4MoEMethod", "PackedMxfp4MoEMethod", "GptOssMxfp4MoEMethod"),
     *("ModelOptLinearMethod", "ModelOptFp8MoEMethod", "ModelOptMxFp8FusedMoE", "ModelOptNvFp4FusedMoE"),
     *(f"ModelOpt{name}LinearMethod" for name in ("Fp8", "Fp8PcPt", "NvFp4", "NvFp4W4A16")),  # in vLLM 0.24
     *(f"CompressedTensors{name}" for name in ("W8A8Fp8", "W8A16Fp8", "W8A8Mxfp8", "W4A4Fp4", "W4A4Mxfp4")),
