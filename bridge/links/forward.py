@@ -189,7 +189,7 @@ class NcclForward(LinkKind):
         return pair.forwarder is not None and pair.sender.gpu not in (None, pair.receiver.gpu)
 
     def preference(self, pair: Pair) -> int | None:
-        return None if pair.wants_patches else 45  # it takes the place of TCP, and of no other link
+        return None if pair.wants_patches else 35  # ahead of the links that pass through the host
 
     def fault(self, pair: Pair) -> str | None:
         ours, theirs = pair.sender, pair.forwarder

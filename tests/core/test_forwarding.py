@@ -42,6 +42,10 @@ def site_of(machine, process):
     return site.Site(f"host {machine}", f"{process} {machine}", f"gpu {machine}", (f"gpu {machine}",), "2.28.9")
 
 
+def on_one_machine(gpu, process):
+    return site.Site("host", f"{process} {gpu}", f"gpu {gpu}", (f"gpu {gpu}",), "2.28.9")
+
+
 @pytest.fixture(autouse=True)
 def machines(monkeypatch, driver):
     """Each thread has its own site. As on a GPU, slots stay readable through a mapping after they are freed."""
@@ -203,6 +207,17 @@ def test_replicas_get_weights_that_are_quantized_a_bucket_at_a_time(monkeypatch)
             other.holds(oracle.quantize_all(tensors))
             step(tensors, 1, master)
     assert "start_sync waited" in report.engines[0].notes[-1]
+
+
+def test_ranks_of_one_machine_that_each_see_one_gpu_send_nothing_through_the_host(monkeypatch):
+    """As in verl. Shared memory could join them all."""
+    monkeypatch.setitem(globals(), "site_of", on_one_machine)
+    tensors = random_values(SPECS, 0)
+    with Engine(whole()) as engine:
+        engine.remote.networked = False  # as vLLM's handles are
+        (report,) = train(tensors, [engine], [Bridge.sync])
+    assert report.engines[0].links == FORWARDED
+    engine.holds(tensors)
 
 
 def test_deltas_keep_tcp():

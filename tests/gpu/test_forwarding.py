@@ -32,7 +32,8 @@ def claim(machine):
     def here(device):
         real = REAL_SITE(device)
         gpu = real.gpu and f"{real.gpu}-{machine}"
-        return msgspec.structs.replace(real, host=f"{real.host}-{machine}", gpu=gpu, reach=(gpu,) if gpu else ())
+        host = real.host if os.environ.get("ONE_MACHINE") else f"{real.host}-{machine}"
+        return msgspec.structs.replace(real, host=host, gpu=gpu, reach=(gpu,) if gpu else ())
 
     site.here = here
 
@@ -61,11 +62,11 @@ def serve(machine, address, path):
 
 
 @contextlib.contextmanager
-def engine_on(machines, folder):
+def engine_on(machines, folder, **environment):
     """Gives the address, file and process id of each of its ranks."""
     folder.mkdir()
     places = [(machine, free_address(), folder / str(machine)) for machine in machines]
-    servers = [Ranks(1, serve, *place, environment={"NCCL_HOSTID": place[1]}) for place in places]
+    servers = [Ranks(1, serve, *place, environment=environment | {"NCCL_HOSTID": place[1]}) for place in places]
     try:
         yield [(*place[1:], server.processes[0].pid) for place, server in zip(places, servers, strict=True)]
     finally:
@@ -82,6 +83,8 @@ class Trainer(Bridge):
         claim(self.rank)
         self.tensors = shard(self.rank, 0)
         remotes = [Remote(*(address for address, *_ in engine)) for engine in engines]
+        for remote in remotes:
+            remote.networked = not (GPU and os.environ.get("ONE_MACHINE"))
         super().__init__(TensorSource(self.tensors, group=dist.group.WORLD), remotes, staging_bytes=4 << 20)
 
     def sync_and_check(self, seed, engines, near_link="cuda_ipc"):
@@ -124,6 +127,17 @@ def _two_engines_and_faults(first, second):
 def test_two_colocated_engines_get_far_bytes_and_outlive_a_failed_exchange_and_each_other(tmp_path):
     with engine_on(range(MACHINES), tmp_path / "first") as first, engine_on([1], tmp_path / "second") as second:
         Ranks(MACHINES, _two_engines_and_faults, first, second).results()
+
+
+def _twice(engine):
+    with Trainer([engine]) as trainer:
+        for seed in (1, 2):
+            trainer.sync_and_check(seed, [engine])
+
+
+def test_on_one_machine_whose_processes_each_see_one_gpu_no_byte_passes_through_the_host(tmp_path):
+    with engine_on(range(MACHINES), tmp_path / "engine", ONE_MACHINE="1") as engine:
+        Ranks(MACHINES, _twice, engine, environment={"ONE_MACHINE": "1"}).results()
 
 
 def _in_process(engine):
