@@ -202,7 +202,10 @@ class Tiles:
 
     def packed_in(self, buffer: torch.Tensor) -> Table:
         """The tiles side by side in `buffer`."""
-        return self._table(self.positions[:-1] + buffer.data_ptr(), self._width)
+        return self.packed_at(buffer.data_ptr())
+
+    def packed_at(self, address: int) -> Table:
+        return self._table(self.positions[:-1] + address, self._width)
 
     def _table(self, address: np.ndarray, stride: np.ndarray) -> Table:
         # One row has no gaps, whatever its plane's stride. Saying so lets the kernels take their fast paths.

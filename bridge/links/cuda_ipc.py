@@ -80,11 +80,13 @@ class _Sender(Packer):
         self._last_seen: _Seen | None = None
         self._unshareable: Table | None = None
         self._slot_memory: Allocation | None = None
+        self._is_for_one_call = False  # as the last payload was
         self._sharers = budget.shares_free_memory_with
 
     async def attach(self, payload: Payload | None) -> None:
         if payload is None:
             return
+        self._is_for_one_call = payload.is_for_one_call
         self._choose_export(payload.table)
         if self._export is None:
             await super().attach(payload)
@@ -100,7 +102,9 @@ class _Sender(Packer):
             self.unmap(only_if_freed=False)
             return
         seen = _Seen(table, cuda_ipc.frees(table.device))
-        is_settled = self._last_seen in (None, seen)
+        is_settled = (
+            self._last_seen in (None, seen) or self._is_for_one_call
+        )  # that is one allocation, and quick to map
         self._last_seen = seen
         if self._export and self._export.table is table and not self._export.is_stale():
             return
@@ -132,6 +136,9 @@ class _Sender(Packer):
         kernels.synchronize(self.tiles.device)
 
     async def give_back(self) -> None:
+        if self._is_for_one_call:
+            self.unmap(only_if_freed=False)
+            await self.peer.confirm()
         if self._slot_memory and self._sharers is not None:
             try:
                 await self.peer.ask(m.Unmap(slots=True))

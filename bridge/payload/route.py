@@ -25,6 +25,10 @@ from fp8sync.bridge.payload.steps import steps_for
 from fp8sync.bridge.protocol.messages import Piece
 
 
+class Twins:
+    """Stands for the bytes of a route. Routes with equal pieces have the same one."""
+
+
 class Route:
     """Makes a list of pieces ready to send. Receivers that want the same pieces can share one.
 
@@ -45,6 +49,7 @@ class Route:
         layout.check_quantizing({each.name: each.format for each in pieces if each.quantize or each.finite}, recipe)
         self.pieces = pieces
         self.amaxes = amaxes
+        self.twins = Twins()
         self._recipe = recipe
         self._verify = verify
         self._bucket_bytes = bucket_bytes
@@ -139,8 +144,8 @@ class Route:
             digester = kernels.Digester(self.tiles, table, check=True, pulse=pulse)
         return Payload(self.tiles, table, memory, digester.finish() if digester else None)
 
-    def prepare(self, pulse: Pulse, *, snapshot: bool = False) -> None:
-        """Refuse values that cannot be served. A `snapshot` lets the weights change after this."""
+    def prepare(self, pulse: Pulse) -> None:
+        """Refuse values that cannot be served."""
         self._excused = self._infinities.excused()
         invalid = [*self._kept.not_finite(), *self._screen.invalid()]
         if not self.is_bucketed:
@@ -149,10 +154,20 @@ class Route:
         if not self.is_bucketed or self._dequantizes:
             self.digests()
         require_none_diverged(name for name in invalid if name not in self._excused)
-        if snapshot:
-            self._snapshot = self._snapshot or Snapshot(self.tiles)
-            self._payload = self._snapshot.take(self.payload, pulse)
         kernels.synchronize(self._layout.device)
+
+    def reserve_snapshot(self, *, for_one_call: bool) -> None:
+        self._snapshot = self._snapshot or Snapshot(self.tiles, is_for_one_call=for_one_call)
+
+    def take_snapshot(self, pulse: Pulse) -> None:
+        """After `prepare`: copy the payload, so that the weights may change and several receivers can read it."""
+        assert self._snapshot is not None
+        self._payload = self._snapshot.take(self.payload, pulse)
+        kernels.synchronize(self._layout.device)
+
+    def follow(self, twin: "Route") -> None:
+        """In place of reading the weights: send the snapshot that `twin` has taken in this sync."""
+        self._payload, self._excused, self.compared_scales = twin.payload, twin._excused, twin.compared_scales
 
     def warm_up(self, layout: Layout, memory: Memory) -> None:
         """Run the kernels of a sync. That leaves a `payload` for links to look at, and not to send."""
@@ -194,6 +209,8 @@ class Route:
         """Let go of the trainer's memory, and of all else that served only this sync."""
         self.basis = self._payload = self._early = None
         self.changes = []
+        if self._snapshot and self._snapshot.is_for_one_call:
+            self._snapshot = None
         if self._arenas[-1].size > self._bucket_bytes:
             self.free()
 

@@ -3,7 +3,8 @@
 import contextlib
 import functools
 import weakref
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Collection, Iterable
 
 import numpy as np
 import torch
@@ -13,16 +14,20 @@ from fp8sync.bridge.errors import PeerError, SyncError
 from fp8sync.bridge.formats import Recipe
 from fp8sync.bridge.heartbeat import Pulse, patiently
 from fp8sync.bridge.layout import Layout, Memory
+from fp8sync.bridge.memory import room_on
 from fp8sync.bridge.payload import buckets
 from fp8sync.bridge.payload.amaxes import Amaxes
 from fp8sync.bridge.payload.feeding import Reader, read_weights
 from fp8sync.bridge.payload.infinities import FirstReads
 from fp8sync.bridge.payload.replicas import Replicas
 from fp8sync.bridge.payload.revision import Revision, write_counts
-from fp8sync.bridge.payload.route import Route
+from fp8sync.bridge.payload.route import Route, Twins
 from fp8sync.bridge.plan.replicas import ReplicaGroup
 from fp8sync.bridge.plan.shared_scales import Pool
 from fp8sync.bridge.protocol.messages import Piece
+from fp8sync.transport.errors import TransportError
+
+_SHARE_OF_SPARE = 2  # other ranks and a waking engine may want that memory too
 
 
 class Routes:
@@ -30,13 +35,24 @@ class Routes:
 
     layout: Layout = Layout([], list, torch.device("cpu"))
 
-    def __init__(self, recipe: Recipe, pulse: Pulse, *, verify: bool, delta: bool, delta_base_on_host: bool) -> None:
+    def __init__(
+        self,
+        recipe: Recipe,
+        pulse: Pulse,
+        *,
+        verify: bool,
+        delta: bool,
+        delta_base_on_host: bool,
+        staging_bytes: int | None,
+    ) -> None:
+        self._staging_bytes = staging_bytes
         self._recipe = recipe
         self._pulse = pulse
         self._verify = verify
         self._delta = delta
         self._delta_base_on_host = delta_base_on_host
         self._by_pieces: weakref.WeakValueDictionary[object, Route] = weakref.WeakValueDictionary()
+        self._twins: weakref.WeakValueDictionary[object, Twins] = weakref.WeakValueDictionary()
         self._by_pool: weakref.WeakValueDictionary[Pool, Amaxes] = weakref.WeakValueDictionary()
         self._by_groups: weakref.WeakValueDictionary[object, Replicas] = weakref.WeakValueDictionary()
         self._first_reads: FirstReads = {}
@@ -49,6 +65,7 @@ class Routes:
         self._started: set[Route] = set()
         self._prepared: set[Route] = set()
         self._compared: set[Route] = set()  # with the version before
+        self._snapshots: dict[Twins, Route] = {}  # the routes whose payloads their twins can send
         self._is_closed = False  # the weights cannot be read again in this call
 
     def route_for(self, pieces: list[Piece], sharers: int, in_group: bool, amaxes: Amaxes | None) -> Route:
@@ -58,6 +75,7 @@ class Routes:
         if route is None:
             arguments = pieces, self.layout, self._recipe, buckets.BUCKET_BYTES // sharers, amaxes, self._first_reads
             route = patiently(lambda: Route(*arguments, verify=self._verify), self._pulse)
+            route.twins = self._twins.setdefault((key[0], amaxes), route.twins)
             # Links that read at their own pace would keep pushing each other's bucket out of a shared buffer.
             if in_group or not route.is_bucketed or self._delta:
                 self._by_pieces[key] = route
@@ -100,6 +118,7 @@ class Routes:
     def forget(self) -> None:
         """The source holds other tensors than before, so equal pieces are no longer equal routes."""
         self._by_pieces.clear()
+        self._twins.clear()
         self._by_pool.clear()
         self._by_groups.clear()
 
@@ -126,23 +145,58 @@ class Routes:
             route.digest_early(self.layout, addresses, count, self._pulse)
 
     def prepare(self, routes: Iterable[Route], replicas: Iterable[Replicas], *, snapshot: bool = False) -> None:
-        """Make the payloads of `routes`, and digest `replicas`. None can follow a `snapshot` or a collective feed."""
-        routes = set(routes) - self._prepared
-        replicas = set(replicas) - self._digested
+        """Make the payloads of `routes`, and digest `replicas`. None can follow a `snapshot` or a collective feed.
+
+        `routes` has an entry for each receiver. What several want is quantized once, if there is room for a copy.
+        """
+        routes = [route for route in routes if route not in self._prepared]
+        self._started.update(routes)
+        receivers = Counter(route.twins for route in routes)
+        firsts = {route.twins: route for route in reversed(routes) if route.twins not in self._snapshots}
+        copied = {
+            twins: route
+            for twins, route in firsts.items()
+            if self._reserves_snapshot(route, receivers[twins], is_asked_for=snapshot)
+        }
+        snapshots = self._snapshots | copied
+        own = {route for route in routes if snapshots.get(route.twins, route) is route}
+        self._read(own, set(replicas) - self._digested, is_last=snapshot)
+        for route in copied.values():
+            route.take_snapshot(self._pulse)
+        for route in set(routes) - own:
+            route.follow(snapshots[route.twins])
+        if routes:
+            self.layout.require_unchanged()  # from here on, the digests show any change
+        self._snapshots = snapshots
+        self._prepared.update(routes)
+
+    def _reserves_snapshot(self, route: Route, receivers: int, *, is_asked_for: bool) -> bool:
+        if is_asked_for or (self._delta and route.is_bucketed):  # a delta compares whole versions
+            route.reserve_snapshot(for_one_call=False)
+            return True
+        if route.is_bucketed and receivers > 1 and self._has_room_for(route):
+            with contextlib.suppress(TransportError):  # another process was quicker
+                route.reserve_snapshot(for_one_call=True)
+                return True
+        return False
+
+    def _read(self, routes: Collection[Route], replicas: Collection[Replicas], *, is_last: bool) -> None:
+        """One pass over the weights."""
         readers: list[Reader] = [*replicas, *routes]
         if readers and self._is_closed:
             raise PeerError("it changed its layout during the sync")
-        self._started |= routes
-        is_last = not self._is_closed and (snapshot or self.layout.feed.is_collective)
+        is_last = not self._is_closed and (is_last or self.layout.feed.is_collective)
         self._is_closed |= is_last
-        if not (readers or is_last):
-            return
-        read_weights(readers, self.layout, self.locate(), self._pulse)
-        self._digested |= replicas
-        for route in routes:  # a delta compares whole versions, so it needs a snapshot of what is made in buckets
-            route.prepare(self._pulse, snapshot=snapshot or (self._delta and route.is_bucketed))
-        self.layout.require_unchanged()  # from here on, the digests show any change
-        self._prepared |= routes
+        if readers or is_last:
+            read_weights(readers, self.layout, self.locate(), self._pulse)
+            self._digested.update(replicas)
+            for route in routes:
+                route.prepare(self._pulse)
+
+    def _has_room_for(self, route: Route) -> bool:
+        if self._staging_bytes is not None:
+            return route.tiles.stream_bytes <= self._staging_bytes
+        return route.tiles.stream_bytes <= room_on(self.layout.device).spare // _SHARE_OF_SPARE
 
     def find_changes(self, routes: Iterable[Route]) -> None:
         """With deltas, compare these prepared routes with the version before, once in a call."""
@@ -172,6 +226,7 @@ class Routes:
         for replicas in self._digested:
             replicas.release()
         self._memory = self._revision = None
+        self._snapshots.clear()
         for done in (self._measured, self._digested, self._started, self._prepared, self._compared):
             done.clear()
         self._is_closed = False

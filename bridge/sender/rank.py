@@ -32,6 +32,7 @@ class Rank:
             verify=options.verify,
             delta=options.delta,
             delta_base_on_host=options.delta_base_on_host,
+            staging_bytes=options.staging_bytes,
         )
         self.connections = Connections(self.team, self._routes, options)
         self.sync = Sync(self._collective, self._leader, self.handles, self._routes, self.connections)

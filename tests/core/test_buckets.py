@@ -7,6 +7,9 @@ from safetensors.torch import save_file
 from fp8sync.adapters.checkpoint import CheckpointSource, export_checkpoint
 from fp8sync.adapters.tensors import TensorSource
 from fp8sync.bridge import Bridge, InputError, Remote, kernels
+from fp8sync.bridge.kernels import values
+from fp8sync.bridge.memory import Room
+from fp8sync.bridge.payload import routes
 from fp8sync.transport import site
 from tests.support import ipc_driver, oracle
 from tests.support.bucketed import (
@@ -29,6 +32,46 @@ pytestmark = pytest.mark.usefixtures("a_gpu_and_a_machine_each", "small_buckets"
 def test_two_engines_get_the_oracles_bytes(options, method):
     tensors = weights(0)
     assert_two_engines_follow(TensorSource(tensors), tensors, method, options)
+
+
+@pytest.mark.parametrize(
+    ("options", "spare", "copies"),
+    [({}, 1 << 40, 1), ({"delta": True}, 0, 1), ({}, 0, 3)],
+    ids=["room", "delta", "no room"],
+)
+def test_engines_that_want_the_same_bytes_have_them_quantized_once_if_a_copy_fits(monkeypatch, options, spare, copies):
+    monkeypatch.setattr(site, "here", REAL_SITE)
+    monkeypatch.setattr(routes, "room_on", lambda device: Room(spare, 0))
+    counts, encode = [], values.encode
+    monkeypatch.setattr(values, "encode", lambda rounded, *a: counts.append(rounded.numel()) or encode(rounded, *a))
+    tensors = weights(0)
+    with Rollout() as a, Rollout() as b, Rollout() as c:
+        with Bridge(
+            TensorSource(tensors), [Remote(each.address) for each in (a, b, c)], link="shm", **options
+        ) as bridge:
+            for seed in 1, 2:
+                tensors.update(weights(seed))
+                counts.clear()
+                assert bridge.sync().verified
+                assert sum(counts) == copies * sum(t.numel() for name, t in tensors.items() if "proj" in name)
+                for rollout in a, b, c:
+                    oracle.assert_same(rollout.tensors, oracle.quantize_all(tensors))
+
+
+def test_a_copy_for_several_engines_stays_mapped_by_none_after_the_sync(monkeypatch):
+    monkeypatch.setattr(site, "here", REAL_SITE)
+    driver = ipc_driver.install(monkeypatch)
+    tensors = weights(0)
+    with (
+        Rollout() as a,
+        Rollout() as b,
+        Bridge(TensorSource(tensors), [Remote(a.address), Remote(b.address)]) as bridge,
+    ):
+        for seed in 1, 2:
+            tensors.update(weights(seed))
+            assert [engine.links for engine in bridge.sync().engines] == [("cuda_ipc",)] * 2
+            assert "trainer" in driver.newly_mapped() and not driver.mapped
+            oracle.assert_same(b.tensors, oracle.quantize_all(tensors))
 
 
 def test_cuda_ipc_takes_from_the_buffer_what_no_kernel_can_make_in_its_slots(monkeypatch):

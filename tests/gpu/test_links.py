@@ -17,6 +17,7 @@ from fp8sync.bridge import Bridge, InputError, PeerError, Receiver, Remote, stat
 from fp8sync.bridge.links.nccl_rounds import Rounds
 from fp8sync.bridge.payload import buckets
 from fp8sync.bridge.protocol.peer import Peer
+from fp8sync.transport import cuda_ipc
 from tests.support import oracle
 from tests.support.commands import free_address
 from tests.support.stack.processes import GPU, Ranks, alone
@@ -118,6 +119,30 @@ def test_bf16_weights_are_quantized_straight_into_shared_slots(tmp_path):
     alone(_quantize_into_slots, address)
     engine.results()
     oracle.assert_same(load_file(tmp_path / "served"), oracle.quantize_all(_bf16_weights(2)))
+
+
+def _quantize_once(addresses):
+    tensors = {name: tensor.to(DEVICE) for name, tensor in _bf16_weights(1).items()}
+    with (
+        mock.patch.object(buckets, "BUCKET_BYTES", 2 << 20),
+        mock.patch.object(cuda_ipc, "allocate", side_effect=cuda_ipc.allocate) as allocate,
+        mock.patch.object(cuda_ipc, "free", side_effect=cuda_ipc.free) as free,
+        Bridge(TensorSource(tensors), list(map(Remote, addresses))) as bridge,
+    ):
+        for seed in 1, 2:
+            tensors.update({name: tensor.to(DEVICE) for name, tensor in _bf16_weights(seed).items()})
+            allocate.reset_mock(), free.reset_mock()
+            assert not bridge.sync().failed
+            assert allocate.call_count == free.call_count == GPU
+
+
+def test_two_engines_read_one_quantized_copy_which_is_freed_after_the_sync(tmp_path):
+    addresses = [free_address(), free_address()]
+    engines = [Ranks(1, _serve_in_fp8, address, tmp_path / address[-5:]) for address in addresses]
+    alone(_quantize_once, addresses)
+    for address, engine in zip(addresses, engines, strict=True):
+        engine.results()
+        oracle.assert_same(load_file(tmp_path / address[-5:]), oracle.quantize_all(_bf16_weights(2)))
 
 
 def _blocking_nccl(rollout):
