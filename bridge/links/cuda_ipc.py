@@ -102,9 +102,8 @@ class _Sender(Packer):
             self.unmap(only_if_freed=False)
             return
         seen = _Seen(table, cuda_ipc.frees(table.device))
-        is_settled = (
-            self._last_seen in (None, seen) or self._is_for_one_call
-        )  # that is one allocation, and quick to map
+        # A copy for one call is one allocation, and quick to map.
+        is_settled = self._is_for_one_call or self._last_seen in (None, seen)
         self._last_seen = seen
         if self._export and self._export.table is table and not self._export.is_stale():
             return

@@ -68,7 +68,8 @@ def test_a_copy_for_several_engines_stays_mapped_by_none_after_the_sync(monkeypa
         Bridge(TensorSource(tensors), [Remote(a.address), Remote(b.address)]) as bridge,
     ):
         for seed in 1, 2:
-            tensors.update(weights(seed))
+            for name, tensor in weights(seed).items():
+                tensors[name].copy_(tensor)
             assert [engine.links for engine in bridge.sync().engines] == [("cuda_ipc",)] * 2
             assert "trainer" in driver.newly_mapped() and not driver.mapped
             oracle.assert_same(b.tensors, oracle.quantize_all(tensors))
