@@ -51,6 +51,8 @@ class Sink(abc.ABC):
 
     device = torch.device("cpu")
     version = 0
+    weight_version = 0
+    """Set before each `commit`: the label that all engines give these weights. It is the sync's step, if it has one."""
     keeps_files = False
     in_place = True
     """Whether writes land on the version in service. If so, it is not whole from `begin` until a `commit`."""
@@ -139,6 +141,8 @@ class Engine(abc.ABC):
     """For an in-process engine that spans several trainer ranks: a name that all its parts give."""
     parts = 1
     """The number of those parts."""
+    generates = True
+    """If it does not, training may go on during its sync even though it is `in_process`."""
 
     _stock_class: ClassVar["type[Engine] | None"] = None  # fp8sync's own handle, of which this may be a subclass
 
@@ -146,6 +150,9 @@ class Engine(abc.ABC):
         super().__init_subclass__(**keywords)
         if stock:
             cls._stock_class = cls
+
+    def take_place(self, rank: int, ranks: int) -> None:  # noqa: B027
+        """Called when it is added to a bridge, with this trainer rank's number and the count of ranks."""
 
     @abc.abstractmethod
     def locate(self, network: Network, timeout: float) -> list[str]:

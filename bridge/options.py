@@ -41,8 +41,11 @@ class Options:
     """What becomes of requests that are running when the engine pauses."""
     require_all: bool = False
     """Raise, on every rank, if any engine was not updated."""
-    staged: bool = False
-    """Receive and verify into a second copy while the old version serves; pause only to copy it in."""
+    staged: bool | None = None
+    """Receive and verify into a second copy while the old version serves; pause only to copy it in.
+
+    By default an engine does so over a slow link, if it has room.
+    """
     delta: bool = False
     """Over TCP and shared memory, send only the bytes that changed. Keeps a copy of what this rank sends."""
     delta_base_on_host: bool = False
@@ -127,6 +130,7 @@ _CONVERSIONS: dict[object, Any] = {
     float: _number,
     int | None: whole_number,
     bool: _flag,
+    bool | None: _flag,
     Sequence[str]: _names,
     Network: _network,
 }

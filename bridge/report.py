@@ -34,6 +34,7 @@ class SyncReport:
     seconds: float
     phases: dict[str, float]  # engines go side by side, so each phase has the slowest one's time
     step: int | None = None  # as given to `sync`
+    weight_version: int = 0  # the engines' label for these weights: the step, or else the bridge's count of syncs
 
     @property
     def version(self) -> int:

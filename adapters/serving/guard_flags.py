@@ -13,8 +13,10 @@ _UNFILLED = 4
 _CHANGED = 5
 _PAUSED = 6
 _STEPS = 8
+_COMMIT = 16
 _COUNTER = struct.Struct("Q")
-_SIZE = _STEPS + _COUNTER.size
+_VERSIONS = struct.Struct("Qq")  # the engine's own count of commits, and the trainer's label
+_SIZE = _COMMIT + _VERSIONS.size
 
 
 class Marker:
@@ -47,8 +49,13 @@ class Marker:
         """No KV block may outlast this write, not even a running request's. No later write takes that back."""
         self._bytes[_MUST_CLEAR] = True
 
-    def clear(self) -> None:
-        """The write is committed."""
+    @property
+    def versions(self) -> tuple[int, int]:
+        """Of the last commit: the engine's version, which is 0 before the first, and the weight version."""
+        return _VERSIONS.unpack_from(self._bytes, _COMMIT)
+
+    def commit(self, version: int, weight_version: int) -> None:
+        _VERSIONS.pack_into(self._bytes, _COMMIT, version, weight_version)
         self._bytes[_DIRTY] = False
         self._bytes[_HOLDS] = False
         self.unfilled = False

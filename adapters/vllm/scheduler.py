@@ -12,6 +12,7 @@ from vllm.v1.request import Request, RequestStatus
 from fp8sync.adapters.vllm.cache_salt import VersionSalt
 from fp8sync.adapters.vllm.engine_core import Pauses
 from fp8sync.adapters.vllm.guard_socket import GuardSocket, name_for
+from fp8sync.adapters.vllm.weight_versions import WeightVersions
 
 log = logging.getLogger("fp8sync")
 
@@ -33,6 +34,7 @@ class GuardedScheduler(Scheduler):
         self.marker = socket.marker
         self.marker.unfilled = vllm_config.load_config.load_format == "dummy"
         self.marker.idle = True
+        self.weight_versions = WeightVersions(self.marker)
         self._batches_under_way = 0
         self._emptied_sessions: set[Request] = set()  # their blocks are gone, but their tokens still count as computed
         self._has_told_of_waiting = False
@@ -71,6 +73,7 @@ class GuardedScheduler(Scheduler):
             self._retire_old_caches()
         self._rewind_emptied_sessions()
         batch = super().schedule(*arguments, **keywords)
+        self.weight_versions.note_scheduled(batch)
         if batch.total_num_scheduled_tokens:
             self.marker.count_step()
         return batch
@@ -111,8 +114,9 @@ class GuardedScheduler(Scheduler):
                 session.num_computed_tokens = 0
                 self._emptied_sessions.remove(session)
 
-    def update_from_output(self, *arguments: Any, **keywords: Any) -> Any:
-        outputs = super().update_from_output(*arguments, **keywords)
+    def update_from_output(self, batch: Any, *arguments: Any, **keywords: Any) -> Any:
+        self.weight_versions.note_output(batch)
+        outputs = super().update_from_output(batch, *arguments, **keywords)
         self._batches_under_way -= 1
         self.marker.idle = not (self.requests or self._batches_under_way)
         return outputs

@@ -99,6 +99,7 @@ class LinkKind(abc.ABC):
     name: ClassVar[str]
     messages: ClassVar[tuple[type[m.Message], ...]] = ()  # those that carry its data to a `ReceiveEnd`
     takes_patches: ClassVar[bool] = False
+    may_be_slow: ClassVar[bool] = False  # so slow that engines should serve while they receive
     reads_in_place: ClassVar[bool] = False  # the receiver reads the trainer's memory, so the nearest replica sends
     is_worth_polling: ClassVar[bool] = False  # its answers come so soon that sleeping for them would show
     is_forwarded: ClassVar[bool] = False  # the receiver is offered the forwarder's link in its place

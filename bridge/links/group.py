@@ -18,6 +18,7 @@ from fp8sync.bridge.protocol.loop import finishes
 from fp8sync.bridge.protocol.peer import Peer
 from fp8sync.bridge.protocol.votes import Votes
 from fp8sync.bridge.threads import background
+from fp8sync.transport.site import Site
 
 CANCELLED = "the exchange was cancelled, because another part of it has failed"
 _CHECK_SECONDS = 0.02
@@ -35,6 +36,8 @@ class Endpoint(msgspec.Struct, frozen=True):
     """One receiver, as all trainer ranks know it. The mappings are by trainer rank, for the ranks that send to it."""
 
     address: str
+    scope: str  # of the address, as the trainer sees it
+    site: Site
     links: dict[int, str]
     inflows: dict[int, int]  # packed bytes
     twins: str  # equal for receivers that want the same bytes

@@ -45,6 +45,7 @@ class Tcp(LinkKind):
     name = "tcp"
     messages = (m.Bucket, m.Patch)
     takes_patches = True
+    may_be_slow = True
     ends = _Sender, _Receiver
 
     def usable(self, pair: Pair) -> bool:

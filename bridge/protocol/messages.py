@@ -1,6 +1,6 @@
 """The messages between senders and receivers. docs/protocol.md gives their order."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -13,6 +13,7 @@ from fp8sync.transport.site import Site
 Link = str  # a key of `links.KINDS`
 Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 60)]
 Token = Annotated[str, msgspec.Meta(max_length=64)]
+Staging = Literal["no", "if there is room", "yes"]
 MAX_TIMEOUT = 86400.0
 MIN_STAGING_BYTES, MAX_STAGING_BYTES = 1 << 20, 4 << 30
 EARLY_LOAN = "early-"  # starts the token of a loan that may come before the `Begin` that names it
@@ -58,7 +59,6 @@ class Welcome(Message):
 class Terms(msgspec.Struct, frozen=True):
     regrid: bool
     power_of_two: bool
-    staged: bool
     delta: bool
     staging_bytes: Annotated[int, msgspec.Meta(ge=MIN_STAGING_BYTES, le=MAX_STAGING_BYTES)]
     compute_dtype: Annotated[str, msgspec.Meta(pattern=f"^({'|'.join(FLOATS)})$")] | None = None
@@ -134,6 +134,7 @@ class Begin(Message):
 
     loan: Token
     files: list[str]  # the names of this version's files, which came as `File` messages in this session
+    staging: Staging = "no"
 
 
 class File(Message):
@@ -174,6 +175,7 @@ class Ready(Message):
     whole: bool
     owes_resume: bool
     resumed_itself: bool = False  # since the last `Pausing`, which voids the other ranks' records
+    staged: bool = False
     idle: bool = False  # a moment ago
     loan_is_over: bool = False  # it came early, and has been given back already
 
@@ -261,6 +263,7 @@ class Finished(Message):
 
 class Commit(Message):
     version: Count
+    weight_version: Annotated[int, msgspec.Meta(ge=-(1 << 60), le=1 << 60)]
     step: int | None = None
 
 

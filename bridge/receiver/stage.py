@@ -1,9 +1,8 @@
 """The second copy into which a staged update arrives, while the old version serves."""
 
 import contextlib
-import re
-from collections.abc import Mapping
-from pathlib import Path
+import logging
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import torch
@@ -11,11 +10,13 @@ import torch
 from fp8sync.bridge.errors import RefusedError
 from fp8sync.bridge.heartbeat import Pulse
 from fp8sync.bridge.kernels.tiles import ADDRESS, Table, Tiles
+from fp8sync.bridge.memory import room_on
 from fp8sync.transport import cuda_ipc
 from fp8sync.transport.errors import TransportError
 
+log = logging.getLogger("fp8sync")
 _BLOCK_BYTES = 256 << 20  # pinning a block holds up the engine's own calls to the driver
-_SHARE_LEFT_FREE = 4  # a quarter of the GPU stays free for the batches that run meanwhile
+_HOST = torch.device("cpu")
 
 
 class Stage:
@@ -36,17 +37,40 @@ class Stage:
 
     def take(self, pulse: Pulse) -> None:
         """Fill `tables`, or raise RefusedError."""
+        self._take(pulse, lambda: room_on(_HOST).free)
+
+    def take_if_spare(self, pulse: Pulse) -> None:
+        """Fill `tables` only from memory that others can do without."""
+        try:
+            self._take(pulse, lambda: room_on(_HOST).spare)
+        except RefusedError as error:
+            log.info("the update is written in place: %s", error)
+
+    def _take(self, pulse: Pulse, host_bytes: Callable[[], int]) -> None:
         if self.tables:
             return
-        self._is_borrowed = not self._keeps_last and self._fits_on_gpu()
+        is_on_gpu = self._device.type == "cuda"
+        self._is_borrowed = not self._keeps_last and is_on_gpu and self._nbytes <= room_on(self._device).spare
         need = f"staged=True needs {self._nbytes:,} bytes for a second copy of the weights"
-        if not self._is_borrowed and self._nbytes > (available := available_host_bytes()):
-            raise RefusedError(f"{need}, and the engine's host has {available:,} to spare: sync without it")
+        missing = self._nbytes
+
+        def allocate(size: int) -> int:
+            nonlocal missing
+            # The engine's other ranks take from the same host meanwhile, so it looks again before each block.
+            if not self._is_borrowed and missing > (left := host_bytes()):
+                spare = max(0, left + self._nbytes - missing)
+                raise RefusedError(f"{need}, and the engine's host has {spare:,} to spare: sync without it")
+            missing -= size
+            pulse()
+            return self._allocate(size)
+
         try:
-            self.tables = {sender: self._place(tiles, pulse) for sender, tiles in self._routes.items()}
+            self.tables = {sender: self._place(tiles, allocate) for sender, tiles in self._routes.items()}
         except (TransportError, RuntimeError) as error:
-            self.close()
             raise RefusedError(f"{need}, which the engine could not get: {error}") from None
+        finally:
+            if not self.tables:
+                self.close()
 
     def give_back(self) -> None:
         if self._is_borrowed:
@@ -56,25 +80,18 @@ class Stage:
         self.tables = {}
         self._blocks.close()
 
-    def _fits_on_gpu(self) -> bool:
-        if self._device.type != "cuda":
-            return False
-        free, total = torch.cuda.mem_get_info(self._device)
-        return free - self._nbytes >= total // _SHARE_LEFT_FREE
-
-    def _place(self, tiles: Tiles, pulse: Pulse) -> Table:
+    def _place(self, tiles: Tiles, allocate: Callable[[int], int]) -> Table:
         """The tiles side by side, in as many blocks as they need."""
         array: np.ndarray = tiles.packed.array.copy()
         for span in tiles.buckets(_BLOCK_BYTES):
             position, size = tiles.extent(span)
-            array[span.start : span.stop, ADDRESS] += self._allocate(size) - position
-            pulse()
+            array[span.start : span.stop, ADDRESS] += allocate(size) - position
         return Table(array, self._device)
 
     def _allocate(self, size: int) -> int:
         """A new block's address. It comes from the driver, since torch would keep a freed one in its cache."""
         if self._device.type != "cuda":
-            buffer = torch.empty(size, dtype=torch.uint8, device=self._device)
+            buffer = torch.zeros(size, dtype=torch.uint8, device=self._device)
             self._blocks.callback(lambda: buffer)  # keeps it until `close`
             return buffer.data_ptr()
         if self._is_borrowed:
@@ -84,9 +101,3 @@ class Stage:
         block = allocate(size)
         self._blocks.callback(free, block)
         return block.base
-
-
-def available_host_bytes() -> int:
-    """What the system could give without swapping."""
-    (kibibytes,) = re.findall(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text())
-    return int(kibibytes) << 10

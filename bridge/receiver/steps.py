@@ -149,12 +149,15 @@ class ReceiverSession:
         self._files.select(message)
         self.step = Step.BEGUN
         self._state.loan.expect(message.loan)
-        self._update.reset()
+        # One that serves nothing now, or whose writes do not disturb it, gains nothing by a stage.
+        is_in_service = self._sink.in_place and self._state.whole and not self._state.status.dummy
+        self._update.reset(message.staging if is_in_service or message.staging == "yes" else "no")
         ready = m.Ready(
             version=self._sink.version,
             whole=self._state.whole,
             owes_resume=self._state.resume.is_owed,
             resumed_itself=self._state.resume.is_paid,
+            staged=self._update.is_staged,
             idle=self._sink.is_idle(),
             loan_is_over=self._state.loan.is_over(message.loan),
         )
@@ -217,6 +220,7 @@ class ReceiverSession:
         message: m.Commit = envelope.message
         if message.version <= self._sink.version:
             raise PeerError(f"version {message.version} cannot follow version {self._sink.version}")
+        self._sink.weight_version = message.weight_version
         self._sink.commit(message.version)
         self.step = Step.IDLE
         self._state.trainer_step = message.step

@@ -127,10 +127,10 @@ class Update:
             for sender, places in sorted(self._conversions.places.items())
         }
         takes_patches = any(inflow.link.takes_patches for inflow in self.inflows.values())
-        is_patched = terms.delta and takes_patches
+        self._is_patched = terms.delta and takes_patches
         routes = {sender: inflow.tiles for sender, inflow in self.inflows.items()}
-        self._stage = Stage(routes, layout.device, keeps_last=is_patched) if terms.staged else None
-        self.builds_on_last = is_patched and not terms.staged  # a stage keeps the last version
+        self._stage = Stage(routes, layout.device, keeps_last=self._is_patched)
+        self.is_staged = False  # the update that is under way
         self.window = terms.staging_bytes // max(1, len(self.inflows))  # each sender's part of the staging memory
         claimed = {held.spec.name for held in layout.held}
         self._unclaimed = [index for index, entry in enumerate(offer.catalog.entries) if entry.spec.name not in claimed]
@@ -172,23 +172,33 @@ class Update:
         arrived = sum(int(inflow.tiles.positions[inflow.arrived]) for inflow in self.inflows.values())
         return arrived, sum(inflow.tiles.stream_bytes for inflow in self.inflows.values())
 
-    def reset(self) -> None:
+    @property
+    def builds_on_last(self) -> bool:
+        """Whether patches may come for live memory. A stage keeps the last version itself."""
+        return self._is_patched and not self.is_staged
+
+    def reset(self, staging: m.Staging) -> None:
         self._conversions.reserve()
-        if self._stage:
+        if staging == "no":
+            self._stage.close()
+        elif staging == "yes":
             self._stage.take(self._pulse)
+        else:
+            self._stage.take_if_spare(self._pulse)
+        self.is_staged = staging == "yes" or bool(self._stage.tables)
         for sender, inflow in self.inflows.items():
             inflow.arrived = 0
             inflow.sealed = None
-            inflow.target = self._stage.tables[sender] if self._stage else None
+            inflow.target = self._stage.tables[sender] if self.is_staged else None
 
     def require_stage_complete(self) -> None:
-        if self._stage:
+        if self.is_staged:
             self._require_sealed()
 
     def open(self) -> None:
         """Aim the routes at live memory, unless they were staged. Writes nothing: other ranks may yet refuse."""
         self._memory = self._conversions.locate()
-        if not self._stage:
+        if not self.is_staged:
             for inflow in self.inflows.values():
                 inflow.target = inflow.tiles.bind(self._memory.addresses)
 
@@ -212,7 +222,7 @@ class Update:
         """
         self._require_sealed()
         assert self._memory is not None
-        if self._stage:
+        if self.is_staged:
             for sender, inflow in self.inflows.items():
                 live = inflow.tiles.bind(self._memory.addresses)
                 kernels.copy(self._stage.tables[sender], live)
@@ -241,15 +251,13 @@ class Update:
         self._memory = None
         for inflow in self.inflows.values():
             inflow.target = None
-        if self._stage:
-            self._stage.give_back()
+        self._stage.give_back()
 
     def close(self) -> None:
         if self._group_end:
             self._group_end.close()
         kernels.synchronize(self._layout.device)
         self.let_go()
-        if self._stage:
-            self._stage.close()
+        self._stage.close()
         for inflow in self.inflows.values():
             inflow.close()

@@ -25,6 +25,7 @@ from fp8sync.bridge.sender.worker import Task, Worker
 
 log = logging.getLogger("fp8sync")
 _THREADS_PER_ENGINE = 3  # for a loan, another call on its handle, and a probe
+Chosen = Iterable[Engine | str] | Engine | str | None
 
 
 class Bridge:
@@ -64,22 +65,22 @@ class Bridge:
         """Plan now, not in the first sync. Changes no weight. Raises if an engine does not fit, or none answers."""
         self._start(Method.CONNECT).result()
 
-    def sync(self, *, step: int | None = None) -> SyncReport:
-        """Bring every engine to the trainer's weights, which must not change meanwhile.
+    def sync(self, *, step: int | None = None, engines: Chosen = None) -> SyncReport:
+        """Bring `engines`, by default all, to the trainer's weights, which must not change meanwhile.
 
         Raises a SyncError on every rank if no engine was updated or, with `require_all`, if any was not. Otherwise
         `report.failed` names those, and the next sync tries them again. `step` is the trainer's own label.
         """
-        report: SyncReport = self._start(Method.SYNC, step).result()
+        report: SyncReport = self._start(Method.SYNC, step, engines).result()
         return report
 
-    def start_sync(self, *, step: int | None = None) -> Future[SyncReport]:
+    def start_sync(self, *, step: int | None = None, engines: Chosen = None) -> Future[SyncReport]:
         """Take a snapshot and return while it travels, so that training can go on.
 
         The next call waits for it, and so does the end of the process.
         """
         threads.keep_ready(_THREADS_PER_ENGINE * (len(self._rank.handles.listings) + 1))
-        task = self._start(Method.START_SYNC, step)
+        task = self._start(Method.START_SYNC, step, engines)
         task.future.add_done_callback(_log_failure)
         threading.Thread(target=wait, args=([task.future],), daemon=False, name="fp8sync-exit").start()
         return task.future
@@ -137,14 +138,14 @@ class Bridge:
         if self._worker.is_this_thread:
             raise InputError("a bridge cannot be called from one of its own callbacks")
 
-    def _start(self, method: Method, step: int | None = None) -> Task:
+    def _start(self, method: Method, step: int | None = None, engines: Chosen = None) -> Task:
         """Run a collective call until the trainer may go on. After Ctrl-C, it is over before that is raised."""
         step = None if step is None else whole_number("step", step)
         self._require_usable()
         if self._may_be_syncing:
             self._run(lambda: None)
         self._may_be_syncing = True
-        call = Call(method, self.options, step, self._progress)
+        call = Call(method, self.options, step, _names_of(engines), self._progress)
         task = Task(functools.partial(self._rank.sync.run, call))
         call.release_trainer = task.release
         records_gradients = torch.is_grad_enabled()
@@ -176,6 +177,13 @@ class Bridge:
             call.layout = layout
         except Exception as error:
             call.source_error = error
+
+
+def _names_of(engines: Chosen) -> list[str] | None:
+    if engines is None:
+        return None
+    listed = engines if isinstance(engines, Iterable) and not isinstance(engines, str) else [engines]
+    return [engine.name if isinstance(engine, Engine) else str(engine) for engine in listed]
 
 
 def _shut_down(worker: Worker, closing: Task) -> None:

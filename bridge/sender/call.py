@@ -27,6 +27,7 @@ class Call:
     method: Method
     options: Options
     step: int | None = None
+    chosen: list[str] | None = None  # the engines that the caller has named, if any
     progress: Progress | None = None
     clock: Stopwatch = field(default_factory=Stopwatch)
 
@@ -43,7 +44,9 @@ class Call:
     notes: list[str] = field(default_factory=list)
     release_trainer: Callable[[], None] = lambda: None  # lets `start_sync` return
 
-    engines: list[str] = field(default_factory=list)
+    engines: list[str] = field(default_factory=list)  # those that it is for
+    engine_count: int = 0  # of the whole bridge
+    weight_version: int = 0
     failures: dict[str, Failure] = field(default_factory=dict)
     reports: dict[str, EngineReport] = field(default_factory=dict)
     bytes_by_rank: list[int] = field(default_factory=list)
@@ -105,4 +108,6 @@ class Call:
     def report(self) -> SyncReport:
         failed = {name: EngineReport(name, error=failure.message) for name, failure in self.failures.items()}
         engines = tuple(self.reports.get(name) or failed[name] for name in self.engines)
-        return SyncReport(engines, tuple(self.bytes_by_rank), self.clock.seconds, self.clock.phases, self.step)
+        return SyncReport(
+            engines, tuple(self.bytes_by_rank), self.clock.seconds, self.clock.phases, self.step, self.weight_version
+        )

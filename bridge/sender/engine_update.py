@@ -85,7 +85,7 @@ class EngineUpdate:
         deadline = time.monotonic() + _COURTESY_SECONDS
         while self._call.writing and time.monotonic() < deadline:
             await next_turn(Wait())
-        await connection.join(len(self._call.engines))
+        await connection.join(self._call.engine_count)
 
     async def _prepare(self, write: bool) -> None:
         engines = self._engines
@@ -126,7 +126,7 @@ class EngineUpdate:
         outlets = {name: self._connections[name].outlets for name in engines.untroubled}
         sent = {name: sum(outlet.sent_bytes for outlet in own) for name, own in outlets.items()}
         left += sum(outlet.sent_bytes for own in outlets.values() for outlet in own if outlet.end)
-        verdict = await engines.vote(functools.partial(engines.leader.commit, call.step), Tally({}, sent, left))
+        verdict = await engines.vote(engines.leader.commit, Tally({}, sent, left))
         call.bytes_by_rank = [a + b for a, b in zip(call.bytes_by_rank, verdict.bytes_by_rank, strict=True)]
         for name, committed in verdict.committed.items():
             call.record(name, self._connections[name].wiring, committed, verdict.received[name])

@@ -145,21 +145,27 @@ class Handles:
 
     def add(self, engine: Engine) -> None:
         require_engine(engine)
+        engine.take_place(self._rank, self._ranks)
         name = engine.part_of or engine.name
         if engine.in_process and not engine.part_of and self._ranks > 1:
             name = f"{name} on rank {self._rank}"
         if name in self._handles:
             raise InputError(f"{engine.name} is given twice")
-        listing = Listing(name, next(self._serials), engine.in_process, engine.parts)
+        shares_process = engine.in_process and engine.generates
+        listing = Listing(name, next(self._serials), engine.in_process, engine.parts, shares_process)
         self._handles[name] = Handle(engine, listing, self._network)
+
+    def known_name(self, name: str) -> str:
+        """The name that all ranks know one of this rank's handles by. Any other name stays as it is."""
+        return next((known for known, handle in self._handles.items() if name == handle.engine.name), name)
 
     def remove(self, name: str) -> str | None:
         """Returns the name that all ranks know it by, if this rank had it."""
-        for known, handle in self._handles.items():
-            if name in (known, handle.engine.name):
-                self._handles.pop(known).close()
-                return known
-        return None
+        known = self.known_name(name)
+        if known not in self._handles:
+            return None
+        self._handles.pop(known).close()
+        return known
 
     def serve(self, request: Sequence[Any]) -> Future:
         """Start one call: an engine's name, a method of its `Handle`, and the arguments."""

@@ -25,6 +25,7 @@ class Listing(msgspec.Struct, frozen=True):
     serial: int  # differs if a handle of this name is removed and another added
     in_process: bool
     parts: int
+    shares_process: bool  # it generates in the trainer's process
 
 
 class Arrival(msgspec.Struct):
@@ -34,14 +35,17 @@ class Arrival(msgspec.Struct):
     sessions: list[str]  # those whose connections have outlasted the time since the last call
     step: int | None
     method: str
+    chosen: list[str] | None = None  # None: the call is for all engines
     manifest: Manifest | None = None  # None if the last one holds
     failure: Failure | None = None  # its source could not be read
 
 
 class Roster(msgspec.Struct):
-    engines: list[str]
-    connected: list[str]  # those whose sessions go on
+    engines: list[str]  # those that the call is for
+    connected: list[str]  # among all, those whose sessions go on
+    count: int  # of all
     has_in_process_engine: bool
+    weight_version: int
 
 
 class Wiring(msgspec.Struct, frozen=True, tag=True):

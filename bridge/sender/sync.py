@@ -75,9 +75,10 @@ class Sync:
         await self._update_all(call.sound_engines, call, preparation, write=True)
 
     async def _arrive(self, call: Call) -> list[str]:
-        """Meet the other ranks. Returns the engines that are still connected."""
+        """Meet the other ranks. Returns those of the call's engines that are still connected."""
         connections = self._connections
         arrival = Arrival(self._handles.listings, [], call.step, call.method.value)
+        arrival.chosen = None if call.chosen is None else list(map(self._handles.known_name, call.chosen))
         manifest = self._manifest
         if call.layout is None:
             assert call.source_error is not None
@@ -93,10 +94,11 @@ class Sync:
         roster: Roster = await self._team.arrive(arrival, Arrival, admit, Roster)
         self._manifest = manifest
         connections.drop([name for name in connections.by_name if name not in roster.connected])
-        call.engines = roster.engines
+        call.engines, call.engine_count = roster.engines, roster.count
+        call.weight_version = roster.weight_version
         call.has_in_process_engine = roster.has_in_process_engine
         call.bytes_by_rank = [0] * self._team.size
-        return roster.connected
+        return [name for name in roster.connected if name in roster.engines]
 
     def _follow_source(self, layout: Layout) -> Manifest:
         """What this rank holds. If that has changed, or its routes no longer fit, all its connections end."""

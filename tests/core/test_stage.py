@@ -1,6 +1,8 @@
 """A staged update's second copy: where it lies, how long it stays, and what happens without room for it."""
 
 import ctypes
+import threading
+import time
 from types import SimpleNamespace
 from unittest import mock
 
@@ -12,7 +14,9 @@ from fp8sync.bridge import Bridge, Receiver, RefusedError, Remote, status_of
 from fp8sync.bridge.formats import BF16, Region, TensorSpec
 from fp8sync.bridge.kernels.tiles import Tiles
 from fp8sync.bridge.layout import Arena
+from fp8sync.bridge.memory import Room
 from fp8sync.bridge.receiver import stage, update
+from fp8sync.bridge.sender.leader import staging
 from fp8sync.transport.cuda_ipc import Allocation
 from fp8sync.transport.errors import TransportError
 from tests.support import oracle
@@ -59,7 +63,7 @@ def test_no_rank_is_written_before_all_have_opened():
 @pytest.mark.parametrize(
     ("shortage", "words"),
     [
-        (mock.patch.object(stage, "available_host_bytes", return_value=1000), "staged=True needs .* 1,000 to spare"),
+        (mock.patch.object(stage, "room_on", return_value=Room(1000, 0)), "staged=True needs .* 1,000 to spare"),
         (mock.patch.object(update, "Conversions", side_effect=torch.OutOfMemoryError), "no memory left for the buff"),
     ],
 )
@@ -73,6 +77,60 @@ def test_an_engine_with_no_room_refuses_and_stays_whole(shortage, words):
         assert status_of(engine).whole and not served.any()
         assert bridge.sync().verified
         bridge.close()
+
+
+class Watched(Remote):
+    """Notes how many bytes have been sent when it is paused."""
+
+    sent = 0
+
+    def pause(self, running, in_flight, timeout):
+        self.sent_before_the_pause = self.sent
+
+
+def is_staged(bridge, engine, live, seed):
+    live["weight"].copy_(weights(seed)["weight"])
+    engine.sent = 0
+    assert bridge.sync().verified
+    return engine.sent_before_the_pause > 0
+
+
+@pytest.mark.usefixtures("a_gpu_and_a_machine_each")
+@pytest.mark.parametrize("delta", [False, True])
+def test_over_tcp_to_another_machine_an_engine_is_staged_while_all_its_ranks_have_room(delta):
+    served = [torch.zeros(1001, 700, dtype=torch.bfloat16) for _ in range(2)]
+    live = weights(0)
+    with Receiver(sink_for(served[0])) as one, Receiver(sink_for(served[1])) as other:
+        engine = Watched(one.address, other.address)
+        options = {"link": "tcp", "delta": delta, "progress": lambda done, _: setattr(engine, "sent", done)}
+
+        def room_on(device):
+            return Room(0 if threading.current_thread() is other._thread else GIB, GIB)
+
+        with Bridge(TensorSource(live), [engine], **options) as bridge:
+            with mock.patch.object(stage, "room_on", room_on):
+                assert not is_staged(bridge, engine, live, 1)
+            assert all(torch.equal(tensor, live["weight"]) for tensor in served)
+            assert is_staged(bridge, engine, live, 2) and is_staged(bridge, engine, live, 3)
+            assert all(torch.equal(tensor, live["weight"]) for tensor in served)
+        with Bridge(TensorSource(live), [engine], staged=False, **options) as bridge:
+            assert not is_staged(bridge, engine, live, 4)
+
+
+def test_on_one_machine_an_engine_is_staged_once_its_link_has_been_slow():
+    live, delay = weights(0), 0
+
+    def progress(done, _):
+        engine.sent = done
+        time.sleep(delay)
+
+    with Collector() as collector, mock.patch.object(staging, "_LONG_SECONDS", 1000):
+        engine = Watched(collector.address)
+        with Bridge(TensorSource(live), [engine], link="tcp", progress=progress) as bridge:
+            assert not is_staged(bridge, engine, live, 1)
+            delay = staging._LONG_SECONDS = 0.05
+            assert not is_staged(bridge, engine, live, 2) and is_staged(bridge, engine, live, 3)
+    oracle.assert_same(collector.latest, live)
 
 
 @pytest.fixture

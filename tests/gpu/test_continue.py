@@ -1,6 +1,7 @@
 """`in_flight="continue"` into a `vllm serve` under load. The oracle is an engine that loaded its weights cold."""
 
 import asyncio
+import importlib.util
 import os
 from types import SimpleNamespace
 from unittest import mock
@@ -14,6 +15,7 @@ from fp8sync.bridge import Bridge
 from tests.support.stack.engines import CUTLASS, PROMPT, Server, cold_loads, settings
 from tests.support.stack.gpu_weights import Weights
 from tests.support.stack.processes import alone
+from tests.support.stack.version_spans import IN_FLIGHT, assert_spans_match_the_weights
 from tests.support.stack.versions import config_for, two_versions
 
 PROMPTS = [PROMPT, PROMPT[::-1], PROMPT[1:], [5, 6, 7]]
@@ -88,6 +90,11 @@ def test_requests_run_on_over_syncs_and_new_ones_get_no_old_block(versions, serv
     assert server.generate()[0] == cold[0] and server.cached_tokens > 0
 
 
+@pytest.mark.parametrize(("in_flight", "pause"), [*((each, "bridge") for each in IN_FLIGHT), ("continue", "caller")])
+def test_each_token_has_the_version_that_made_it(versions, server, in_flight, pause):
+    assert_spans_match_the_weights(server, versions[0], in_flight, pause)
+
+
 async def _through_an_actor(folder, cold):
     """The engine is a real `AsyncLLM`. Its event loop stands in for Ray."""
     from vllm import AsyncEngineArgs, SamplingParams
@@ -134,5 +141,6 @@ def _run_actor(folder, cold):
         asyncio.run(_through_an_actor(folder, cold))
 
 
+@pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs Ray")
 def test_a_request_runs_on_in_an_actor(versions):
     alone(_run_actor, *versions)

@@ -196,6 +196,6 @@ class VllmSink(Sink):
 
     def commit(self, version: int) -> None:
         if self._marker:
-            self._marker.clear()
+            self._marker.commit(version, self.weight_version)
         self._scales_of_kept_cache = None
         super().commit(version)

@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
-from fp8sync.bridge.errors import Failure, InputError, PeerError
+from fp8sync.bridge.errors import Failure, InputError, PeerError, some
 from fp8sync.bridge.formats import Recipe
 from fp8sync.bridge.heartbeat import Pulse, patiently
 from fp8sync.bridge.options import Options
@@ -54,6 +54,13 @@ class Coordinator:
         self._files: Mapping[str, bytes] = {}
         self._connected_now: set[str] = set()  # in this call
         self._regrouped: set[str] = set()  # in this call
+        self._has_committed = False  # in this call
+        self._syncs = 0  # the earlier calls that have updated an engine
+        self._step: int | None = None
+
+    @property
+    def _weight_version(self) -> int:
+        return self._syncs + 1 if self._step is None else self._step
 
     @property
     def sessions(self) -> list[Session]:
@@ -69,6 +76,9 @@ class Coordinator:
         self._files = files
         self._connected_now.clear()
         self._regrouped.clear()
+        self._syncs += self._has_committed
+        self._has_committed = False
+        self._step = arrivals[0].step
         _require_one_call(arrivals)
         for rank, arrival in enumerate(arrivals):
             if arrival.manifest and arrival.manifest != self._manifests.get(rank):
@@ -81,8 +91,25 @@ class Coordinator:
         connected = [name for name, engine in self._engines.items() if self._goes_on(engine.session, arrivals)]
         for name in connected:
             self.session_of(name).start_call(files)
-        in_process = any(listing.in_process for arrival in arrivals for listing in arrival.engines)
-        return Roster(list(self._engines), connected, in_process)
+        chosen = self._choose(arrivals)
+        in_process = any(each.shares_process for name in chosen for each in self._engines[name].owners.values())
+        return Roster(chosen, connected, len(self._engines), in_process, self._weight_version)
+
+    def _choose(self, arrivals: list[Arrival]) -> list[str]:
+        """The engines that this call is for: those that any rank has named, or all."""
+        if all(arrival.chosen is None for arrival in arrivals):
+            return list(self._engines)
+        chosen: set[str] = set()
+        for rank, arrival in enumerate(arrivals):
+            if arrival.chosen is None:
+                raise InputError(f"trainer rank {rank} syncs all engines, and another only some")
+            own = {each.owners[rank].name: name for name, each in self._engines.items() if rank in each.owners}
+            chosen.update(own.get(name, name) for name in arrival.chosen)
+        if unknown := sorted(chosen - self._engines.keys()):
+            raise InputError(f"{unknown[0]} is not one of this bridge's engines, which are {some(list(self._engines))}")
+        if not chosen:
+            raise InputError("engines= names no engine: leave it out to sync all")
+        return [name for name in self._engines if name in chosen]
 
     def _goes_on(self, session: Session | None, arrivals: list[Arrival]) -> bool:
         if session is None or any(session.token not in arrival.sessions for arrival in arrivals):
@@ -200,11 +227,13 @@ class Coordinator:
         _, failures = await each({name: step(self.session_of(name)) for name in sound})
         return await self._add_failures(verdict, failures)
 
-    async def commit(self, step: int | None, tallies: list[Tally], names: Collection[str]) -> Outcome:
+    async def commit(self, tallies: list[Tally], names: Collection[str]) -> Outcome:
         """Commit those of `names` that have all ranks' data."""
         verdict = await self.settle(tallies)
         complete = [name for name in names if name not in verdict.failures]
-        verdict.committed, failures = await each({name: self.session_of(name).commit(step) for name in complete})
+        commits = {name: self.session_of(name).commit(self._weight_version, self._step) for name in complete}
+        verdict.committed, failures = await each(commits)
+        self._has_committed |= bool(verdict.committed)
         verdict.received = {name: sum(tally.sent.get(name, 0) for tally in tallies) for name in verdict.committed}
         verdict.bytes_by_rank = [tally.left for tally in tallies]
         return await self._add_failures(verdict, failures)

@@ -61,6 +61,7 @@ class Offers:
         self._trainer = trainer
         self._options = options
         self._circumstances = circumstances
+        self._welcomes = welcomes
         self._choices = [self._choose(welcome.site) for welcome in welcomes]
         self.messages = [self._offer(choices) for choices in self._choices]
 
@@ -89,7 +90,6 @@ class Offers:
         terms = m.Terms(
             regrid=options.regrid,
             power_of_two=trainer.recipe.power_of_two,
-            staged=options.staged,
             delta=options.delta,
             staging_bytes=options.kept_staging_bytes,
             compute_dtype=trainer.recipe.compute_dtype,
@@ -138,7 +138,8 @@ class Offers:
         far = [rank for rank in plan.inflows if by_rank[rank].link.is_forwarded]
         forwarder = Forwarder(near[0], by_rank[near[0]].link.name, far) if far else None
         address = self._circumstances.located.addresses[index]
-        return Endpoint(address, used, plan.inflows, plan.twins, forwarder)
+        scope = self._trainer.sites[0].scope_of(address)
+        return Endpoint(address, scope, self._welcomes[index].site, used, plan.inflows, plan.twins, forwarder)
 
 
 def _pooled(plans: Sequence[m.Planned]) -> dict[str, Sharing]:

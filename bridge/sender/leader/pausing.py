@@ -49,7 +49,7 @@ class Pause:
         """Start the call that `enter` is likely to need. Its milliseconds pass while the trainer prepares."""
         if self._was_idle:
             self._receivers.lend_early()
-        elif self._is_ours and not self._options.staged and (self._was_idle is False or not self.spares_idle_engine):
+        elif self._is_ours and (self._was_idle is False or not self.spares_idle_engine):
             self._ask_whether_running()
 
     def look_ahead(self) -> bool:
@@ -60,7 +60,10 @@ class Pause:
 
     async def enter(self) -> None:
         """Take the engine out of service, and open its receivers."""
-        if self.spares_idle_engine:
+        if self._receivers.are_staged:  # to decline an `Open` is to begin again, which would lose what has arrived
+            self._was_idle = None
+        elif self.spares_idle_engine:
+            self._receivers.staging = "no"
             self._was_idle = await self._receivers.open_if_idle()
         if self._was_idle:
             self.entered_at = self._receivers.lent_at

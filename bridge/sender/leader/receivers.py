@@ -23,6 +23,7 @@ class Receivers:
         self.peers: list[Peer] = []
         self.welcomes: list[m.Welcome] = []
         self.ready: list[m.Ready] = []  # the answers to this update's last `Begin`
+        self.staging: m.Staging = "no"  # for the next `Begin`
         self.lent_at = 0.0  # when the engine's threads were last asked for
         self._engine = engine
         self._files: Mapping[str, bytes] = {}  # of the update under way, or the last one
@@ -32,6 +33,10 @@ class Receivers:
         self._early_loan: str | None = None  # lent, and not yet named by a `Begin`
         self._is_lent_early = False  # the loan of the last `Begin` was asked for before it
         self._opened: list[m.Opened] = []  # the answers to an `Open` that went right behind the last `Begin`
+
+    @property
+    def are_staged(self) -> bool:
+        return all(ready.staged for ready in self.ready)
 
     async def greet(self, session: str, timeout: float) -> None:
         self._loan = secrets.token_hex(8)
@@ -69,7 +74,8 @@ class Receivers:
         self._opened = []
         for peer in self.peers:
             peer.stop_hurrying()
-        begins = [m.Begin(self._loan, list(self._files) if each.keeps_files else []) for each in self.welcomes]
+        files = [list(self._files) if welcome.keeps_files else [] for welcome in self.welcomes]
+        begins = [m.Begin(self._loan, names, self.staging) for names in files]
         if and_open and self._is_lent_early and len(self.peers) == 1:
             self._lend()
             self._is_marked = True

@@ -18,6 +18,7 @@ from fp8sync.bridge.sender.handles import EngineCalls, Located
 from fp8sync.bridge.sender.leader.offer import Circumstances, Offers, Trainer
 from fp8sync.bridge.sender.leader.pausing import Debt, Pause
 from fp8sync.bridge.sender.leader.receivers import Receivers
+from fp8sync.bridge.sender.leader.staging import StagingChoice
 from fp8sync.bridge.sender.records import Committed, Wiring
 from fp8sync.transport.site import Site
 
@@ -42,6 +43,7 @@ class Session:
         self._options = options
         self._receivers = Receivers(engine)
         self._pausing = Pause(engine, self._receivers, options, debt)
+        self._staging = StagingChoice(options.staged)
         self._files = files  # of this call
         self._calls_may_overlap = False
 
@@ -69,7 +71,7 @@ class Session:
         located = await self._locate(trainer.sites, patience)
         self.forces_link |= located.link is not None
         self._calls_may_overlap = located.calls_may_overlap
-        self._pausing.spares_idle_engine = located.skips_idle_pause and not options.staged
+        self._pausing.spares_idle_engine = located.skips_idle_pause
         dial(located.addresses, located.secret, options, receivers.peers)
         await receivers.greet(self.token, options.timeout)
         now = circumstances(located)
@@ -77,6 +79,7 @@ class Session:
         offers = Offers(trainer, receivers.welcomes, options, now)
         plans = await receivers.plan(offers.messages)
         wiring = patiently(lambda: offers.wiring(self.token, plans), pulse)
+        self._staging.meet(wiring.endpoints, trainer.sites)
         self.phase = Phase.IDLE
         return replace(wiring, notes=(*wiring.notes, *located.notes), secret=located.secret)
 
@@ -98,7 +101,7 @@ class Session:
 
     def anticipate(self) -> None:
         """An update is about to be prepared. If that fails, a call that this has started outlasts the sync."""
-        if self._calls_may_overlap:
+        if self._calls_may_overlap and self._staging.wanted == "no":
             self._pausing.anticipate()
 
     async def begin(self, *, opens_next: bool = False) -> None:
@@ -107,22 +110,29 @@ class Session:
         self._receivers.ready = []
         await self._receivers.send_files(self._files)
         await self._pausing.update_record()
+        self._receivers.staging = self._staging.wanted
+        opens_next &= self._staging.wanted == "no"
         await self._receivers.begin(and_open=opens_next and self._pausing.look_ahead())
+        if not self._receivers.are_staged and any(ready.staged for ready in self._receivers.ready):
+            self._receivers.staging = "no"  # another of its ranks has no room
+            await self._receivers.begin()
         self._pausing.read_record()
 
     async def open(self) -> None:
         """`begin`, if that is still to do. After this, the receivers take data: in place or, if staged, beside it."""
         if self.phase is not Phase.UPDATING:
-            await self.begin(opens_next=not self._options.staged)
-        if not self._options.staged:
+            await self.begin(opens_next=True)
+        if not self._receivers.are_staged:
             await self._pausing.enter()
+        self._staging.note_start()
 
-    async def commit(self, step: int | None) -> Committed:
+    async def commit(self, weight_version: int, step: int | None) -> Committed:
         """Every route is sealed. No rank commits before all have finished."""
-        if self._options.staged:
+        self._staging.note_arrival()
+        if self._receivers.are_staged:
             await self._pausing.enter()
         version = max(ready.version for ready in self._receivers.ready) + 1
-        finished = await self._receivers.finish_and_commit(m.Commit(version, step))
+        finished = await self._receivers.finish_and_commit(m.Commit(version, weight_version, step))
         resume_failure = await self._return_to_service()
         seconds = time.perf_counter() - self._pausing.entered_at
         with contextlib.suppress(Exception):  # the next update tries again, and says what is wrong
