@@ -31,6 +31,7 @@ from fp8sync.bridge.protocol.messages import Claims, Status, TrainerInfo
 from fp8sync.bridge.receiver import Receiver
 from fp8sync.bridge.report import EngineReport, SyncReport
 from fp8sync.bridge.sender import Bridge
+from fp8sync.bridge.sender.probing import EngineProbe
 from fp8sync.bridge.status import status_of
 from fp8sync.transport.address import Network
 
@@ -49,6 +50,7 @@ __all__ = [
     "Claims",
     "DivergedError",
     "Engine",
+    "EngineProbe",
     "EngineReport",
     "Feed",
     "Format",

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Collection, Mapping, Sequence
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, NamedTuple
 
 import torch
 
@@ -10,7 +10,7 @@ from fp8sync.bridge.errors import InputError
 from fp8sync.bridge.formats import FLOATS, Recipe, TensorSpec, dtype_name
 from fp8sync.bridge.heartbeat import Pulse
 from fp8sync.bridge.layout import Layout
-from fp8sync.bridge.protocol.messages import Claims, Link, TrainerInfo
+from fp8sync.bridge.protocol.messages import Claims, Link, Offer, TrainerInfo
 from fp8sync.bridge.protocol.peer import query
 from fp8sync.transport.address import Network
 
@@ -53,6 +53,8 @@ class Sink(abc.ABC):
     version = 0
     weight_version = 0
     """Set before each `commit`: the label that all engines give these weights. It is the sync's step, if it has one."""
+    update_name = ""
+    """Set before each `begin`: a random name for the update, which is the same on all ranks of the engine."""
     keeps_files = False
     in_place = True
     """Whether writes land on the version in service. If so, it is not whole from `begin` until a `commit`."""
@@ -94,6 +96,13 @@ class Sink(abc.ABC):
         """Called before `layout`. Raises RefusedError for a trainer of another model, and returns notes."""
         return []
 
+    def see_offer(self, offer: Offer) -> None:  # noqa: B027
+        """Called after `meet`, for a sink whose layout depends on which trainer rank holds what."""
+
+    def describe(self) -> dict[str, str]:
+        """What a probe shows of it, such as its build, formats and kernels. It runs while the engine serves."""
+        return {"engine": type(self).__name__}
+
     def claims(self) -> Claims:
         """Called after `layout`: what the trainer must check for that layout to be right."""
         return Claims()
@@ -116,6 +125,12 @@ class Sink(abc.ABC):
 
     def abort(self) -> None:  # noqa: B027
         """The update that `begin` started will not be committed."""
+
+
+class Probing(NamedTuple):
+    """What a probe must know of the real syncs, to choose the links that they would."""
+
+    wants_patches: bool
 
 
 class Engine(abc.ABC):
@@ -144,6 +159,7 @@ class Engine(abc.ABC):
     generates = True
     """If it does not, training may go on during its sync even though it is `in_process`."""
 
+    _probing: Probing | None = None  # if set, its sessions write to scratch memory
     _stock_class: ClassVar["type[Engine] | None"] = None  # fp8sync's own handle, of which this may be a subclass
 
     def __init_subclass__(cls, *, stock: bool = False, **keywords: object) -> None:

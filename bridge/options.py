@@ -12,6 +12,7 @@ from fp8sync.bridge.protocol.messages import MAX_STAGING_BYTES, MAX_TIMEOUT, MIN
 from fp8sync.transport.address import Network
 
 WhoPauses = Literal["bridge", "caller"]
+Staged = bool | Literal["if_room"] | None
 _DEFAULT_STAGING_BYTES = 128 << 20
 
 
@@ -41,10 +42,10 @@ class Options:
     """What becomes of requests that are running when the engine pauses."""
     require_all: bool = False
     """Raise, on every rank, if any engine was not updated."""
-    staged: bool | None = None
+    staged: Staged = None
     """Receive and verify into a second copy while the old version serves; pause only to copy it in.
 
-    By default an engine does so over a slow link, if it has room.
+    By default an engine does so over a slow link, if it has room. With "if_room", it does over any link.
     """
     delta: bool = False
     """Over TCP and shared memory, send only the bytes that changed. Keeps a copy of what this rank sends."""
@@ -130,7 +131,7 @@ _CONVERSIONS: dict[object, Any] = {
     float: _number,
     int | None: whole_number,
     bool: _flag,
-    bool | None: _flag,
+    Staged: lambda name, value: value if value == "if_room" else _flag(name, value),
     Sequence[str]: _names,
     Network: _network,
 }

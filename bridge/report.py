@@ -23,6 +23,7 @@ class EngineReport:
     unverified: tuple[str, ...] = ()  # tensors that were converted or reloaded after their read-back
     verified: bool = False  # whether all that the engine now serves of the trainer's was read back
     still_paused: bool = False  # it was updated, but could not be resumed; the next sync tries again
+    bytes_relayed: int = 0  # those of `bytes_received` that came over TCP from another receiver
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import sys
+import time
 from collections.abc import Callable, Iterator
 from typing import Annotated
 
@@ -10,10 +12,11 @@ from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn, TransferSpeedColumn
 
 from fp8sync.adapters.vllm import VllmServer
-from fp8sync.bridge import Engine, InputError, Network, Remote
+from fp8sync.bridge import Engine, InputError, Network, Remote, SyncReport
 from fp8sync.bridge.formats import SCHEMES
 from fp8sync.bridge.protocol.messages import Link
 
+_LINE_SECONDS = 2.0
 AsJson = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
 Model = Annotated[str, typer.Argument(help="A model's folder, its config.json, or a hub id.", metavar="MODEL")]
 Ignore = Annotated[list[str] | None, typer.Option(help="A module, parent or glob to keep in BF16. Repeatable.")]
@@ -28,6 +31,14 @@ Only = Annotated[str | None, typer.Option(help="With `experts`, only the routed 
 Timeout = Annotated[float, typer.Option(help="Seconds that any wait may last without progress, connecting included.")]
 Insecure = Annotated[bool, typer.Option("--insecure", help="Allow addresses beyond loopback without FP8SYNC_SECRET.")]
 ApiKey = Annotated[str | None, typer.Option(help="The API key of the vLLM servers. By default VLLM_API_KEY.")]
+ADDRESS_HELP = "tcp:// or ipc:// for a receiver, http:// for vLLM."
+To = Annotated[list[str], typer.Option(help=f"{ADDRESS_HELP} Repeatable.")]
+Regrid = Annotated[bool, typer.Option("--regrid", help="Requantize tensors whose blocks do not line up.")]
+Delta = Annotated[bool, typer.Option("--delta", help="After the first version, send only what changed.")]
+AcceptConfig = Annotated[
+    list[str] | None, typer.Option(help="A key in which the engine's config may differ. Repeatable.")
+]
+LeaveOut = Annotated[list[str] | None, typer.Option(help="A tensor or glob not to send. Repeatable.")]
 
 
 def network(insecure: bool) -> Network:
@@ -49,14 +60,43 @@ def print_json(value: object, indent: int | None = None) -> None:
     print(json.dumps(value, indent=indent), flush=True)
 
 
+def print_report(what: object, report: SyncReport, as_json: bool) -> None:
+    if not as_json:
+        return print(f"{what}: {report}", flush=True)
+    fields = {key: getattr(report, key) for key in ("version", "bytes_sent", "seconds")}
+    step = {} if report.step is None else {"step": report.step}
+    print_json(fields | {"converted": len(report.converted), "failed": report.failed} | step)
+
+
 def size(count: float) -> str:
     return f"{count / 1e9:,.2f} GB" if count >= 1e9 else f"{count / 1e6:,.2f} MB"
 
 
+def progress_lines(label: str) -> Callable[[int, int], None]:
+    """A `progress(done, total)` for a log. Each piece of work starts with a `done` of 0."""
+    said_at = 0.0
+
+    def progress(done: int, total: int) -> None:
+        nonlocal said_at
+        if done and time.monotonic() - said_at < _LINE_SECONDS:
+            return
+        said_at = time.monotonic()
+        if done:
+            print(f"fp8sync: {label}: {size(done)} of {size(total)}", file=sys.stderr, flush=True)
+
+    return progress
+
+
 @contextlib.contextmanager
-def progress_bar(label: str, *, in_bytes: bool = True) -> Iterator[Callable[[int, int], None]]:
-    """Give a `progress(done, total)` that draws on standard error, if that is a terminal, while work is left."""
+def progress_bar(label: str, *, in_bytes: bool = True, logs: bool = False) -> Iterator[Callable[[int, int], None]]:
+    """Give a `progress(done, total)` that draws on standard error, if that is a terminal, while work is left.
+
+    With `logs`, long work prints a line now and then where there is no terminal.
+    """
     console = Console(stderr=True)
+    if logs and not console.is_terminal:
+        yield progress_lines(label)
+        return
     rates = (DownloadColumn(), TransferSpeedColumn()) if in_bytes else ()
     columns = TextColumn(label, markup=False), BarColumn(), *rates, TimeRemainingColumn()
     with Progress(

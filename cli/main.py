@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from fp8sync.bridge.errors import Failure, InputError, SyncError
-from fp8sync.cli import bench, check, config, demo, export, receive, send, serve, status
+from fp8sync.cli import bench, check, config, demo, doctor, export, follow, receive, send, serve, status
 from fp8sync.transport.errors import TransportError
 
 app = typer.Typer(
@@ -19,7 +19,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-_COMMANDS = demo.demo, send.send, receive.receive, status.status, check.check, config.config, export.export, bench.bench
+_COMMANDS = (
+    *(demo.demo, send.send, receive.receive, follow.follow, status.status, doctor.doctor),
+    *(check.check, config.config, export.export, bench.bench),
+)
 for command in _COMMANDS:
     app.command()(command)
 app.command(context_settings=serve.PASSES_FLAGS_ON)(serve.serve)

@@ -10,7 +10,6 @@ import typer
 from fp8sync.adapters.checkpoint import CheckpointSource
 from fp8sync.bridge import Bridge, Source
 from fp8sync.bridge.layout import Layout
-from fp8sync.bridge.report import SyncReport
 from fp8sync.cli import common
 
 
@@ -29,18 +28,17 @@ class _InTurn(Source):
 
 def send(
     checkpoints: Annotated[list[Path], typer.Argument(help="Folders of safetensors files.", metavar="CHECKPOINT...")],
-    to: Annotated[list[str], typer.Option(help="tcp:// or ipc:// for a receiver, http:// for vLLM. Repeatable.")],
+    to: common.To,
+    step: Annotated[int | None, typer.Option(help="The first folder's label. Each further one's is one more.")] = None,
     timeout: common.Timeout = 60.0,
-    delta: Annotated[bool, typer.Option("--delta", help="After the first version, send only what changed.")] = False,
+    delta: common.Delta = False,
     link: Annotated[
         str | None, typer.Option(help="tcp or shm. By default the fastest that the address allows.")
     ] = None,
-    regrid: Annotated[bool, typer.Option("--regrid", help="Requantize tensors whose blocks do not line up.")] = False,
+    regrid: common.Regrid = False,
     staged: Annotated[bool, typer.Option("--staged", help="Let engines serve on until all has arrived.")] = False,
-    accept_config: Annotated[
-        list[str] | None, typer.Option(help="A key in which the engine's config may differ. Repeatable.")
-    ] = None,
-    leave_out: Annotated[list[str] | None, typer.Option(help="A tensor or glob not to send. Repeatable.")] = None,
+    accept_config: common.AcceptConfig = None,
+    leave_out: common.LeaveOut = None,
     api_key: common.ApiKey = None,
     insecure: common.Insecure = False,
     as_json: common.AsJson = False,
@@ -61,29 +59,16 @@ def send(
             timeout=timeout,
             link=link,
             regrid=regrid,
-            staged=staged,
+            staged=staged or None,
             delta=delta,
             accept_config=accept_config,
             leave_out=leave_out,
         )
         with contextlib.closing(bridge):
-            for folder, source in zip(checkpoints, sources, strict=True):
+            for number, (folder, source) in enumerate(zip(checkpoints, sources, strict=True)):
                 in_turn.current = source
-                report = bridge.sync()
+                report = bridge.sync(step=None if step is None else step + number)
                 if report.failed:
                     any_failed = True
-                if as_json:
-                    common.print_json(_as_json(report))
-                else:
-                    print(f"{folder}: {report}", flush=True)
+                common.print_report(folder, report, as_json)
     raise typer.Exit(1 if any_failed else 0)
-
-
-def _as_json(report: SyncReport) -> dict[str, object]:
-    return {
-        "version": report.version,
-        "bytes_sent": report.bytes_sent,
-        "seconds": report.seconds,
-        "converted": len(report.converted),
-        "failed": report.failed,
-    }

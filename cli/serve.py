@@ -14,7 +14,7 @@ from fp8sync.adapters.versions import VLLM
 from fp8sync.adapters.vllm.access import api_key_from_environment
 from fp8sync.adapters.vllm.settings import engine_settings, with_own
 from fp8sync.bridge.errors import InputError
-from fp8sync.cli import common
+from fp8sync.cli import common, sidecar
 from fp8sync.transport.address import LOOPBACK, Network, is_loopback
 
 PASSES_FLAGS_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
@@ -30,6 +30,8 @@ def serve(
     only: common.Only = None,
     ignore: common.Ignore = None,
     hf_overrides: Annotated[str, typer.Option("--hf-overrides", "--hf_overrides", help="As in vLLM.")] = "{}",
+    follow: Annotated[str | None, typer.Option(help="A store whose newest version to serve.", metavar="URL")] = None,
+    step: Annotated[int | None, typer.Option(help="With --follow: serve this step, and stay on it.")] = None,
     insecure: Annotated[
         bool, typer.Option("--insecure", help="Listen beyond loopback with no API key and no FP8SYNC_SECRET.")
     ] = False,
@@ -37,7 +39,10 @@ def serve(
     """Start a quantized vLLM, on dummy weights and on loopback, to take syncs. Other flags go to `vllm serve`."""
     if model.startswith("-"):
         raise InputError(f"MODEL comes before vLLM's flags, such as {model}")
-    _require_protection(context.args, common.network(insecure))
+    if step is not None and follow is None:
+        raise InputError("--step needs --follow, with the store that has that step")
+    listening = _listening_of(context.args)
+    _require_protection(listening, common.network(insecure))
     try:
         overrides = json.loads(hf_overrides)
     except ValueError as error:
@@ -47,15 +52,32 @@ def serve(
     if importlib.util.find_spec("vllm") is None:
         VLLM.require()
     environment = _DEV_MODE | ({"FP8SYNC_INSECURE": "1"} if insecure else {})  # the workers' receivers read that
+    if follow is not None:
+        _start_follower(follow, step, listening, environment)
     _become_vllm(["serve", model, *flags], environment)
 
 
-def _require_protection(given: list[str], network: Network) -> None:
-    """Raise if anyone on the network could call the workers and replace the weights."""
+def _listening_of(given: list[str]) -> argparse.Namespace:
+    """Those of vLLM's flags that say how the server is reached."""
     parser = argparse.ArgumentParser(prog="fp8sync serve", add_help=False)
     parser.add_argument("--host", default=LOOPBACK)
+    parser.add_argument("--port", default="8000")
     parser.add_argument("--api-key", "--api_key", nargs="+")
+    parser.add_argument("--uds", "--ssl-certfile", "--ssl_certfile", dest="is_not_plain_http")
     flags, _ = parser.parse_known_args(given)
+    return flags
+
+
+def _start_follower(url: str, step: int | None, flags: argparse.Namespace, environment: dict[str, str]) -> None:
+    if flags.is_not_plain_http or not flags.port.isdigit():
+        raise InputError("--follow needs a server on a plain HTTP port: run `fp8sync follow` beside any other")
+    host = {"0.0.0.0": LOOPBACK, "": LOOPBACK, "::": "::1"}.get(flags.host, flags.host)
+    key = {"VLLM_API_KEY": flags.api_key[0]} if flags.api_key else {}
+    sidecar.start(url, step, host, int(flags.port), environment | key)
+
+
+def _require_protection(flags: argparse.Namespace, network: Network) -> None:
+    """Raise if anyone on the network could call the workers and replace the weights."""
     has_key = any(flags.api_key or [api_key_from_environment()])
     if not (is_loopback(flags.host) or has_key or network.secret or network.insecure):
         raise InputError(

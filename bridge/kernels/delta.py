@@ -1,7 +1,7 @@
 """Lossless deltas: the bytes of a route's packed stream that differ from the last version's.
 
 A patch covers a range of tiles, cut into pages of 64 KiB. It holds a uint32 count of changes per page, then
-each change's uint16 offset in its page, then each change's new byte.
+each change's uint16 offset in its page, then each change's new byte. Stores keep patches in this form too.
 """
 
 from typing import NamedTuple
@@ -59,7 +59,7 @@ class Base:
             kernels.copy(table, tiles.packed, span, target_base=new.data_ptr() - position)
             if before is not None:
                 old = self._chunks[span].to(new.device, non_blocking=True)
-                changes.append(Change(span, _encode(old, new)))
+                changes.append(Change(span, encode(old, new)))
                 del old  # before the next chunk is allocated
             self._keep(span, new)
             pulse()
@@ -75,7 +75,7 @@ class Base:
         self._chunks[span].copy_(chunk, non_blocking=True)
 
 
-def _encode(old: torch.Tensor, new: torch.Tensor) -> np.ndarray | None:
+def encode(old: torch.Tensor, new: torch.Tensor) -> np.ndarray | None:
     """The patch that turns the bytes `old` into `new`, or None if too many differ for a patch to pay."""
     # Find the words that differ first, and then the bytes within only those.
     old_words = old.view(torch.int64)
@@ -94,7 +94,7 @@ def _encode(old: torch.Tensor, new: torch.Tensor) -> np.ndarray | None:
     return torch.cat([counts.view(torch.uint8), offsets.view(torch.uint8), new[positions]]).cpu().numpy()
 
 
-def _decode(patch: memoryview, size: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor] | None:
+def decode(patch: memoryview, size: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor] | None:
     """The position and the new byte of each change in a patch to `size` bytes, or None if it has no change."""
     raw = np.frombuffer(patch, np.uint8)
     head = _COUNT_BYTES * _pages(size)
@@ -116,7 +116,7 @@ def _decode(patch: memoryview, size: int, device: torch.device) -> tuple[torch.T
 def apply(patch: memoryview, span: range, tiles: Tiles, target: Table) -> None:
     """Write a peer's patch. Whatever it holds, only bytes of the tiles in `span` can change."""
     start, size = tiles.extent(span)
-    changes = _decode(patch, size, target.device)
+    changes = decode(patch, size, target.device)
     if changes is None:
         return
     positions, values = changes

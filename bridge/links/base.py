@@ -49,6 +49,7 @@ class SendEnd(abc.ABC):
         self.peer = peer
         self.tiles = tiles
         self.budget = budget
+        self.largest_bucket: int | None = None  # for the next `send`, if it is to be smaller than the link's own
 
     async def attach(self, payload: Payload | None) -> None:  # noqa: B027
         """Do all that can fail for want of a resource, on both sides, while the engine still serves.
@@ -97,9 +98,11 @@ class LinkKind(abc.ABC):
     """Says where a link can be used. It has `ends` for each pair of ranks, or a `group` that all ranks work at once."""
 
     name: ClassVar[str]
+    why: ClassVar[str]  # it is chosen, for users
     messages: ClassVar[tuple[type[m.Message], ...]] = ()  # those that carry its data to a `ReceiveEnd`
     takes_patches: ClassVar[bool] = False
     may_be_slow: ClassVar[bool] = False  # so slow that engines should serve while they receive
+    relays: ClassVar[bool] = False  # its messages hold their data, so a receiver can hand them on
     reads_in_place: ClassVar[bool] = False  # the receiver reads the trainer's memory, so the nearest replica sends
     is_worth_polling: ClassVar[bool] = False  # its answers come so soon that sleeping for them would show
     is_forwarded: ClassVar[bool] = False  # the receiver is offered the forwarder's link in its place

@@ -229,6 +229,7 @@ def granted_table(rows: np.ndarray, allocations: list[Allocation], tiles: Tiles)
 
 class CudaIpc(LinkKind):
     name = "cuda_ipc"
+    why = "the engine's GPU can read the trainer's memory"
     messages = (m.Grant, m.Bucket)
     reads_in_place = True
     is_worth_polling = True

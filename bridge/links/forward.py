@@ -182,6 +182,7 @@ def _flows_of(member: Member) -> Iterator[Flow]:
 
 class NcclForward(LinkKind):
     name = "nccl_forward"
+    why = "another trainer rank is on the engine's GPU, and hands the bytes over"
     is_forwarded = True
     group = _Forwarding
 

@@ -42,6 +42,7 @@ class Endpoint(msgspec.Struct, frozen=True):
     inflows: dict[int, int]  # packed bytes
     twins: str  # equal for receivers that want the same bytes
     forwarder: Forwarder | None = None  # None if nothing is forwarded to it
+    about: dict[str, str] = {}  # as in `Welcome`
 
 
 class SharedBuffer(NamedTuple):

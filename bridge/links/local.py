@@ -73,6 +73,7 @@ class _Receiver(ReceiveEnd):
 
 class Local(LinkKind):
     name = "local"
+    why = "both are one process, on one device"
     messages = (m.Grant, m.Bucket)
     reads_in_place = True
     ends = _Sender, _Receiver

@@ -118,6 +118,7 @@ class _Receiver(GroupEnd):
 
 class Nccl(LinkKind):
     name = "nccl"
+    why = "both have GPUs, and nothing else uses the engine's"
     group = _Senders
     group_end = _Receiver
 

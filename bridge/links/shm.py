@@ -54,6 +54,7 @@ class _Receiver(Unpacker):
 
 class SharedMemory(LinkKind):
     name = "shm"
+    why = "both are on one machine, with no way from GPU to GPU"
     messages = (m.Bucket, m.Patch)
     takes_patches = True
     ends = _Sender, _Receiver

@@ -72,8 +72,9 @@ class Packer(SendEnd):
 
     async def send(self, payload: Payload, changes: Sequence[Change], sent: Sent) -> int:
         assert self.slots is not None
+        size = min(self.slots.size, self.largest_bucket or self.slots.size)
         payload_bytes = 0
-        for index, (span, patch) in enumerate(_buckets(payload, changes, self.slots.size)):
+        for index, (span, patch) in enumerate(_buckets(payload, changes, size)):
             await self.peer.confirm(but_last=self.slots.number - 1)
             if patch is None:
                 offset = index % self.slots.number * self.slots.size

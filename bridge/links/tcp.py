@@ -43,9 +43,11 @@ class _Receiver(Unpacker):
 
 class Tcp(LinkKind):
     name = "tcp"
+    why = "no faster link joins the two"
     messages = (m.Bucket, m.Patch)
     takes_patches = True
     may_be_slow = True
+    relays = True
     ends = _Sender, _Receiver
 
     def usable(self, pair: Pair) -> bool:

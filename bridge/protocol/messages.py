@@ -13,8 +13,9 @@ from fp8sync.transport.site import Site
 Link = str  # a key of `links.KINDS`
 Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 60)]
 Token = Annotated[str, msgspec.Meta(max_length=64)]
-Staging = Literal["no", "if there is room", "yes"]
+Staging = Literal["no", "if_room", "yes"]
 MAX_TIMEOUT = 86400.0
+Seconds = Annotated[float, msgspec.Meta(gt=0, le=MAX_TIMEOUT)]
 MIN_STAGING_BYTES, MAX_STAGING_BYTES = 1 << 20, 4 << 30
 EARLY_LOAN = "early-"  # starts the token of a loan that may come before the `Begin` that names it
 
@@ -47,13 +48,15 @@ class Hello(Message):
 
     session: Token
     loan: Token
-    timeout: Annotated[float, msgspec.Meta(gt=0, le=MAX_TIMEOUT)]
+    timeout: Seconds
+    probe: bool = False  # the session writes to scratch memory, and runs beside the other
 
 
 class Welcome(Message):
     site: Site
     keeps_files: bool
     checks_config: bool  # its plan holds only for the config that it was shown
+    about: dict[str, str] = {}  # for a probe: its build, formats and kernels
 
 
 class Terms(msgspec.Struct, frozen=True):
@@ -224,6 +227,40 @@ class Patch(Message):
     stop: Count
 
 
+class Successor(msgspec.Struct, frozen=True):
+    """The next receiver in a chain. It is left behind once it has held this one up for `patience` seconds."""
+
+    address: str
+    secret: str | None
+    token: Token
+    patience: Seconds
+
+
+class Relay(Message):
+    """In this update, take this rank's data also from a peer that shows `token`, and hand all on to `successor`."""
+
+    token: Token | None
+    successor: Successor | None
+
+
+class Relayed(Message):
+    """From one receiver to the next: data, or only a sign of life. The answer is a `Matches` for the token."""
+
+    token: Token
+    data: Bucket | Patch | None = None
+
+
+class AwaitRelay(Message):
+    """Is answered once the peer has brought all, has failed, or has been silent for `patience` seconds."""
+
+    patience: Seconds
+
+
+class Arrived(Message):
+    tiles: Count  # the rest must come from the trainer
+    nbytes: Count
+
+
 class Seat(msgspec.Struct, frozen=True):
     """A receiver's part in a NCCL exchange. It takes its bytes from `upstream` if there is one, else from `senders`."""
 
@@ -247,7 +284,11 @@ class Exchange(Message):
 
 
 class Seal(Message):
-    """The route is complete. `digests` holds a little-endian uint64 per piece, unless verification is off."""
+    """The route is complete. `digests` holds a little-endian uint64 per piece, unless verification is off.
+
+    If they differ, the session ends. Only if a peer has brought data is the answer a `Matches` of false, and all
+    must then come again.
+    """
 
     digests: bytes | None
 
@@ -280,11 +321,15 @@ class Goodbye(Message):
 Request = (
     Alive | Query | Hello | Offer | Join | Begin | Open | Grant | Bucket | Exchange | Seal | Finish | Commit
     | Basis | Patch | Unmap | Goodbye | File | Pausing | Draining | Attach | TakeSeat | Scales
+    | Relay | Relayed | AwaitRelay
 )  # fmt: skip
-Reply = Alive | Done | Status | Welcome | Planned | Wanted | Ready | Opened | Matches | Drained | Finished | Failure
+Reply = (
+    Alive | Done | Status | Welcome | Planned | Wanted | Ready | Opened | Matches | Drained | Finished | Arrived
+    | Failure
+)  # fmt: skip
 
 ANSWERS: dict[type[Message], type[Message]] = {
     Hello: Welcome, Offer: Planned, Join: Wanted, Begin: Ready, Draining: Drained, Open: Opened, Basis: Matches,
-    Finish: Finished,
+    Finish: Finished, AwaitRelay: Arrived, Seal: Matches,
 }  # fmt: skip
 """The answer to each request in a session, unless that is `Done`."""

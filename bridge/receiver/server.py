@@ -1,8 +1,6 @@
-"""The receiver of one rollout rank: it listens, and hands each message to the session that it belongs to."""
+"""The receiver of one rollout rank: it listens for syncs into its sink, and for probes."""
 
-import logging
 import threading
-import time
 from collections import deque
 from collections.abc import Callable
 from types import TracebackType
@@ -11,22 +9,18 @@ from typing import Self
 import torch
 
 from fp8sync.bridge import kernels
-from fp8sync.bridge.errors import Failure, PeerError, SessionOver, SyncTimeout
-from fp8sync.bridge.heartbeat import Heartbeat
+from fp8sync.bridge.errors import Failure, PeerError
 from fp8sync.bridge.interfaces import Sink
 from fp8sync.bridge.protocol import messages as m
 from fp8sync.bridge.receiver.resuming import OwedResume
-from fp8sync.bridge.receiver.steps import RankState, ReceiverSession, Step
-from fp8sync.transport import shm, site
+from fp8sync.bridge.receiver.scratch import ScratchSink
+from fp8sync.bridge.receiver.sessions import Sessions
+from fp8sync.bridge.receiver.steps import RankState
 from fp8sync.transport.address import Network
 from fp8sync.transport.channel import Envelope, Listener
 from fp8sync.transport.errors import TransportError
 
-log = logging.getLogger("fp8sync")
 _TICK = 0.05
-_TRAINER_TIMEOUTS = 1.5  # longer than the trainer's own wait, whose error says more
-_MOST_READ_AHEAD = 64  # messages
-_AFTER_GOODBYE = "the trainer has ended the session"
 
 
 class Receiver:
@@ -46,19 +40,20 @@ class Receiver:
         progress: Callable[[int, int], None] | None = None,
     ) -> None:
         self.sink = sink
-        self._state = RankState(sink, OwedResume(sink), borrows, progress)
-        self._session: ReceiverSession | None = None
-        self._last_leader: bytes | None = None  # the first rank of the newest session, ended or not
-        self._last_timeout = 0.0  # of that session
+        network = network or Network()
+        self._state = RankState(sink, OwedResume(sink), network, borrows, progress)
         self._read_ahead: deque[Envelope] = deque()  # taken in during a step, and not yet answered
         self._stop = threading.Event()
         self._thread: threading.Thread | None = None
         self._serving = False
         try:
-            self._listener = Listener(address, m.Request, network or Network())
+            self._listener = Listener(address, m.Request, network)
         except TransportError as error:
             raise Failure.of(error).error() from None
         self.address = self._listener.address
+        self._syncs = Sessions(self._state, self._listener, self._read_ahead)
+        scratch = ScratchSink(sink)
+        self._probes = Sessions(RankState(scratch, OwedResume(scratch), network), self._listener, self._read_ahead)
 
     @property
     def status(self) -> m.Status:
@@ -90,12 +85,13 @@ class Receiver:
                 while not self._stop.is_set() and (versions is None or self.commits < versions):
                     self._turn()
         finally:
-            self._end(PeerError("the receiver has shut down"))
+            for sessions in self._syncs, self._probes:
+                sessions.end(PeerError("the receiver has shut down"))
             self._listener.close()
 
     def close(self) -> None:
         self._stop.set()
-        session = self._session
+        session = self._syncs.session
         if self._thread:
             self._thread.join(session.timeout if session else 10)
         elif not self._serving:
@@ -108,108 +104,11 @@ class Receiver:
         self.close()
 
     def _turn(self) -> None:
-        """Answer one message, or check on the trainer."""
         envelope = self._read_ahead.popleft() if self._read_ahead else self._listener.receive(_TICK)
-        try:
-            if envelope is not None and (reply := self._answer(envelope)) is not None:
-                self._listener.send(envelope.peer, reply)
-            if self._session and (envelope is None or envelope.peer not in self._session.ranks):
-                self._check_on_trainer(self._session)
-            if self._state.resume.is_owed and self._state.whole and not self._has_attentive_trainer():
-                self._state.resume.pay(self._last_timeout)
-        except Exception as error:
-            self._end(error)
-
-    def _has_attentive_trainer(self) -> bool:
-        session = self._session
-        return session is not None and time.monotonic() - session.heard <= session.timeout * _TRAINER_TIMEOUTS
-
-    def _answer(self, envelope: Envelope) -> object:
-        peer, message, _ = envelope
-        session = self._session
-        if isinstance(message, m.Join) and session and message.session == session.token:
-            session.ranks[peer] = message.rank
-        if session and peer not in session.ranks:
-            session = None
-        match message:
-            case m.Query():
-                return self.status
-            case m.Hello():
-                return self._greet(peer, message)
-            case m.Goodbye():
-                if session:
-                    self._end(SessionOver(_AFTER_GOODBYE), spare=peer)
-                return self.status
-            case m.Pausing() if peer == self._last_leader:  # a resume may follow the session's end
-                self._state.resume.record(message.owed)
-                return m.Done(m.Pausing.__name__)
-        return self._answer_in_session(session, envelope) if session else _answer_stranger(message)
-
-    def _greet(self, peer: bytes, hello: m.Hello) -> m.Welcome:
-        self._end(PeerError("another sender has taken over this receiver"))
-        pulse = Heartbeat(lambda: self._tell_all(m.Alive()), hello.timeout)
-        self._session = ReceiverSession(self._state, hello, peer, pulse, self._stand_by)
-        self._last_leader, self._last_timeout = peer, hello.timeout
-        return m.Welcome(site.here(self.sink.device), self.sink.keeps_files, self.sink.checks_config)
-
-    def _answer_in_session(self, session: ReceiverSession, envelope: Envelope) -> object:
-        if isinstance(envelope.message, TransportError):
-            raise envelope.message
-        reply = None
-        if not isinstance(envelope.message, m.Alive):
-            reply = session.handle(envelope)
-            session.pulse()  # other trainer ranks may be waiting their turn
-        session.heard = time.monotonic()
-        return reply
-
-    def _stand_by(self) -> None:
-        """For waits inside a step, which have their own deadlines. Raises if the trainer has gone or given up."""
-        assert self._session is not None
-        self._session.heard = time.monotonic()
-        self._session.pulse()
-        self._check_on_trainer(self._session)
-        self._look_for_goodbye(self._session)
-
-    def _look_for_goodbye(self, session: ReceiverSession) -> None:
-        """Take in the messages that have come, for `_turn` to answer later. Raises if one is the trainer's `Goodbye`.
-
-        Without this, a step whose loan never comes would wait out its timeout, and the trainer with it.
-        """
-        for _ in range(_MOST_READ_AHEAD - len(self._read_ahead)):
-            envelope = self._listener.receive(0)
-            if envelope is None:
-                break
-            if not isinstance(envelope.message, m.Alive):  # a long wait would fill the queue with these
-                self._read_ahead.append(envelope)
-        if any(isinstance(message, m.Goodbye) and peer in session.ranks for peer, message, _ in self._read_ahead):
-            raise SessionOver(_AFTER_GOODBYE)
-
-    def _check_on_trainer(self, session: ReceiverSession) -> None:
-        if gone := self._listener.gone(session.ranks):
-            raise PeerError(f"trainer rank {session.ranks[gone[0]]} is gone")
-        if session.step is not Step.IDLE and not self._has_attentive_trainer():
-            raise SyncTimeout(f"the trainer timed out: silent for {session.timeout * _TRAINER_TIMEOUTS:g} s")
-
-    def _tell_all(self, message: object, spare: bytes | None = None) -> None:
-        for peer in self._session.ranks if self._session else ():
-            if peer != spare:
-                self._listener.send(peer, message)
-
-    def _end(self, cause: Exception, spare: bytes | None = None) -> None:
-        """End the session, if there is one, and tell its ranks but `spare` why."""
-        session, failure = self._session, Failure.of(cause)
-        if session is None:
-            return
-        log.log(logging.INFO if session.step is Step.IDLE else logging.WARNING, "session ended: %s", failure.message)
-        self._tell_all(failure, spare)
-        self._session = None
-        session.close()
-        shm.sweep()
-
-
-def _answer_stranger(message: object) -> Failure | None:
-    if isinstance(message, m.Alive):
-        return None
-    if isinstance(message, TransportError):
-        return Failure.of(message)
-    return Failure.of(SessionOver("this sender's session is over"))
+        if envelope is None:
+            self._syncs.turn(None)
+            self._probes.turn(None)
+        elif self._probes.owns(envelope) or (isinstance(envelope.message, m.Hello) and envelope.message.probe):
+            self._probes.turn(envelope)
+        else:
+            self._syncs.turn(envelope)

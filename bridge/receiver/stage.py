@@ -73,7 +73,7 @@ class Stage:
                 self.close()
 
     def give_back(self) -> None:
-        if self._is_borrowed:
+        if self._is_borrowed or (self._device.type != "cuda" and not self._keeps_last):
             self.close()
 
     def close(self) -> None:

@@ -14,8 +14,10 @@ from fp8sync.bridge.interfaces import Sink
 from fp8sync.bridge.protocol import messages as m
 from fp8sync.bridge.receiver.engine_thread import Loan
 from fp8sync.bridge.receiver.files import Files
+from fp8sync.bridge.receiver.relays import Relays
 from fp8sync.bridge.receiver.resuming import OwedResume
 from fp8sync.bridge.receiver.update import Inflow, Update
+from fp8sync.transport.address import Network
 from fp8sync.transport.channel import Envelope
 
 log = logging.getLogger("fp8sync")
@@ -40,8 +42,9 @@ class RankState:
 
     sink: Sink
     resume: OwedResume
-    borrows: bool
-    progress: Callable[[int, int], None] | None
+    network: Network
+    borrows: bool = False
+    progress: Callable[[int, int], None] | None = None
     loan: Loan = field(default_factory=Loan)
     whole: bool = True
     trainer_step: int | None = None
@@ -63,26 +66,29 @@ class ReceiverSession:
         self.step = Step.GREETED
         self.pulse = pulse
         self.heard = time.monotonic()
+        self.relays = Relays(state.network, stand_by)
         self._state = state
         self._sink = state.sink
         self._leader = leader
         self._stand_by = stand_by
         self._files = Files()
         self._planned: Update | None = None
+        self._update_name = ""
         self._may_open_idle = False  # by the last answer to `Begin`
         state.loan.expect(hello.loan)
 
-    def handle(self, envelope: Envelope) -> m.Message:
-        """Act on a message, if its rule allows it now. Returns the reply."""
+    def handle(self, envelope: Envelope) -> m.Message | None:
+        """Act on a message, if its rule allows it now. Returns the reply, unless that comes later."""
         name = type(envelope.message).__name__
         rule = RULES.get(type(envelope.message))
         from_leader = envelope.peer == self._leader
         if rule is None or self.step not in rule.during or (rule.sender is Sender.FIRST_RANK and not from_leader):
             raise PeerError(f"{name} came out of turn")
-        return rule.handler(self, envelope) or m.Done(name)
+        reply = rule.handler(self, envelope)
+        return None if rule.answers_later else reply or m.Done(name)
 
     def close(self) -> None:
-        cleanups = [self._planned.close] if self._planned else []
+        cleanups = [self.relays.close, self._planned.close] if self._planned else []
         if self.step.is_writing:
             cleanups.append(self._sink.abort)
         for cleanup in cleanups:
@@ -114,6 +120,7 @@ class ReceiverSession:
         offer: m.Offer = envelope.message
         patiently(lambda: offer.catalog.validate(len(offer.links)), self.pulse)
         notes = patiently(lambda: self._sink.meet(offer.trainer), self.pulse)
+        self._sink.see_offer(offer)
         self._borrow_thread()
         offered = [entry.spec for entry in offer.catalog.entries]
         layout = patiently(lambda: self._sink.layout(offered, self.pulse), self.pulse)
@@ -148,7 +155,9 @@ class ReceiverSession:
         self._update.comparison.require_equal()
         self._files.select(message)
         self.step = Step.BEGUN
+        self.relays.reset()
         self._state.loan.expect(message.loan)
+        self._update_name = message.loan
         # One that serves nothing now, or whose writes do not disturb it, gains nothing by a stage.
         is_in_service = self._sink.in_place and self._state.whole and not self._state.status.dummy
         self._update.reset(message.staging if is_in_service or message.staging == "yes" else "no")
@@ -173,6 +182,7 @@ class ReceiverSession:
         self._state.resume.has_pause_landed = True
         self._borrow_thread()
         self._update.require_stage_complete()
+        self._sink.update_name = self._update_name
         self._sink.begin(self._files.current, self.pulse)
         self.step = Step.OPEN
         if self._sink.in_place:
@@ -193,9 +203,27 @@ class ReceiverSession:
         return True
 
     def take_data(self, envelope: Envelope) -> None:
-        self._inflow(envelope).take(envelope.message, envelope.attachment)
-        if self._state.progress and isinstance(envelope.message, m.Bucket):
+        inflow = self._inflow(envelope)
+        inflow.take(envelope.message, envelope.attachment)
+        self.relays.hand_on(inflow, envelope.message, envelope.attachment)
+        self._show_progress(envelope.message)
+
+    def take_relayed(self, envelope: Envelope) -> m.Matches:
+        """From another receiver, which is no rank of the session."""
+        is_taken = self.step in _TAKES_DATA and self.relays.take(envelope)
+        if is_taken:
+            self._show_progress(envelope.message.data)
+        return m.Matches(is_taken)
+
+    def _show_progress(self, data: object) -> None:
+        if self._state.progress and isinstance(data, m.Bucket):
             self._state.progress(*self._update.progress)
+
+    def relay(self, envelope: Envelope) -> None:
+        self.relays.set_up(self._inflow(envelope), envelope.message)
+
+    def await_relay(self, envelope: Envelope) -> None:
+        self.relays.await_peer(self._inflow(envelope), envelope.peer, envelope.message.patience)
 
     def compare_basis(self, envelope: Envelope) -> m.Matches:
         return m.Matches(self._inflow(envelope).holds(envelope.message.digests))
@@ -203,8 +231,8 @@ class ReceiverSession:
     def exchange(self, envelope: Envelope) -> None:
         self._update.exchange()
 
-    def seal(self, envelope: Envelope) -> None:
-        self._inflow(envelope).seal(envelope.message)
+    def seal(self, envelope: Envelope) -> m.Matches:
+        return m.Matches(self._inflow(envelope).seal(envelope.message))
 
     def finish(self, envelope: Envelope) -> m.Finished:
         errors = self._update.convert()
@@ -239,12 +267,13 @@ class Rule(NamedTuple):
     sender: Sender
     during: Collection[Step]
     handler: Callable[[ReceiverSession, Envelope], Any]  # returns the reply, or None for `Done`
+    answers_later: bool = False
 
 
 _FIRST, _EACH = Sender.FIRST_RANK, Sender.EACH_RANK
 _TAKES_DATA = {Step.BEGUN, Step.OPEN}
 
-# The server itself answers `Query`, `Hello`, `Goodbye` and `Pausing`, which need no session.
+# The server itself answers `Query`, `Hello`, `Goodbye`, `Pausing` and `Relayed`, which need no rank in a session.
 RULES: dict[type, Rule] = {
     m.Offer: Rule(_FIRST, {Step.GREETED}, ReceiverSession.plan),
     m.Join: Rule(_EACH, {Step.IDLE}, ReceiverSession.join),
@@ -260,6 +289,8 @@ RULES: dict[type, Rule] = {
     m.Grant: Rule(_EACH, _TAKES_DATA, ReceiverSession.take_data),
     m.Bucket: Rule(_EACH, _TAKES_DATA, ReceiverSession.take_data),
     m.Patch: Rule(_EACH, _TAKES_DATA, ReceiverSession.take_data),
+    m.Relay: Rule(_EACH, _TAKES_DATA, ReceiverSession.relay),
+    m.AwaitRelay: Rule(_EACH, _TAKES_DATA, ReceiverSession.await_relay, answers_later=True),
     m.Exchange: Rule(_FIRST, _TAKES_DATA, ReceiverSession.exchange),
     m.Seal: Rule(_EACH, _TAKES_DATA, ReceiverSession.seal),
     m.Finish: Rule(_FIRST, {Step.OPEN}, ReceiverSession.finish),

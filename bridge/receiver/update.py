@@ -35,6 +35,8 @@ class Inflow:
         self.target: Table | None = None  # where tiles are written; None while none may come
         self.arrived = 0  # tiles
         self.sealed: m.Seal | None = None
+        self.is_from_a_peer = False  # in part, at least
+        self.is_repeated = False  # a peer's data was wrong
         self._pulse = pulse
         self._end = link.ends[1](tiles) if link.ends else None
 
@@ -68,11 +70,22 @@ class Inflow:
             raise PeerError("data came out of turn")
         return kernels.digest(self.tiles, self.target, pulse=self._pulse).sums.tobytes() == digests
 
-    def seal(self, seal: m.Seal) -> None:
+    def seal(self, seal: m.Seal) -> bool:
+        """Returns False if a peer has brought wrong data. All must then come again, from the trainer."""
         if self.target is None or self.sealed is not None or self.arrived != len(self.tiles):
             raise PeerError(f"a bucket was lost or repeated: sealed after {self.arrived} of {len(self.tiles)} tiles")
         self.sealed = seal
-        self.verify(self.target)
+        if not self.is_from_a_peer:
+            self.verify(self.target)
+        elif self.mismatches(self.target):
+            self.restart()
+            self.is_repeated = True
+        return self.sealed is not None
+
+    def restart(self) -> None:
+        self.arrived = 0
+        self.sealed = None
+        self.is_from_a_peer = self.is_repeated = False
 
     def verify(self, table: Table) -> None:
         if names := self.mismatches(table):
@@ -187,8 +200,7 @@ class Update:
             self._stage.take_if_spare(self._pulse)
         self.is_staged = staging == "yes" or bool(self._stage.tables)
         for sender, inflow in self.inflows.items():
-            inflow.arrived = 0
-            inflow.sealed = None
+            inflow.restart()
             inflow.target = self._stage.tables[sender] if self.is_staged else None
 
     def require_stage_complete(self) -> None:

@@ -20,6 +20,7 @@ from fp8sync.bridge.options import Options, whole_number
 from fp8sync.bridge.report import SyncReport
 from fp8sync.bridge.sender.call import Call, Method, Progress
 from fp8sync.bridge.sender.handles import require_engine
+from fp8sync.bridge.sender.probing import EngineProbe, Probed, ProbeSource, measure, options_for_probe
 from fp8sync.bridge.sender.rank import Rank
 from fp8sync.bridge.sender.worker import Task, Worker
 
@@ -84,6 +85,24 @@ class Bridge:
         task.future.add_done_callback(_log_failure)
         threading.Thread(target=wait, args=([task.future],), daemon=False, name="fp8sync-exit").start()
         return task.future
+
+    def probe(self) -> list[EngineProbe]:
+        """Find each engine's build, formats and kernels, and its links with their measured rate. Changes no weight.
+
+        Call it on every rank. The engines serve on meanwhile, and their sessions are not disturbed.
+        """
+        engines = self._run(lambda: self._rank.handles.engines)
+        team = self._rank.team
+        source = ProbeSource(self.source.group, team.rank, team.size, self.source.layout().device)
+        probed = [Probed(engine, self.options) for engine in engines]
+        with contextlib.closing(Bridge(source, probed, **options_for_probe(self.options))) as bridge:
+            names = bridge._start(Method.LIST).result()
+            return [measure(name, source, bridge.sync, bridge._rank.connections) for name in names]
+
+    def disconnected(self) -> list[str]:
+        """The engines that the next sync would connect anew, such as those that have restarted. Not collective."""
+        names: list[str] = self._run(self._rank.disconnected)
+        return names
 
     def add(self, engine: Engine) -> None:
         """The next sync connects to `engine` and sends it everything."""

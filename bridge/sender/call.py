@@ -17,6 +17,7 @@ Progress = Callable[[int, int], None]
 
 
 class Method(enum.Enum):
+    LIST = "probe"  # only agree on the engines' names
     CONNECT = "connect"
     SYNC = "sync"
     START_SYNC = "start_sync"
@@ -73,7 +74,7 @@ class Call:
         if self.progress:
             self.progress(self._bytes_sent, self._bytes_due)
 
-    def record(self, name: str, wiring: Wiring, committed: Committed, received: int) -> None:
+    def record(self, name: str, wiring: Wiring, committed: Committed, sent: int, relayed: int) -> None:
         """Note that an engine was updated."""
         assert self.layout is not None
         notes = [*self.layout.notes, *wiring.notes, *self.notes]
@@ -84,7 +85,8 @@ class Call:
             name=name,
             version=committed.version,
             links=tuple(wiring.links),
-            bytes_received=received,
+            bytes_received=sent + relayed,
+            bytes_relayed=relayed,
             paused_seconds=committed.paused_seconds,
             converted=wiring.converted | dict.fromkeys(committed.rewritten, "post-processed"),
             max_errors=committed.max_errors,

@@ -6,8 +6,7 @@ import torch
 
 from fp8sync.bridge import links
 from fp8sync.bridge.errors import SyncError
-from fp8sync.bridge.kernels.delta import Change
-from fp8sync.bridge.links.base import Budget, LinkKind, Sent
+from fp8sync.bridge.links.base import Budget
 from fp8sync.bridge.links.group import SharedBuffer
 from fp8sync.bridge.options import Options
 from fp8sync.bridge.payload.route import Route
@@ -15,6 +14,7 @@ from fp8sync.bridge.payload.routes import Routes
 from fp8sync.bridge.protocol import messages as m
 from fp8sync.bridge.protocol.loop import gather
 from fp8sync.bridge.protocol.peer import Peer
+from fp8sync.bridge.sender.outlet import Outlet
 from fp8sync.bridge.sender.records import Wiring
 from fp8sync.bridge.sender.ties import Ties
 from fp8sync.transport import files
@@ -26,46 +26,6 @@ def dial(addresses: Sequence[str], secret: str | None, options: Options, peers: 
     files.require_room_for(len(addresses))
     for address in addresses:
         peers.append(Peer(address, options.network.with_secret(secret), options.timeout))
-
-
-class Outlet:
-    """Sends this rank's route to one receiver."""
-
-    def __init__(self, peer: Peer, link: LinkKind, route: Route, budget: Budget) -> None:
-        self.peer = peer
-        self.link = link
-        self.route = route
-        self.sent_bytes = 0  # of the last payload
-        self.end = link.ends[0](peer, route.tiles, budget) if link.ends else None  # None on a group's link
-
-    async def attach(self) -> None:
-        if self.end:
-            await self.end.attach(self.route.payload if self.route.has_payload else None)
-
-    async def send_scales(self) -> None:
-        """Send the scales that the receiver compares before an update, if it has asked for any."""
-        if self.route.compared_scales:
-            await self.peer.ask(m.Scales(self.route.compared_scales))
-
-    async def send(self, is_trainer_waiting: bool, sent: Sent) -> None:
-        """Send the data, unless a group has, and the seal right behind.
-
-        The read-back is still under way; `peer.confirm` waits for it.
-        """
-        self.sent_bytes = self.route.tiles.nbytes
-        if self.end:
-            if is_trainer_waiting and self.link.is_worth_polling:
-                self.peer.hurry()
-            self.sent_bytes = await self.end.send(self.route.payload, await self._changes(), sent)
-        self.peer.post(m.Seal(self.route.digests()))
-        await self.peer.confirm(but_last=1)
-
-    async def _changes(self) -> list[Change]:
-        """The patches from the last version, if the receiver still holds that; else all tiles."""
-        basis = self.route.basis if self.link.takes_patches else None
-        if basis and (await self.peer.ask(m.Basis(basis))).matches:
-            return self.route.changes
-        return [Change(range(len(self.route.tiles)), None)]
 
 
 class Connection:
@@ -92,6 +52,7 @@ class Connection:
         self._options = options
         self._own_peers: list[Peer] = []
         self._ties: Ties | None = None
+        self._is_lost = False
 
     async def join(self, engines: int) -> None:
         """Ask each receiver what it wants from this rank. The rank's buffers are split among `engines` engines."""
@@ -107,7 +68,9 @@ class Connection:
             kept = min(options.kept_staging_bytes // sharers, wanted.window)
             budget = Budget(kept, sharers if options.staging_bytes is None else None)
             self.routes[index] = self._all_routes.route_for(wanted.pieces, sharers, link.ends is None, self.amaxes)
-            self.outlets.append(Outlet(self.peers[index], link, self.routes[index], budget))
+            self.outlets.append(
+                Outlet(self.peers[index], endpoint, self.wiring.secret, link, self.routes[index], budget)
+            )
         self.is_joined = True
 
     def dial(self, index: int) -> Peer:
@@ -131,8 +94,8 @@ class Connection:
             for peer in {*self.peers.values(), *self._own_peers}:
                 peer.require_quiet()
         except (SyncError, TransportError):
-            return False
-        return True
+            self._is_lost = True
+        return not self._is_lost
 
     def close(self) -> None:
         for peer in self._own_peers:

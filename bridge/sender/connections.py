@@ -8,7 +8,8 @@ from fp8sync.bridge.payload.routes import Routes
 from fp8sync.bridge.protocol.loop import each, gather
 from fp8sync.bridge.protocol.peer import Peer
 from fp8sync.bridge.protocol.votes import Votes
-from fp8sync.bridge.sender.connection import Connection, Outlet
+from fp8sync.bridge.sender.connection import Connection
+from fp8sync.bridge.sender.outlet import Outlet
 from fp8sync.bridge.sender.records import Wiring
 from fp8sync.transport.errors import TransportError
 

@@ -11,6 +11,7 @@ from fp8sync.bridge.payload.routes import Routes
 from fp8sync.bridge.protocol.loop import Async, Wait, each, gather, next_turn
 from fp8sync.bridge.report import Stopwatch
 from fp8sync.bridge.sender.call import Call, Method
+from fp8sync.bridge.sender.chains import Chains
 from fp8sync.bridge.sender.connections import Connections
 from fp8sync.bridge.sender.groups import GroupSteps
 from fp8sync.bridge.sender.leader.session import Session
@@ -25,13 +26,20 @@ class EngineUpdate:
     """Takes `engines` through one sync. Updates go on side by side."""
 
     def __init__(
-        self, engines: Participants, call: Call, preparation: Preparation, routes: Routes, connections: Connections
+        self,
+        engines: Participants,
+        call: Call,
+        preparation: Preparation,
+        routes: Routes,
+        connections: Connections,
+        chains: Chains,
     ) -> None:
         self.waits_for_group = False  # it has connected an engine that must be updated with the others of its kind
         self._engines = engines
         self._call = call
         self._preparation = preparation
         self._routes = routes
+        self._chains = chains
         self._connections = connections
         self._groups = GroupSteps(engines, connections.group_links, routes.layout.device)
         self._clock = Stopwatch()
@@ -55,11 +63,10 @@ class EngineUpdate:
                 await self._groups.attach()
 
             if write:
+                with phase("pause"):
+                    await self._wait_for_others()
                 with self._call.taking_out_of_service():
                     with phase("pause"):
-                        if engines.is_group:  # none is paused before all have answered, and have their communicator
-                            await engines.vote(functools.partial(leader.advance, Session.begin))
-                            await self._groups.renew()
                         await engines.vote(functools.partial(leader.advance, Session.open))
                     with phase("copy"):
                         left = await self._groups.send()
@@ -75,6 +82,7 @@ class EngineUpdate:
             self._connections.drop(engines.names)
             raise
         finally:
+            self._chains.leave(names)
             self._call.clock.include(self._clock)
 
     async def _join(self, name: str) -> None:
@@ -99,10 +107,23 @@ class EngineUpdate:
         if write:
             await engines.attempt(lambda name: gather(each.send_scales() for each in self._connections[name].outlets))
 
+    async def _wait_for_others(self) -> None:
+        """Of the engines that share a group or a chain, none is paused before all have answered."""
+        engines = self._engines
+        if engines.is_group or any(map(self._chains.may_wait, engines.names)):
+            await engines.vote(functools.partial(engines.leader.advance, Session.begin))
+            await self._groups.renew()
+            if not engines.is_group:
+                await gather(map(self._chains.wait_for_others, engines.names))
+
     def _send(self, name: str) -> Async[object]:
         outlets = self._connections[name].outlets
         self._call.expect_bytes(sum(outlet.route.tiles.stream_bytes for outlet in outlets if outlet.end))
-        return gather(outlet.send(self._call.method is Method.SYNC, self._call.count_bytes) for outlet in outlets)
+        self._chains.expect(name)
+        for outlet in outlets:
+            if self._call.method is Method.SYNC and outlet.link.is_worth_polling:
+                outlet.peer.hurry()
+        return gather(self._chains.send(outlet, self._call.count_bytes) for outlet in outlets)
 
     async def _read_back(self, name: str) -> None:
         layout = self._routes.layout
@@ -125,11 +146,12 @@ class EngineUpdate:
             return
         outlets = {name: self._connections[name].outlets for name in engines.untroubled}
         sent = {name: sum(outlet.sent_bytes for outlet in own) for name, own in outlets.items()}
+        relayed = {name: sum(outlet.relayed_bytes for outlet in own) for name, own in outlets.items()}
         left += sum(outlet.sent_bytes for own in outlets.values() for outlet in own if outlet.end)
-        verdict = await engines.vote(engines.leader.commit, Tally({}, sent, left))
+        verdict = await engines.vote(engines.leader.commit, Tally({}, sent, relayed, left))
         call.bytes_by_rank = [a + b for a, b in zip(call.bytes_by_rank, verdict.bytes_by_rank, strict=True)]
         for name, committed in verdict.committed.items():
-            call.record(name, self._connections[name].wiring, committed, verdict.received[name])
+            call.record(name, self._connections[name].wiring, committed, verdict.received[name], verdict.relayed[name])
 
     async def _give_back(self, names: list[str]) -> None:
         """Free the buffers that were taken for this call. The engine may need that memory as soon as it returns."""

@@ -30,6 +30,8 @@ class Located(NamedTuple):
     calls_may_overlap: bool
     secret: str | None = None
     notes: Sequence[str] = ()
+    is_probed: bool = False
+    wants_patches: bool = False  # in the syncs that the probe stands for
 
 
 class Handle:
@@ -69,6 +71,8 @@ class Handle:
             bool(engine.calls_may_overlap),
             engine.secret,
             notes if obstacle else [],
+            engine._probing is not None,
+            engine._probing is not None and engine._probing.wants_patches,
         )
 
     def is_running(self, timeout: float) -> bool:
@@ -142,6 +146,10 @@ class Handles:
     @property
     def listings(self) -> list[Listing]:
         return [handle.listing for handle in self._handles.values()]
+
+    @property
+    def engines(self) -> list[Engine]:
+        return [handle.engine for handle in self._handles.values()]
 
     def add(self, engine: Engine) -> None:
         require_engine(engine)

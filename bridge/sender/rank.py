@@ -56,6 +56,10 @@ class Rank:
         with kernels.working_on(self._routes.layout.device, None):
             self._collective.run(self.connections.release())
 
+    def disconnected(self) -> list[str]:
+        sound = {name for name, connection in self.connections.by_name.items() if connection.is_sound()}
+        return [listing.name for listing in self.handles.listings if listing.name not in sound]
+
     def remove(self, name: str) -> bool:
         """Returns whether this rank had such a handle."""
         known = self.handles.remove(name)

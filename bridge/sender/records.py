@@ -81,6 +81,7 @@ class Tally(msgspec.Struct):
 
     troubles: dict[str, Trouble]
     sent: dict[str, int] = {}  # payload by engine
+    relayed: dict[str, int] = {}  # likewise, of what other receivers have handed on for this rank
     left: int = 0  # the bytes that left this rank
     needs_rendezvous: bool = False  # it has no communicator for these engines
 
@@ -100,6 +101,7 @@ class Outcome(msgspec.Struct):
     dropped: list[str] = []  # their sessions have ended
     again: list[str] = []  # those of them that get a new session in this call
     committed: dict[str, Committed] = {}
-    received: dict[str, int] = {}
+    received: dict[str, int] = {}  # from the trainer
+    relayed: dict[str, int] = {}
     bytes_by_rank: list[int] = []
     rendezvous: bytes | None = None  # for a new communicator

@@ -12,6 +12,7 @@ from fp8sync.bridge.payload.routes import Routes
 from fp8sync.bridge.protocol.loop import gather
 from fp8sync.bridge.report import SyncReport
 from fp8sync.bridge.sender.call import Call, Method
+from fp8sync.bridge.sender.chains import Chains
 from fp8sync.bridge.sender.collective import Collective, nothing
 from fp8sync.bridge.sender.connections import Connections
 from fp8sync.bridge.sender.engine_update import EngineUpdate
@@ -39,14 +40,16 @@ class Sync:
         self._connections = connections
         self._manifest: Manifest | None = None  # the one that the first rank is known to have
 
-    def run(self, call: Call) -> SyncReport | None:
-        """Returns the report, unless the call only connects."""
+    def run(self, call: Call) -> SyncReport | list[str] | None:
+        """Returns the report of a sync, or the names that were to be listed."""
         device = call.layout.device if call.layout else torch.device("cpu")
         try:
             with torch.no_grad(), kernels.working_on(device, call.stream):
                 self._collective.call(lambda: self._work(call), self._leader.abandon, call.require_not_cancelled)
         finally:
             self._routes.release()
+        if call.method is Method.LIST:
+            return call.engines
         if call.method is Method.CONNECT:
             _require_connected(call)
             return None
@@ -60,10 +63,12 @@ class Sync:
     async def _work(self, call: Call) -> None:
         with call.clock.phase("connect"):
             connected = await self._arrive(call)
+        if call.method is Method.LIST:
+            return
         preparation = Preparation(call, self._collective, self._routes, self._connections)
         reads_once = call.method is Method.START_SYNC or self._routes.layout.feed.is_collective
         if call.method is Method.SYNC and not reads_once:
-            self._anticipate(connected)
+            self._anticipate(connected, Chains(call.engines, self._connections, call.options))
         with call.clock.phase("prepare"):
             self._routes.exchange()
         if call.method is Method.CONNECT:
@@ -112,10 +117,10 @@ class Sync:
         self._routes.layout = layout
         return manifest
 
-    def _anticipate(self, names: list[str]) -> None:
-        """Let these engines get ready meanwhile. One in a group may not leave service before all have answered."""
+    def _anticipate(self, names: list[str], chains: Chains) -> None:
+        """Let these engines get ready meanwhile. One in a group or a chain must first wait for the others."""
         for name in names:
-            if self._team.rank == 0 and not self._connections.in_group(name):
+            if self._team.rank == 0 and not (self._connections.in_group(name) or chains.may_wait(name)):
                 self._leader.session_of(name).anticipate()
 
     async def _read_once(self, call: Call, preparation: Preparation) -> None:
@@ -145,10 +150,12 @@ class Sync:
     async def _update_all(self, names: list[str], call: Call, preparation: Preparation, *, write: bool) -> None:
         """Each engine on its own and side by side, but for the group. Those that turn out to need one come after."""
 
+        chains = Chains(names, self._connections, call.options)
+
         async def update(together: list[str]) -> list[str]:
             while True:
                 engines = Participants(together, call, self._team, self._leader, self._connections)
-                update = EngineUpdate(engines, call, preparation, self._routes, self._connections)
+                update = EngineUpdate(engines, call, preparation, self._routes, self._connections, chains)
                 await update.run(write=write)
                 if engines.is_group:
                     await self._update_all(engines.again, call, preparation, write=write)
@@ -160,6 +167,7 @@ class Sync:
             alone = [name for name in names if name not in group]
             waiting = await gather(update(each) for each in [group, *([name] for name in alone)] if each)
             names = [name for name in call.engines if any(name in each for each in waiting)]
+        chains.learn()
 
 
 def _require_connected(call: Call) -> None:

@@ -1,4 +1,5 @@
 import itertools
+import os
 import secrets
 
 import msgspec
@@ -57,3 +58,11 @@ def bucket_bytes(request, monkeypatch):
         monkeypatch.setattr(buckets, "BUCKET_BYTES", bucketed.SMALL_BUCKET)
         monkeypatch.setattr(planner, "MOST_QUANTIZED_VALUES", bucketed.SMALL_BUCKET // 2)
     return buckets.BUCKET_BYTES
+
+
+@pytest.fixture(params=["folder", pytest.param("s3", marks=pytest.mark.s3)])
+def url(request, tmp_path):
+    """Of a store that is empty."""
+    if request.param == "folder":
+        return str(tmp_path / "store")
+    return f"{os.environ['FP8SYNC_TEST_BUCKET']}/{secrets.token_hex(8)}"

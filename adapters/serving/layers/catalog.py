@@ -1,5 +1,6 @@
 """Finding an engine's layers when it starts, and what a sync must know of each."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 
 from fp8sync.adapters.serving.layers import activations
+from fp8sync.adapters.serving.layers.fillers import PostProcessed
 from fp8sync.adapters.serving.layers.loaded import Layer
 from fp8sync.adapters.serving.layers.trial import Filling, try_out
 from fp8sync.adapters.serving.model import EngineModel
@@ -51,6 +53,21 @@ class Layers:
         """Raises RefusedError if a layer of `model` cannot be written in place."""
         if model in self._refusals:
             raise RefusedError(self._refusals[model])
+
+    def describe(self) -> dict[str, str]:
+        """For a probe: the layers' formats, and their kernels with the way in which each is filled."""
+        formats: Counter[str] = Counter()
+        kernels: Counter[str] = Counter()
+        for tried in self.by_module.values():
+            layer = tried.layer
+            formats[layer.weights[0].spec.format.scheme.name if layer.weights else "unquantized"] += 1
+            way = "post-processed in each sync" if tried.filling.filler is PostProcessed else "in place"
+            kernels[f"{layer.kernel.name}, {way}"] += 1
+        about = {
+            key: "; ".join(f"{name} ({count} layers)" for name, count in counts.items()) or "unquantized"
+            for key, counts in (("format", formats), ("kernels", kernels))
+        }
+        return about | ({"refused": "; ".join(self._refusals.values())} if self._refusals else {})
 
     def _try(self, layer: Layer, on_dummy_weights: bool) -> TriedLayer:
         try:

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+import vllm
 from vllm.config import set_current_vllm_config
 
 from fp8sync.adapters.serving.guard_flags import Marker
@@ -19,7 +20,7 @@ from fp8sync.adapters.vllm.worker.placement import Demand, InPlace, Models, plac
 from fp8sync.adapters.vllm.worker.reload import run_reload
 from fp8sync.bridge import kernels
 from fp8sync.bridge.errors import RefusedError
-from fp8sync.bridge.formats import TensorSpec
+from fp8sync.bridge.formats import TensorSpec, dtype_name
 from fp8sync.bridge.interfaces import Pulse, Sink
 from fp8sync.bridge.layout import Layout
 from fp8sync.bridge.protocol import messages as m
@@ -131,6 +132,11 @@ class VllmSink(Sink):
         self.may_rewrite = placement.in_place is not None and placement.in_place.binding.layers.may_rewrite
         self.rearranged = placement.in_place.binding.layers.rearranged if placement.in_place else ()
         self._untrained.watch(placement.untrained)
+
+    def describe(self) -> dict[str, str]:
+        model = self._config.model_config
+        about = {"engine": f"vLLM {vllm.__version__}", "model": f"{model.model} in {dtype_name(model.dtype)}"}
+        return about | self._models.layers.describe()
 
     def claims(self) -> m.Claims:
         return self._claims

@@ -235,6 +235,7 @@ class Coordinator:
         verdict.committed, failures = await each(commits)
         self._has_committed |= bool(verdict.committed)
         verdict.received = {name: sum(tally.sent.get(name, 0) for tally in tallies) for name in verdict.committed}
+        verdict.relayed = {name: sum(tally.relayed.get(name, 0) for tally in tallies) for name in verdict.committed}
         verdict.bytes_by_rank = [tally.left for tally in tallies]
         return await self._add_failures(verdict, failures)
 

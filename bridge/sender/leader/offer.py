@@ -71,9 +71,10 @@ class Offers:
         located, _, used_gpus, failed_links = self._circumstances
         gpu_is_shared = receiver.gpu in used_gpus or any(site.gpu == receiver.gpu for site in sites)
         forced = located.link or options.link
+        wants_patches = options.delta or located.wants_patches
 
         def choose(rank: int, link: str | None, forwarder: Site | None) -> links.LinkChoice:
-            pair = Pair(sites[rank], receiver, located.networked, gpu_is_shared, options.delta, forwarder)
+            pair = Pair(sites[rank], receiver, located.networked, gpu_is_shared, wants_patches, forwarder)
             return links.choose(pair, link, failed_links)
 
         forces_forwarding = forced and receiver.gpu and links.named(forced).is_forwarded
@@ -139,7 +140,8 @@ class Offers:
         forwarder = Forwarder(near[0], by_rank[near[0]].link.name, far) if far else None
         address = self._circumstances.located.addresses[index]
         scope = self._trainer.sites[0].scope_of(address)
-        return Endpoint(address, scope, self._welcomes[index].site, used, plan.inflows, plan.twins, forwarder)
+        welcome = self._welcomes[index]
+        return Endpoint(address, scope, welcome.site, used, plan.inflows, plan.twins, forwarder, welcome.about)
 
 
 def _pooled(plans: Sequence[m.Planned]) -> dict[str, Sharing]:

@@ -38,9 +38,9 @@ class Receivers:
     def are_staged(self) -> bool:
         return all(ready.staged for ready in self.ready)
 
-    async def greet(self, session: str, timeout: float) -> None:
+    async def greet(self, session: str, timeout: float, *, probe: bool) -> None:
         self._loan = secrets.token_hex(8)
-        self.welcomes = await self.ask_all(m.Hello(session, self._loan, timeout))
+        self.welcomes = await self.ask_all(m.Hello(session, self._loan, timeout, probe))
 
     async def plan(self, offers: Sequence[m.Offer]) -> list[m.Planned]:
         self._lend()

@@ -73,13 +73,13 @@ class Session:
         self._calls_may_overlap = located.calls_may_overlap
         self._pausing.spares_idle_engine = located.skips_idle_pause
         dial(located.addresses, located.secret, options, receivers.peers)
-        await receivers.greet(self.token, options.timeout)
+        await receivers.greet(self.token, options.timeout, probe=located.is_probed)
         now = circumstances(located)
         self.config = now.config
         offers = Offers(trainer, receivers.welcomes, options, now)
         plans = await receivers.plan(offers.messages)
         wiring = patiently(lambda: offers.wiring(self.token, plans), pulse)
-        self._staging.meet(wiring.endpoints, trainer.sites)
+        self._staging.meet(wiring, trainer.sites)
         self.phase = Phase.IDLE
         return replace(wiring, notes=(*wiring.notes, *located.notes), secret=located.secret)
 
