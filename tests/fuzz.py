@@ -65,7 +65,8 @@ def spoil(body, payload, chance):
 
 def replay(receiver, session, decoder):
     replies, before = [], receiver.commits
-    receiver._listener = listener = mock.Mock(gone=lambda _: [], send=lambda _, reply: replies.append(reply))
+    listener = mock.Mock(gone=lambda _: [], send=lambda _, reply: replies.append(reply))
+    receiver._listener = receiver._syncs._listener = receiver._probes._listener = listener
     for body, payload in session:
         frames = [memoryview(part) for part in (channel.header(body), body, payload) if part is not None]
         try:

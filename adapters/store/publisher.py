@@ -58,7 +58,7 @@ class Store(Engine):
     def locate(self, network: Network, timeout: float) -> list[str]:
         if self._receiver is None:
             self._receiver = Receiver(self._sink, any_port(network.host), network=network).start()
-            weakref.finalize(self, self._receiver.close)
+            weakref.finalize(self, self._receiver.stop)
         return [self._receiver.address]
 
 

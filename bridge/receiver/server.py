@@ -89,8 +89,12 @@ class Receiver:
                 sessions.end(PeerError("the receiver has shut down"))
             self._listener.close()
 
-    def close(self) -> None:
+    def stop(self) -> None:
+        """Have `serve` end, without waiting for it."""
         self._stop.set()
+
+    def close(self) -> None:
+        self.stop()
         session = self._syncs.session
         if self._thread:
             self._thread.join(session.timeout if session else 10)

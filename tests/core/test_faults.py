@@ -25,8 +25,8 @@ def module(*arguments):
 
 
 def test_no_fault_hangs_mixes_versions_or_spoils_the_next_sync():
-    output = module("tests.campaign", "--faults=36", "--seed=1", "--workers=3")
-    assert "WRONG" not in output and sum(json.loads(output)["outcomes"].values()) == 36, output
+    output = module("tests.campaign", "--faults=40", "--seed=1", "--workers=3")
+    assert "WRONG" not in output and sum(json.loads(output)["outcomes"].values()) == 40, output
 
 
 def test_mutated_messages_give_only_typed_errors_under_a_memory_cap():

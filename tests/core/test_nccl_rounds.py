@@ -31,7 +31,7 @@ def test_links_mix_and_a_failing_relay_does_not_stop_the_engines_behind_it(metho
         engines = [first.engine, second.engine, third.engine, Remote(apart.address, link="tcp")]
         with Bridge(TensorSource(tensors), engines, timeout=5) as bridge:
             assert [engine.links for engine in bridge.sync().engines] == [("nccl",)] * 3 + [("tcp",)]
-            second.receiver._session._update.exchange = lambda *_: second.receiver._stop.set() or 1 / 0
+            second.receiver._syncs.session._update.exchange = lambda *_: second.receiver.stop() or 1 / 0
             become(tensors, 1)
             report = bridge.sync() if method == "sync" else bridge.start_sync().result()
     assert list(report.failed) == [second.address]

@@ -136,7 +136,7 @@ def test_too_few_descriptors_are_raised_or_named_at_connect():
         assert run(1024).split() == ["connected", "{}"]
     finally:
         for collector in collectors:
-            collector.receiver._stop.set()
+            collector.receiver.stop()
     for collector in collectors:
         assert oracle.same_bits(collector.versions[1]["norm.weight"], oracle.small_model(0)["norm.weight"])
 

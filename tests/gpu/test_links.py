@@ -12,6 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from fp8sync.adapters.checkpoint import export_checkpoint
+from fp8sync.adapters.store import Follower, Store
 from fp8sync.adapters.tensors import CallbackSink, ShardSink, TensorSource, shards_of
 from fp8sync.bridge import Bridge, InputError, PeerError, Receiver, Remote, status_of
 from fp8sync.bridge.links.nccl_rounds import Rounds
@@ -143,6 +144,32 @@ def test_two_engines_read_one_quantized_copy_which_is_freed_after_the_sync(tmp_p
     for address, engine in zip(addresses, engines, strict=True):
         engine.results()
         oracle.assert_same(load_file(tmp_path / address[-5:]), oracle.quantize_all(_bf16_weights(2)))
+
+
+def _fleet(rollouts, store):
+    tensors = model(0)
+    engines = [*(Remote(rollout.address, link="tcp") for rollout in rollouts), Store(store)]
+    with Bridge(TensorSource(tensors), engines, staged="if_room", delta=True) as bridge:
+        for _ in range(2):
+            tensors["table"][::9, 0] += 1
+            report = bridge.sync()
+            assert not report.failed and sorted(bool(each.bytes_relayed) for each in report.engines) == [0, 0, 1]
+            for rollout in rollouts:
+                rollout.holds(tensors)
+    with contextlib.closing(Follower(store, [Remote(rollouts[0].address)])) as follower:
+        follower.sync(1), follower.sync(2)
+    rollouts[0].holds(tensors)
+    for link in ["cuda_ipc", "nccl", "shm", "tcp"] if GPU else ["shm"]:
+        with contextlib.closing(Bridge(TensorSource(tensors), [Remote(rollouts[0].address)], link=link)) as bridge:
+            (probe,) = bridge.probe()
+        print("MEASURED", link, probe.bytes_per_second)
+        assert probe.error is None and probe.pairs[0].link == link, probe
+    rollouts[0].holds(tensors)
+
+
+def test_relays_a_store_and_probes(rollout, tmp_path):
+    with Rollout(tmp_path) as other:
+        alone(_fleet, [rollout, other], tmp_path / "store")
 
 
 def _blocking_nccl(rollout):

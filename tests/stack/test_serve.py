@@ -34,13 +34,7 @@ def _readmes_loop(folder, url):
 
 def test_the_command_starts_a_server_on_loopback_that_takes_the_readmes_syncs(tmp_path):
     tiny.write(tmp_path, "qwen3")
-    # The command becomes vLLM, so the stand-ins must come with the interpreter.
-    (tmp_path / "site").mkdir()
-    (tmp_path / "site/sitecustomize.py").write_text(
-        "import sys\nif 'vllm.entrypoints.cli.main' in sys.orig_argv:\n    import tests.support.stack.serve\n"
-    )
-    path = os.pathsep.join([str(tmp_path / "site"), str(ROOT), os.environ["PYTHONPATH"]])
-    environment = {"PYTHONPATH": path, "VLLM_SERVER_DEV_MODE": "0"}
+    environment = {"PYTHONPATH": engines.path_with_stand_ins(tmp_path / "site"), "VLLM_SERVER_DEV_MODE": "0"}
     with ServedByTheCommand(tmp_path, environment=environment, hf_overrides={"max_position_embeddings": 400}) as server:
         weights = alone(_readmes_loop, tmp_path, server.ready().url)
         oracle.assert_same(engines.served_tensors(server, tmp_path), rl.due_from(weights))
@@ -59,7 +53,7 @@ def test_the_command_serves_a_models_own_config_that_is_too_long_for_an_argument
     (tmp_path / "out/config.json").write_text(json.dumps(config))
     (tmp_path / "sitecustomize.py").write_text(
         "import sys\nif 'serve' in sys.orig_argv:\n    import tests.support.stack.serve\n"
-        "    from tests.stack import cpu_formats\n    cpu_formats.install()\n"
+        "    from tests.support.stack import cpu_formats\n    cpu_formats.install()\n"
     )
     path = os.pathsep.join([str(tmp_path), str(ROOT), os.environ["PYTHONPATH"]])
     with ServedByTheCommand(tmp_path / "out", environment={"PYTHONPATH": path, "VLLM_SERVER_DEV_MODE": "0"}) as server:

@@ -16,7 +16,9 @@ from fp8sync.bridge import Receiver, Remote
 from tests.support import oracle
 
 context = multiprocessing.get_context("forkserver")
-context.set_forkserver_preload(["fp8sync.adapters.checkpoint", "tests.support.commands", "tests.support.serving"])
+context.set_forkserver_preload(
+    ["fp8sync.adapters.checkpoint", "fp8sync.adapters.store", "tests.support.commands", "tests.support.serving"]
+)
 
 
 class ServingSink(ShardSink):

@@ -50,6 +50,23 @@ def settings(quantization=None, **changes):
     return {key: value for key, value in (common | changes).items() if value is not None}
 
 
+def as_flags(chosen):
+    flags = []
+    for key, value in chosen.items():
+        flag = "--" + key.replace("_", "-")
+        flags += [flag] if value is True else [flag, json.dumps(value) if isinstance(value, dict) else str(value)]
+    return flags
+
+
+def path_with_stand_ins(folder):
+    """A PYTHONPATH for `fp8sync serve`. It becomes vLLM, so the stand-ins must come with the interpreter."""
+    folder.mkdir()
+    (folder / "sitecustomize.py").write_text(
+        "import sys\nif 'vllm.entrypoints.cli.main' in sys.orig_argv:\n    import tests.support.stack.serve\n"
+    )
+    return os.pathsep.join([str(folder), str(ROOT), os.environ["PYTHONPATH"]])
+
+
 class InProcess:
     def __init__(self, folder, quantization=None, all_formats=False, **changes):
         if all_formats and not GPU:
@@ -100,9 +117,7 @@ class Server:
         self.url, self._owner = f"http://127.0.0.1:{port}", os.getpid()
         self.headers = {"Authorization": f"Bearer {changes['api_key']}"} if "api_key" in changes else {}
         command = self.command(folder, port)
-        for key, value in settings(quantization, enable_prompt_tokens_details=True, **changes).items():
-            flag = "--" + key.replace("_", "-")
-            command += [flag] if value is True else [flag, json.dumps(value) if isinstance(value, dict) else str(value)]
+        command += as_flags(settings(quantization, enable_prompt_tokens_details=True, **changes))
         own = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "1", "NCCL_HOSTID": f"engine-{port}"}
         own["ALL_FORMATS"] = "1" if all_formats else ""
         self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115

@@ -1,4 +1,4 @@
-"""A seeded fault campaign with real processes: python -m tests.campaign --faults 2000 --workers 6
+"""Faults in a sync.
 
 Each trial has two trainer ranks, and an engine of two ranks or a standalone receiver; often also a second engine.
 At one message of the protocol, or one call on the source or on the engine's handle, a process is killed, stopped,
@@ -6,23 +6,16 @@ interrupted or made to fail, the call is late, or the message is corrupted, drop
 must hold after that.
 """
 
-import argparse
 import contextlib
 import functools
-import itertools
-import json
 import logging
 import os
 import random
 import signal
-import tempfile
 import threading
 import time
-import traceback
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -100,6 +93,7 @@ def _in_some_setting(chance, victim, step, action):
     needs_pause = step in ("Pausing", "is_running", "pause", "resume")
     idle = not needs_pause and chance.random() < (0.5 if step in ("Open", "Opened") else 0.25)
     delta = step in ("Basis", "Matches", "Patch") or (step not in ("Bucket", *CONNECTING) and chance.random() < 0.3)
+    delta &= (victim, step) != ("receiver", "Seal")  # a seal's answer is a `Matches`, as a basis's is
     standalone = not (idle or needs_pause or step == "lend") and chance.random() < 0.25
     operator = chance.choice([None, "after"] if step in ("Pausing", "resume") else [None, "before", "after"])
     # A trainer that vanishes between a pause or resume and its record leaves no way to tell whose a later pause is.
@@ -148,7 +142,8 @@ def inject(fault, fired):
 
     def on_message(send, position):
         def faulty(*arguments):
-            if not is_due(getattr(arguments[position], "request", type(arguments[position]).__name__)):
+            name = getattr(arguments[position], "request", type(arguments[position]).__name__)
+            if not is_due("Seal" if name == "Matches" and fault.step == "Seal" else name):
                 return send(*arguments)
             channel._frames = corrupt if fault.action == "corrupt" else frames_of
             for _ in range({"drop": 0, "repeat": 2}.get(fault.action, 1)):
@@ -210,7 +205,7 @@ def _receive(pipe, folder, index, memory, fault):
     time.sleep(300)
 
 
-def _train(pipe, folder, rank, engines, fault):
+def train(pipe, folder, rank, engines, fault):
     logging.disable()
     torch.set_num_threads(1)
     signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -301,7 +296,7 @@ class Trial:
             self.rollouts.append(Rollout(stack, folder / "second", fault, ranks=1))
         self._sync_alone(FIRST)
         handles = [rollout.handle for rollout in self.rollouts]
-        self.trainers = [Child(stack, _train, folder, rank, handles, fault) for rank in range(2)]
+        self.trainers = [Child(stack, train, folder, rank, handles, fault) for rank in range(2)]
         for trainer in self.trainers:
             trainer.hear()
 
@@ -326,7 +321,7 @@ class Trial:
         ]
         is_gone = fault.action in ("kill", "stop")
         if fault.warm:
-            assert all(_succeeded(outcome) for outcome in self._sync(WARM))
+            assert all(succeeded(outcome) for outcome in self._sync(WARM))
         if fault.victim == "receiver":
             victim.tell("arm"), victim.hear()
         if fault.operator == "before":
@@ -336,7 +331,7 @@ class Trial:
         assert (self._folder / "fired").exists(), f"the fault never came: {outcomes}"
         if fault.action == "late":
             assert comes_true((self._folder / "returned").exists, HANG)
-            assert fault.step != "layout" or all(map(_succeeded, outcomes)), f"a slow rank ended it: {outcomes}"
+            assert fault.step != "layout" or all(map(succeeded, outcomes)), f"a slow rank ended it: {outcomes}"
         if fault.victim == "receiver" and fault.second_engine:  # one engine's trouble costs the other nothing
             assert self.rollouts[1].serves() == FAULTY and not self.rollouts[1].paused, outcomes
         if fault.victim == "receiver" and fault.action == "stop":
@@ -382,36 +377,10 @@ class Trial:
         for _ in range(3 if self._fault.second_engine else 1):
             outcomes = self._sync(HEALED)
             assert not any(isinstance(outcome, str) for outcome in outcomes), outcomes
-            if all(map(_succeeded, outcomes)):
+            if all(map(succeeded, outcomes)):
                 return
         raise AssertionError(outcomes)
 
 
-def _succeeded(outcome):
+def succeeded(outcome):
     return not isinstance(outcome, str) and not outcome.failed
-
-
-def attempt(fault):
-    try:
-        with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
-            return Trial(stack, Path(scratch), fault).run()
-    except Exception as error:
-        print(fault, traceback.format_exc(), flush=True)
-        return f"WRONG {fault}: {error!r}"
-
-
-def run(count, seed, workers):
-    """Counts of the outcomes, and the faults after which something was wrong."""
-    with ThreadPoolExecutor(workers) as pool:
-        return Counter(pool.map(attempt, itertools.islice(faults(seed), count)))
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    for option, default in (("--faults", 2000), ("--seed", 0), ("--workers", 6)):
-        parser.add_argument(option, type=int, default=default)
-    chosen = parser.parse_args()
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    logging.disable()
-    torch.set_num_threads(1)
-    print(json.dumps(vars(chosen) | {"outcomes": run(chosen.faults, chosen.seed, chosen.workers)}, indent=2))
