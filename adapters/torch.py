@@ -48,6 +48,8 @@ class ModuleSource(Source):
         self.origin = self._files.origin
 
     def layout(self) -> Layout:
+        if self._offer and self._offer.get_ready_if_unchanged():
+            return self._offer.layout
         state = read_state(self._wrapped)
         if self._offer is None or forms_of(state) != self._offer.forms:
             self._offer = ModuleLayout(self._wrapped, state, self._device)

@@ -3,7 +3,7 @@
 import contextlib
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,10 +34,12 @@ class Stage:
     model: Any
     auto_bridge: Any
     repeats: int
+    replicas: Sequence[Server] = ()  # further servers that get the same syncs
     peers_output: object = None  # what the engine generated after the first of the other routes
 
     def bridge(self, **options: Any) -> Bridge:
-        return Bridge(self.source, [VllmServer(self.server.url)], timeout=120, **options)
+        engines = [VllmServer(server.url) for server in (self.server, *self.replicas)]
+        return Bridge(self.source, engines, timeout=120, **options)
 
 
 def _facts(stage: Stage, reports: list[SyncReport]) -> Row:
@@ -58,7 +60,7 @@ def check_output(output: object, expected: object) -> Row:
     return {} if output == expected else {"failed": f"the engine generated {output}, not {expected}"}
 
 
-def _time_syncs(stage: Stage, bridge: Bridge, repeats: int, around: Around = contextlib.nullcontext) -> Row:
+def time_syncs(stage: Stage, bridge: Bridge, repeats: int, around: Around = contextlib.nullcontext) -> Row:
     """The first is given apart. The engine must generate after the last as it did after a plain sync."""
     plain = bridge.sync()
     expected = stage.server.generate(PROMPT)
@@ -81,7 +83,7 @@ def first_sync(stage: Stage) -> Row:
 
 def idle(stage: Stage) -> Row:
     with stage.bridge() as bridge:
-        return _time_syncs(stage, bridge, stage.repeats)
+        return time_syncs(stage, bridge, stage.repeats)
 
 
 def expandable(stage: Stage) -> Row:
@@ -100,7 +102,7 @@ def after_offload(stage: Stage) -> Row:
             yield
 
     with stage.bridge() as bridge:
-        row = _time_syncs(stage, bridge, min(stage.repeats, SLOW_REPEATS), step)
+        row = time_syncs(stage, bridge, min(stage.repeats, SLOW_REPEATS), step)
     return row | {"release_seconds": statistics.median(release_times[1:])}
 
 
@@ -134,7 +136,7 @@ def under_load(stage: Stage, in_flight: str) -> Row:
 def with_memory(stage: Stage, staging_bytes: int | None) -> Row:
     """Idle syncs, and then the memory that a new bridge takes to connect and to make three more."""
     with stage.bridge(staging_bytes=staging_bytes) as bridge:
-        row = _time_syncs(stage, bridge, stage.repeats) | {"staging_bytes": staging_bytes}
+        row = time_syncs(stage, bridge, stage.repeats) | {"staging_bytes": staging_bytes}
     del bridge
     if not GPU:
         return row

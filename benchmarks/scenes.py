@@ -4,9 +4,9 @@ python -m benchmarks.scenes --shape qwen3-8b --scenes idle offload --out scenes.
 """
 
 import argparse
+import contextlib
 import importlib.util
 import itertools
-import os
 import tempfile
 from collections.abc import Callable
 from functools import partial
@@ -14,11 +14,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from safetensors.torch import save_file
 
-from benchmarks import full_size, load, scene_rows
-from benchmarks.common import DEVICE, measure_floor
+from benchmarks import full_size, load, scene_rows, trainers
+from benchmarks.common import measure_floor
 from benchmarks.rows import ResultFile, Row, Rows, at_least, prepare_process
 from benchmarks.scene_rows import Stage
 from fp8sync.adapters.megatron import MegatronSource
@@ -46,7 +45,13 @@ SCENES = {
     "expandable": Scene("fp8sync", "fp8 expandable", scene_rows.expandable),
     "bf16": Scene("fp8sync", "bf16", partial(scene_rows.with_memory, staging_bytes=None)),
     "bf16-bounded": Scene("fp8sync", "bf16", partial(scene_rows.with_memory, staging_bytes=128 << 20)),
-    "fsdp2": Scene("fp8sync", "fsdp2", scene_rows.idle),
+    "fsdp2": Scene("fp8sync", "fsdp2", trainers.idle),
+    "lora": Scene("fp8sync", "lora", trainers.idle),
+    "masters": Scene("fp8sync", "fsdp2 masters", trainers.idle),
+    "masters-moved": Scene("fp8sync", "fsdp2 masters", trainers.moved),
+    "masters-pinned": Scene("fp8sync", "fsdp2 masters", partial(trainers.on_the_host, pinned=True)),
+    "masters-pageable": Scene("fp8sync", "fsdp2 masters", partial(trainers.on_the_host, pinned=False)),
+    "fsdp2-two-engines": Scene("two", "fsdp2", trainers.idle),
     "stock-idle": Scene("stock", "fp8", partial(scene_rows.stock_fp8, offload=False)),
     "verl-idle": Scene("stock", "fp8", partial(scene_rows.verl_transfer, offload=False)),
     "stock-offload": Scene("stock", "fp8", partial(scene_rows.stock_fp8, offload=True)),
@@ -79,6 +84,8 @@ def compare(rows: Rows) -> Rows:
     for name in (name for name in SCENES if name in seconds):
         bases = [base for base in (FLOOR, COMPARED_WITH.get(name)) if base in seconds]
         ratios[name] = {f"times {base}": seconds[name] / seconds[base] for base in bases}
+        if "floor_seconds" in rows[name]:
+            ratios[name]["times its own floor"] = seconds[name] / rows[name]["floor_seconds"]
     return ratios
 
 
@@ -120,24 +127,11 @@ def start_server(kind: str, shape: str, folder: Path, names: list[str]) -> Serve
     return full_size.start_server(shape, folder, **changes)
 
 
-def _fsdp2_model(folder: Path) -> torch.nn.Module:
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    with torch.device(DEVICE):
-        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder), dtype=torch.bfloat16)
-    dist.init_process_group("nccl" if GPU else "gloo", os.environ["RENDEZVOUS"], rank=0, world_size=1)
-    mesh = init_device_mesh(DEVICE, (1,))
-    for module in [*model.model.layers, model]:
-        fully_shard(module, mesh=mesh)
-    return model
-
-
-def build_stage(trainer: str, folder: Path, server: Server, repeats: int) -> Stage:
-    if trainer == "fsdp2":
-        model = _fsdp2_model(folder)
-        return Stage(server, ModuleSource(model), model, None, repeats)
+def build_stage(trainer: str, folder: Path, servers: list[Server], repeats: int) -> Stage:
+    server, *replicas = servers
+    if trainer in trainers.KINDS:
+        model = trainers.build(trainer, folder)
+        return Stage(server, ModuleSource(model), model, None, repeats, replicas)
     has_fp8_parameters = trainer != "bf16"
     if GPU:
         auto_bridge, model = full_size.build_trainer(folder, fp8_param=has_fp8_parameters)
@@ -149,26 +143,28 @@ def build_stage(trainer: str, folder: Path, server: Server, repeats: int) -> Sta
 
 
 @torch.no_grad()
-def _in_trainer(names: list[str], folder: Path, server: Server, repeats: int, results: ResultFile) -> None:
-    stage = build_stage(SCENES[names[0]].trainer, folder, server, repeats)
-    server.ready(600)
+def _in_trainer(names: list[str], folder: Path, servers: list[Server], repeats: int, results: ResultFile) -> None:
+    stage = build_stage(SCENES[names[0]].trainer, folder, servers, repeats)
+    for server in servers:
+        server.ready(600)
     for name in names:
         torch.cuda.empty_cache()
         with results.attempt(name):
             results.record(name, SCENES[name].measure(stage))
 
 
-def run_trainer(names: list[str], folder: Path, server: Server, repeats: int, results: ResultFile) -> None:
+def run_trainer(names: list[str], folder: Path, servers: list[Server], repeats: int, results: ResultFile) -> None:
     """Measure scenes that share a trainer. It has a process of its own, and starts while the server does."""
     environment = {"TORCHDYNAMO_DISABLE": "1", "NVTE_TORCH_COMPILE": "0"}
-    if SCENES[names[0]].trainer != "fsdp2":
+    if SCENES[names[0]].trainer not in trainers.KINDS:
         environment["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"  # as Megatron is run on Hopper
     if "expandable" in SCENES[names[0]].trainer:
         environment["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
     earlier = results.rows
-    trainer = Ranks(1, _in_trainer, names, folder, server, repeats, results, environment=environment)
+    trainer = Ranks(1, _in_trainer, names, folder, servers, repeats, results, environment=environment)
     try:
-        server.ready(600)  # only this process sees it die
+        for server in servers:
+            server.ready(600)  # only this process sees it die
         trainer.results(timeout=None)
     except Exception:
         for name in names:
@@ -202,9 +198,13 @@ def main() -> None:
         results.record(FLOOR, alone(measure_floor, size, arguments.repeats))
         for kind, group in itertools.groupby(names, lambda name: SCENES[name].server):
             on_this_server = list(group)
-            with start_server(kind, arguments.shape, folder, on_this_server) as server:
+            with contextlib.ExitStack() as stack:
+                started = (
+                    start_server(kind, arguments.shape, folder, on_this_server) for _ in range(1 + (kind == "two"))
+                )
+                servers = list(map(stack.enter_context, started))
                 for _, scenes in itertools.groupby(on_this_server, lambda name: SCENES[name].trainer):
-                    run_trainer(list(scenes), folder, server, arguments.repeats, results)
+                    run_trainer(list(scenes), folder, servers, arguments.repeats, results)
     results.finish(names)
 
 

@@ -15,6 +15,7 @@ from fp8sync.adapters.module.exchange import CutBands, gather
 from fp8sync.adapters.module.flat import FlatShard
 from fp8sync.adapters.module.patches import LocalPart, is_cut, moved, patch_of_run, patches_of, touching
 from fp8sync.adapters.module.peft import Adapted, Stored
+from fp8sync.adapters.module.recalled import Recalled
 from fp8sync.adapters.module.saving import describe, saved_keys
 from fp8sync.adapters.module.state import Weight, check_readable, first_holders, local_part, read_state, stored_of
 from fp8sync.adapters.views import AbsentError, is_rowwise
@@ -67,6 +68,11 @@ class ModuleLayout:
         self._sampled = spread(_trained(state))
         stored = (each for weight in weights.values() for each in _with_factors(weight))
         self._watch = Watch(each for each in stored if isinstance(each, torch.Tensor) and not isinstance(each, DTensor))
+        number = {key: number for number, key in enumerate(state)}
+        self._numbers = [number[key] for key in self._keys.values()]  # in the state, as are the next
+        self._sampled_numbers = [number[key] for key in self._sampled]
+        self._is_rowwise = all(is_rowwise(local_part(name, weight)) for name, weight in weights.items())
+        self._recalled: Recalled | None = None
         self.layout = Layout(
             list(self._held(patches, itertools.count(first_computed))),
             self._buffers,
@@ -79,8 +85,17 @@ class ModuleLayout:
             check_quantizing=self._require_updates_to_arrive,
         )
 
+    def get_ready_if_unchanged(self) -> bool:
+        """Before each call, in place of `get_ready`. Returns False if the model's state must be read first."""
+        local = None if self._is_collective or self._recalled is None else self._recalled.local_parts()
+        if local is not None:
+            self._watch.follow(local[number] for number in self._sampled_numbers)
+        return local is not None
+
     def get_ready(self, state: Mapping[str, Weight]) -> None:
         """Before each call, with the model's present `state`. Raises what would else be raised between collectives."""
+        if self._recalled is None or self._recalled.is_possible:
+            self._recalled = Recalled(self._model, state)
         if self._is_collective:
             for name, key in self._keys.items():
                 for stored in _with_factors(state[key]):
@@ -170,8 +185,13 @@ class ModuleLayout:
         return {name: state[key] for name, key in self._keys.items()}
 
     def _buffers(self) -> list[torch.Tensor]:
-        stored = {name: local_part(name, weight).detach() for name, weight in self._weights().items()}
-        buffers = [each if is_rowwise(each) else _present(name, each).contiguous() for name, each in stored.items()]
+        if self._recalled and (recalled := self._recalled.local_parts()):
+            buffers = list(map(torch.Tensor.detach, map(recalled.__getitem__, self._numbers)))
+        else:
+            buffers = [local_part(name, weight).detach() for name, weight in self._weights().items()]
+        if not self._is_rowwise:
+            named = zip(self._keys, buffers, strict=True)
+            buffers = [each if is_rowwise(each) else _present(name, each).contiguous() for name, each in named]
         buffers += [bands.buffer for bands in self._bands]
         if self._computed:
             local = dict(zip(self._keys, buffers, strict=False))

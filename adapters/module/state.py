@@ -32,7 +32,7 @@ def read_state(model: Module) -> dict[str, Weight]:
 
     FSDP2 puts its shards back for `state_dict`, whatever the last forward pass left gathered.
     """
-    kinds = frozenset().union(*map(lineage, set(map(type, model.modules()))))
+    kinds = _kinds_in(model)
     if "ParametrizationList" in kinds:
         path = next(path for path, each in model.named_modules() if "ParametrizationList" in lineage(type(each)))
         raise InputError(f"{own_name(model, path)} {_COMPUTED}")
@@ -53,6 +53,17 @@ def read_state(model: Module) -> dict[str, Weight]:
         return flattened[module][name] if module in flattened else _as_stored(name, module.get_parameter(name))
 
     return peft.as_computed(model, state, read)
+
+
+def _kinds_in(model: Module) -> frozenset[str]:
+    return frozenset().union(*map(lineage, set(map(type, model.modules()))))
+
+
+def is_plain(model: Module) -> bool:
+    """Whether its state depends on no setting of a module, as it does with adapters, quantizers or flat shards."""
+    kinds = _kinds_in(model)
+    is_partitioned = any(hasattr(parameter, "ds_id") for parameter in model.parameters())
+    return kinds.isdisjoint({_FSDP1, *peft.CLASSES}) and not (is_partitioned or any(map(may_fake_quantize, kinds)))
 
 
 def _as_stored(key: str, tensor: Stored) -> Stored:

@@ -118,6 +118,9 @@ def inject(fault, fired):
     """Arms this process. Returns the timers that will interrupt it."""
     seen, frames_of, timers = Counter(), channel._frames, []
 
+    # Two engines that want all the bytes form a chain, and data that a relay brings is answered with a `Matches`.
+    may_be_relayed = fault.step in DATA and fault.standalone and fault.second_engine and fault.link == "tcp"
+
     def is_due(name):
         seen[name] += 1
         if (name, seen[name]) != (fault.step, fault.skip + 1):
@@ -143,7 +146,9 @@ def inject(fault, fired):
     def on_message(send, position):
         def faulty(*arguments):
             name = getattr(arguments[position], "request", type(arguments[position]).__name__)
-            if not is_due("Seal" if name == "Matches" and fault.step == "Seal" else name):
+            if name == "Matches" and fault.victim == "receiver" and (fault.step == "Seal" or may_be_relayed):
+                name = fault.step
+            if not is_due(name):
                 return send(*arguments)
             channel._frames = corrupt if fault.action == "corrupt" else frames_of
             for _ in range({"drop": 0, "repeat": 2}.get(fault.action, 1)):

@@ -297,7 +297,11 @@ def test_a_receivers_fault_leaves_the_other_engine_on_its_gpu_alone_and_the_next
         assert not next(syncs).failed
         step(tensors, 1)
         receiver = broken.receivers[1]
-        place = (receiver.sink, "begin") if fault == "fails to open" else (receiver._syncs.session._update.inflows[0], "take")
+        place = (
+            (receiver.sink, "begin")
+            if fault == "fails to open"
+            else (receiver._syncs.session._update.inflows[0], "take")
+        )
         with mock.patch.object(*place, faulty):
             report = next(syncs)
         thaw.set()

@@ -1,5 +1,6 @@
 import itertools
 from collections import OrderedDict
+from unittest import mock
 
 import pytest
 import torch
@@ -144,6 +145,42 @@ def test_an_offload_frees_the_old_storage(stage):
         assert all(storage.expired() for storage in storages)
         version = bridge.sync().version
     oracle.assert_same(collector.versions[version], model.state_dict())
+
+
+def _swap_children(model):
+    model.other, model.down_proj = model.down_proj, model.other
+
+
+CHANGES = {
+    "nothing": lambda model: None,
+    "a new parameter": lambda model: setattr(model.other, "weight", torch.nn.Parameter(model.other.weight * 2)),
+    "new data": lambda model: setattr(model.other.weight, "data", model.other.weight.data * 2),
+    "another type": lambda model: model.other.float(),
+    "a new module": lambda model: setattr(model, "other", torch.nn.Linear(256, 512).bfloat16()),
+    "swapped modules": _swap_children,
+    "a further buffer": lambda model: model.other.register_buffer("count", torch.ones(3)),
+    "a dropped bias": lambda model: setattr(model.other, "bias", None),
+    "a transposed weight": lambda model: setattr(model.other.weight, "data", model.other.weight.data.T.contiguous().T),
+    "a hook": lambda model: model.register_state_dict_post_hook(
+        lambda _, state, *rest: state.__delitem__("other.bias")
+    ),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_warm_sync_reads_no_state_dict_and_still_follows_every_change(change):
+    model = network()
+    model.other = torch.nn.Linear(256, 512).bfloat16()
+    with Collector() as collector, Bridge(ModuleSource(model), [collector.engine]) as bridge:
+        bridge.sync()
+        CHANGES[change](model)
+        bridge.sync()
+        oracle.assert_same(collector.latest, model.state_dict())
+        model.down_proj.bias.data += 1
+        with mock.patch.object(model, "state_dict", wraps=model.state_dict) as state_dict:
+            bridge.sync()
+    assert state_dict.called == (change == "a hook")
+    oracle.assert_same(collector.latest, model.state_dict())
 
 
 def test_a_buffer_whose_strides_change_at_the_same_address_is_read_anew():

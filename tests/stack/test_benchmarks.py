@@ -8,7 +8,7 @@ from tests.support.snippets import ROOT
 
 
 def test_the_scenes_run_and_verify_on_a_tiny_model(tmp_path):
-    scenes, out = ["first", "idle", "offload", "fsdp2"], tmp_path / "scenes.json"
+    scenes, out = ["first", "idle", "offload", "lora", "masters-moved", "masters-pinned"], tmp_path / "scenes.json"
     command = ["benchmarks.scenes", "--shape=tiny-moe", "--repeats=2", f"--out={out}", "--scenes", *scenes]
     subprocess.run([sys.executable, "-m", *command], cwd=ROOT, check=True)
     (run,) = json.loads(out.read_text())
