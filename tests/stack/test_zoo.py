@@ -75,6 +75,7 @@ def test_the_comparison_of_other_formats_sees_two_rows_that_trade_places(tmp_pat
     assert found == changed and len(changed) > 2
 
 
+@pytest.mark.exhaustive
 def test_the_script_counts_its_verdicts():
     run = subprocess.run([sys.executable, "-m", "tests.stack.zoo", "llama"], capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
