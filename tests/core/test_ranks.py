@@ -1,5 +1,6 @@
 """Trainer ranks that are slow, that step too early, or that stand on different machines."""
 
+import contextlib
 import threading
 import time
 from datetime import timedelta
@@ -11,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from fp8sync.adapters.tensors import TensorSource
-from fp8sync.bridge import Bridge, InputError, Network, Options, Remote, status_of
+from fp8sync.bridge import Bridge, InputError, Network, Options, Remote, SyncError, status_of
 from fp8sync.bridge.sender.agreement import forming
 from fp8sync.transport import site
 from tests.support import oracle
@@ -29,6 +30,21 @@ def test_a_rank_that_is_alive_is_waited_for_beyond_the_timeout(slow):
     with Collector() as collector:
         assert on_ranks(3, work) == [1, 1, 1]
     oracle.assert_same(collector.latest, oracle.small_model(0))
+
+
+def test_a_rank_that_has_failed_before_it_could_arrive_is_not_waited_for():
+    def work(group):
+        with Bridge(TensorSource(oracle.small_model(0), group=group), [collector.engine], timeout=2) as bridge:
+            team = bridge._rank.team
+            failing = mock.patch.object(team, "_agree", side_effect=OSError("no luck"))
+            with failing if group.rank() else contextlib.nullcontext(), pytest.raises(SyncError, match="no luck"):
+                bridge.sync()
+            both_have_failed.wait(50)
+            return bridge.sync().version
+
+    both_have_failed = threading.Barrier(2)
+    with Collector() as collector:
+        assert on_ranks(2, work) == [1, 1]
 
 
 def test_that_wait_is_as_long_as_the_trainers_own_groups():

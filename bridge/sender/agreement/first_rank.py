@@ -119,6 +119,9 @@ class FirstRank(Team):
                 del self._arrivals[rank]
                 self._withdrawn = message.failure
                 self._listener.send(self._peers[rank], messages.Over(message.call, message.failure))
+            case messages.Halt() if message.call > self._newest[rank]:  # it has failed before it could arrive
+                self._newest[rank] = message.call
+                self._withdrawn = message.failure
             case messages.Reply() if message.number in self._requests:
                 future = self._requests.pop(message.number)
                 if message.failure:
