@@ -84,6 +84,7 @@ class SyncReport:
             "tensors_converted": len(self.converted),
             "tensors_left_out": len(self.left_out),
             "max_error": max(errors, default=0.0),
+            "verified": float(self.verified),
             **{f"{phase}_seconds": seconds for phase, seconds in self.phases.items()},
         }
         if self.step is not None:

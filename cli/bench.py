@@ -46,6 +46,8 @@ def bench(
     options: dict[str, Any] = {"link": link, "verify": verify, "timeout": 600.0}
     Options(**options)  # refuses a bad link before the model is built
     choice = Choice.of(format, only)
+    if choice.is_unquantized:
+        raise InputError("bench compares a quantized format with BF16: choose one that is quantized")
     if plot:
         chart.require_drawable(plot)
     with common.progress_bar("measuring", in_bytes=False) as progress:

@@ -10,10 +10,12 @@ import typer
 from fp8sync.adapters.models import hub
 from fp8sync.adapters.models.choice import Choice
 from fp8sync.adapters.models.config import ModelConfig
+from fp8sync.adapters.models.coverage import coverage
 from fp8sync.adapters.models.fusion import word_for
 from fp8sync.adapters.models.parallel import RolloutSizes, TrainerSizes
 from fp8sync.adapters.preview.check import Findings
 from fp8sync.adapters.preview.check import check as run_check
+from fp8sync.adapters.preview.lookup import sharded_model
 from fp8sync.cli import common
 
 _NOT_KNOWN = "How this model is sharded is not known. The verdict assumes, from its layers' names:"
@@ -36,7 +38,9 @@ def check(
     trainer_sizes = TrainerSizes.parse(*trainer or ())
     rollout_sizes = RolloutSizes.parse(*rollout or ())
     choice = Choice.of(format, only)
-    verdict = run_check(ModelConfig.read(hub.locate(model_dir)).choosing(choice), trainer_sizes, rollout_sizes)
+    model = ModelConfig.read(hub.locate(model_dir)).choosing(choice)
+    verdict = run_check(model, trainer_sizes, rollout_sizes)
+    common.tell(coverage(sharded_model(model).specs))
     if as_json:
         common.print_json(
             {

@@ -5,15 +5,17 @@ import json
 import sys
 import time
 from collections.abc import Callable, Iterator
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn, TransferSpeedColumn
 
+from fp8sync.adapters.models.choice import NAMES, Choice
+from fp8sync.adapters.preview.engine_config import config_and_coverage
+from fp8sync.adapters.versions import OLD_VLLM
 from fp8sync.adapters.vllm import VllmServer
 from fp8sync.bridge import Engine, InputError, Network, Remote, SyncReport
-from fp8sync.bridge.formats import SCHEMES
 from fp8sync.bridge.protocol.messages import Link
 
 _LINE_SECONDS = 2.0
@@ -24,7 +26,7 @@ FormatName = Annotated[
     str | None,
     typer.Option(
         "--format",
-        help=f"One of {', '.join(SCHEMES)}. By default a quantized model keeps its own, and others get the first.",
+        help=f"One of {', '.join(NAMES)}. By default a quantized model keeps its own, and others get the first.",
     ),
 ]
 Only = Annotated[str | None, typer.Option(help="With `experts`, only the routed experts are quantized.")]
@@ -56,8 +58,21 @@ def engine_at(address: str, network: Network, link: Link | None = None, api_key:
     return Remote(address, link=link)
 
 
+def tell(line: str) -> None:
+    """Say something beside the command's output."""
+    print(f"fp8sync: {line}", file=sys.stderr, flush=True)
+
+
 def print_json(value: object, indent: int | None = None) -> None:
     print(json.dumps(value, indent=indent), flush=True)
+
+
+def engine_config(model: str, format: str | None, only: str | None, ignore: list[str] | None) -> dict[str, Any]:
+    """The `quantization_config` for the vLLM that is installed. It also tells how much that quantizes."""
+    choice = Choice.of(format, only)
+    config, coverage = config_and_coverage(model, ignore or [], choice, for_old_vllm=OLD_VLLM.is_installed())
+    tell(coverage)
+    return config
 
 
 def print_report(what: object, report: SyncReport, as_json: bool) -> None:
@@ -82,7 +97,7 @@ def progress_lines(label: str) -> Callable[[int, int], None]:
             return
         said_at = time.monotonic()
         if done:
-            print(f"fp8sync: {label}: {size(done)} of {size(total)}", file=sys.stderr, flush=True)
+            tell(f"{label}: {size(done)} of {size(total)}")
 
     return progress
 

@@ -8,7 +8,9 @@ from typing import Annotated
 import typer
 
 from fp8sync.adapters.checkpoint import CheckpointSource, export_checkpoint
+from fp8sync.adapters.models.choice import UNQUANTIZED
 from fp8sync.adapters.models.config import ModelConfig
+from fp8sync.adapters.models.coverage import NOTHING, coverage
 from fp8sync.adapters.models.quantization import require_matches
 from fp8sync.cli import common
 
@@ -23,7 +25,7 @@ def export(
     tokenizer: Annotated[Path | None, typer.Option(help="A folder with the tokenizer, if not MODEL_DIR.")] = None,
     regrid: Annotated[bool, typer.Option("--regrid", help="Requantize fused parts whose scales differ.")] = False,
 ) -> None:
-    """Write a quantized checkpoint that stock vLLM loads."""
+    """Write a checkpoint that stock vLLM loads."""
     source = CheckpointSource(model_dir)
     own_list = ModelConfig.read(model_dir).ignored.entries if "config.json" in source.files() else []
     require_matches(ignore or [], source.specs)
@@ -36,3 +38,4 @@ def export(
         source, out, format=format, only=only, ignore=excluded, base=base, tokenizer=tokenizer, regrid=regrid
     )
     print(f"{out}: {common.size(sum(path.stat().st_size for path in out.glob('*.safetensors')))}")
+    common.tell(NOTHING if format == UNQUANTIZED else coverage(CheckpointSource(out).specs))

@@ -14,18 +14,19 @@ from fp8sync.transport.errors import TransportError
 
 app = typer.Typer(
     help="Stream quantized weights from a trainer into inference engines, byte for byte.",
+    epilog="\b\nExamples:\n  fp8sync serve Qwen/Qwen3-8B\n  fp8sync send CHECKPOINT --to http://127.0.0.1:8000\n"
+    "  fp8sync doctor http://127.0.0.1:8000",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
 _COMMANDS = (
-    *(demo.demo, send.send, receive.receive, follow.follow, status.status, doctor.doctor),
+    *(demo.demo, serve.serve, send.send, receive.receive, follow.follow, status.status, doctor.doctor),
     *(check.check, config.config, export.export, bench.bench),
 )
 for command in _COMMANDS:
-    app.command()(command)
-app.command(context_settings=serve.PASSES_FLAGS_ON)(serve.serve)
+    app.command(context_settings=serve.PASSES_FLAGS_ON if command is serve.serve else None)(command)
 
 
 def _print_version(asked: bool) -> None:

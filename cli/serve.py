@@ -12,7 +12,7 @@ import typer
 
 from fp8sync.adapters.versions import VLLM
 from fp8sync.adapters.vllm.access import api_key_from_environment
-from fp8sync.adapters.vllm.settings import engine_settings, with_own
+from fp8sync.adapters.vllm.settings import settings_with, with_own
 from fp8sync.bridge.errors import InputError
 from fp8sync.cli import common, sidecar
 from fp8sync.transport.address import LOOPBACK, Network, is_loopback
@@ -36,7 +36,7 @@ def serve(
         bool, typer.Option("--insecure", help="Listen beyond loopback with no API key and no FP8SYNC_SECRET.")
     ] = False,
 ) -> None:
-    """Start a quantized vLLM, on dummy weights and on loopback, to take syncs. Other flags go to `vllm serve`."""
+    """Start vLLM, on dummy weights and on loopback, to take syncs. Other flags go to `vllm serve`."""
     if model.startswith("-"):
         raise InputError(f"MODEL comes before vLLM's flags, such as {model}")
     if step is not None and follow is None:
@@ -47,7 +47,7 @@ def serve(
         overrides = json.loads(hf_overrides)
     except ValueError as error:
         raise InputError(f"--hf-overrides is not JSON: {error}") from None
-    settings = with_own(engine_settings(model, format, only=only, ignore=ignore or []), {"hf_overrides": overrides})
+    settings = with_own(settings_with(common.engine_config(model, format, only, ignore)), {"hf_overrides": overrides})
     flags = [*_flags(settings | {"host": LOOPBACK}, context.args), *context.args]
     if importlib.util.find_spec("vllm") is None:
         VLLM.require()

@@ -51,10 +51,10 @@ def _follow(url: str, step: int | None, host: str, port: int, server: int) -> No
     try:
         follower = Follower(url, [engine], progress=common.progress_lines("downloading"), timeout=_TIMEOUT)
         for report in follower.follow() if step is None else [follower.sync(step)]:
-            print(f"fp8sync: step {report.step}: {report}", file=sys.stderr, flush=True)
+            common.tell(f"step {report.step}: {report}")
     except Exception as error:  # the server would never get weights, or would serve old ones for ever
         cause = error if isinstance(error, SyncError | OSError) else repr(error)
-        print(f"fp8sync: cannot follow {url}, so the server ends: {cause}", file=sys.stderr, flush=True)
+        common.tell(f"cannot follow {url}, so the server ends: {cause}")
         os.kill(server, signal.SIGTERM)
 
 

@@ -12,7 +12,7 @@ from fp8sync.adapters.checkpoint.writer import Blueprint
 from fp8sync.adapters.models.choice import Choice
 from fp8sync.adapters.models.declared import Declared
 from fp8sync.adapters.models.ignore import IgnoreList
-from fp8sync.adapters.models.quantization import served_layers, stored_layers
+from fp8sync.adapters.models.quantization import is_master, served_layers, stored_layers
 from fp8sync.adapters.models.spellings import ServedLayers, spelled
 from fp8sync.bridge.errors import InputError
 from fp8sync.bridge.formats import BF16, FP8, Box, Format, Region, TensorSpec
@@ -74,6 +74,9 @@ def contents_of(
     description.fit(config, [*specs, *lacking])
     description.require_fit(config, [*specs, *lacking])
     config["quantization_config"] = layers.added_to(kept_config) if kept_config else layers.config()
+    if choice.is_unquantized:
+        del config["quantization_config"]
+        description.set_dtype(config, BF16.dtype)
     config.pop("compression_config", None)
     if isinstance(config.get("text_config"), dict):
         config["text_config"].pop("quantization_config", None)
@@ -86,7 +89,7 @@ def contents_of(
             spec.name: ExportedTensor(spec) for spec in specs if spec.format.block and spec.name not in linear
         }
     own = [spec for spec in specs if not _is_stale_scale(spec.name, quantized if kept_config else ())]
-    targets = [quantized.get(spec.name) or _plain(spec) for spec in (*own, *lacking)]
+    targets = [quantized.get(spec.name) or _plain(spec, choice) for spec in (*own, *lacking)]
     return Contents(targets[: len(own)], targets[len(own) :], config, kept_config is not None)
 
 
@@ -111,8 +114,9 @@ def _is_stale_scale(name: str, calibrated: Collection[str]) -> bool:
     return not calibrated or (match[1].startswith("input") and f"{name[: match.start()]}.weight" not in calibrated)
 
 
-def _plain(spec: TensorSpec) -> ExportedTensor:
-    return ExportedTensor(TensorSpec(spec.name, spec.shape, BF16) if spec.format.block else spec)
+def _plain(spec: TensorSpec, choice: Choice) -> ExportedTensor:
+    is_cast = spec.format.block or (choice.is_unquantized and is_master(spec))
+    return ExportedTensor(TensorSpec(spec.name, spec.shape, BF16) if is_cast else spec)
 
 
 def _quantized_targets(layers: ServedLayers, *, keeps_spelling: bool) -> dict[str, ExportedTensor]:

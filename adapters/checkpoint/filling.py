@@ -69,7 +69,7 @@ class FileFiller:
         compared = settle(whole, regions, sharing, regrid=regrid)
         # Files cannot convert what arrives, so each piece must leave finished.
         for move in whole.moves if not regrid else ():
-            if move.way not in (Way.EXACT, Way.QUANTIZE_AT_SOURCE):
+            if move.way not in (Way.EXACT, Way.QUANTIZE_AT_SOURCE, Way.CAST):
                 way_out = "regrid=True requantizes it" if move.piece.spec.format.block else "send it instead"
                 reason = f"no one rank can write it, as it must be {move.way.value}; {way_out}"
                 whole.problems.append(Problem(move.piece.spec.name, reason))

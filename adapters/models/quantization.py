@@ -4,12 +4,19 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from fp8sync.adapters.models.choice import Choice
-from fp8sync.adapters.models.fusion import fused_groups, groups_by_name, holds_experts, module_of, require_agreement
+from fp8sync.adapters.models.fusion import (
+    experts_of,
+    fused_groups,
+    groups_by_name,
+    holds_experts,
+    module_of,
+    require_agreement,
+)
 from fp8sync.adapters.models.ignore import IgnoreList
 from fp8sync.adapters.models.obstacles import ROUTER, is_gpt_oss, misfit_on_old_vllm, obstacle, obstacles, oriented
 from fp8sync.adapters.models.spellings import ServedLayers
 from fp8sync.bridge.errors import InputError
-from fp8sync.bridge.formats import FLOATS, FP8, TensorSpec
+from fp8sync.bridge.formats import BF16, FLOATS, FP8, FP32, TensorSpec
 from fp8sync.bridge.interfaces import Source
 from fp8sync.bridge.sender.assembly import gather_specs
 
@@ -31,9 +38,12 @@ def quantization_config(
     all are, by default to `fp8-block`. With `only="experts"` the rest is left out. So are layers that match `ignore`
     or that vLLM cannot run in the format, with all that is fused to them. `as_stored` describes the tensors as they
     are, whatever vLLM can run. `for_old_vllm` chooses spellings that vLLM 0.24 takes.
+    With `format="bf16"` the config is empty.
     """
     choice = Choice.of(format, only)
     specs = gather_specs(source) if isinstance(source, Source) else source
+    if choice.is_unquantized and not as_stored:
+        return {}
     if as_stored:
         return stored_layers(specs)._replace(is_for_old_vllm=for_old_vllm).config()
     return served_layers(specs, ignore, choice, for_old_vllm=for_old_vllm).config()
@@ -76,10 +86,16 @@ def served_layers(
         if reason := misfit_on_old_vllm(groups[name], turned[format]):
             unfit.setdefault(name, reason)
     formats = {name: turned.get(format, format) for name, format in wanted.items() if name not in unfit}
-    if not formats and choice != Choice() and choice != Choice(FP8):
+    if not formats and choice not in (Choice(), Choice(FP8), Choice(BF16)):
         reason = next(iter(unfit.values()), "all are on the ignore list")
         raise InputError(f"no layer of this model can be quantized as asked: {reason}")
     return layers._replace(formats=formats, is_for_old_vllm=for_old_vllm)
+
+
+def is_master(spec: TensorSpec) -> bool:
+    """Whether this is an FP32 matrix that is rounded for use. Engines may compute with vectors and routers in FP32."""
+    is_matrix = len(spec.shape) > 1 and (spec.name.endswith(".weight") or experts_of(spec) is not None)
+    return spec.format == FP32 and is_matrix and not ROUTER.search(module_of(spec))
 
 
 def require_matches(entries: Iterable[str], specs: Sequence[TensorSpec]) -> None:

@@ -7,7 +7,8 @@ from fp8sync.adapters.checkpoint import CheckpointSource
 from fp8sync.adapters.models import hub
 from fp8sync.adapters.models.assumed import planned_formats
 from fp8sync.adapters.models.choice import Choice
-from fp8sync.adapters.models.config import ModelConfig
+from fp8sync.adapters.models.config import ModelConfig, read_json
+from fp8sync.adapters.models.coverage import NOTHING, coverage
 from fp8sync.adapters.models.ignore import is_pattern
 from fp8sync.adapters.models.quantization import require_matches, served_layers
 from fp8sync.adapters.preview.lookup import planned_specs
@@ -28,8 +29,18 @@ def quantization_config_of(
     With no `format`, a model that is quantized in another way than blockwise FP8 keeps its own config.
     `for_old_vllm` chooses spellings that vLLM 0.24 takes.
     """
-    choice = Choice.of(format, only)
+    config, _ = config_and_coverage(model_dir, ignore, Choice.of(format, only), for_old_vllm=for_old_vllm)
+    return config
+
+
+def config_and_coverage(
+    model_dir: str, ignore: Sequence[str], choice: Choice, *, for_old_vllm: bool
+) -> tuple[dict[str, Any], str]:
+    """That config, and a line on how much of the model it quantizes."""
     location = hub.locate(model_dir)
+    if choice.is_unquantized:  # however its release is stored
+        read_json(location if location.is_file() else location / "config.json")
+        return {}, NOTHING
     model = ModelConfig.read(location)
     own = model.declared if model.declared and not model.declared.is_blockwise else None
     unseen: list[str] = []
@@ -45,12 +56,13 @@ def quantization_config_of(
     if own and not _is_quantized(specs):
         raise InputError(f"the quantization_config of {model.where} quantizes no layer that vLLM can run so")
     if own and choice.format is None:
-        return served_layers(specs, ignore, choice, trusts_storage=True).added_to(own)
+        layers = served_layers(specs, ignore, choice, trusts_storage=True)
+        return layers.added_to(own), coverage(specs, layers)
     layers = served_layers(specs, [*ignore, *model.ignored.entries], choice, for_old_vllm=for_old_vllm)
     result = layers.config(unseen)
     if model.scale_fmt and "weight_block_size" in result:
         result["scale_fmt"] = model.scale_fmt
-    return result
+    return result, coverage(specs, layers)
 
 
 def _is_quantized(specs: Sequence[TensorSpec]) -> bool:

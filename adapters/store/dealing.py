@@ -4,10 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fp8sync.adapters.models.choice import Choice
-from fp8sync.adapters.models.fusion import experts_of, module_of
-from fp8sync.adapters.models.obstacles import ROUTER
-from fp8sync.adapters.models.quantization import served_layers
-from fp8sync.bridge.formats import ALIGNED, BF16, FP32, Format, Region, TensorSpec
+from fp8sync.adapters.models.quantization import is_master, served_layers
+from fp8sync.bridge.formats import ALIGNED, BF16, Format, Region, TensorSpec
 from fp8sync.bridge.plan.catalog import Catalog, Entry
 
 
@@ -19,7 +17,8 @@ class Wanted(NamedTuple):
 
 
 def stored_specs(specs: Sequence[TensorSpec], wanted: Wanted, compute_dtype: str | None) -> list[TensorSpec]:
-    formats = {spec.name: Format(compute_dtype) for spec in specs if compute_dtype and _is_master(spec)}
+    compute_dtype = BF16.dtype if wanted.choice.is_unquantized else compute_dtype
+    formats = {spec.name: Format(compute_dtype) for spec in specs if compute_dtype and is_master(spec)}
     if wanted.choice != Choice() or wanted.ignore:
         layers = served_layers(specs, wanted.ignore, wanted.choice)
         for name, group in layers.groups.items():
@@ -32,12 +31,6 @@ def stored_specs(specs: Sequence[TensorSpec], wanted: Wanted, compute_dtype: str
         else TensorSpec(spec.name, spec.shape, formats[spec.name])
         for spec in specs
     ]
-
-
-def _is_master(spec: TensorSpec) -> bool:
-    """Engines may compute with vectors and routers in FP32, so those stay as they are."""
-    is_matrix = len(spec.shape) > 1 and (spec.name.endswith(".weight") or experts_of(spec) is not None)
-    return spec.format == FP32 and is_matrix and not ROUTER.search(module_of(spec))
 
 
 def regions_of(rank: int, catalog: Catalog, specs: Sequence[TensorSpec]) -> list[Region]:

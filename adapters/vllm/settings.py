@@ -23,10 +23,11 @@ def engine_settings(
     only: str | None = None,
     ignore: Sequence[str] = (),
 ) -> dict[str, Any]:
-    """The keywords to add to `LLM(model)`, for a quantized engine that starts on dummy weights.
+    """The keywords to add to `LLM(model)`, for an engine that starts on dummy weights.
 
     `model` is a folder, a hub id, or a source; with a source, call it on all its ranks. With no `format`, a
-    quantized model keeps its own, and others get `fp8-block`. `only="experts"` leaves the rest unquantized, and
+    quantized model keeps its own, and others get `fp8-block`; `bf16` quantizes nothing.
+    `only="experts"` leaves the rest unquantized, and
     `ignore` names more modules to keep so. The config is spelled for the vLLM that is installed here, if any is.
     """
     if isinstance(model, CheckpointSource):  # its config tells what its tensors do not, such as calibrated activations
@@ -38,12 +39,18 @@ def engine_settings(
         quantization = quantization_config_of(os.fspath(model), ignore, format=format, only=only, for_old_vllm=is_old)
     else:
         quantization = quantization_config(model, ignore, format=format, only=only, for_old_vllm=is_old)
-    return {
+    return settings_with(quantization)
+
+
+def settings_with(quantization: dict[str, Any]) -> dict[str, Any]:
+    """For an engine with this `quantization_config`. An empty one stands for BF16, whatever the model's own says."""
+    settings = {
         "load_format": "dummy",
-        "hf_overrides": {"quantization_config": quantization},
+        "hf_overrides": {"quantization_config": quantization or None},
         "weight_transfer_config": {"backend": BACKEND},
         "scheduler_cls": SCHEDULER,
     }
+    return settings if quantization else settings | {"dtype": "bfloat16"}
 
 
 def with_own(settings: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:

@@ -40,7 +40,9 @@ class Bridge:
         self, source: Source, engines: Iterable[Engine], *, progress: Progress | None = None, **options: Any
     ) -> None:
         if not isinstance(source, Source):
-            raise InputError(f"{type(source).__name__} is not a source: wrap it in MegatronSource or TensorSource")
+            raise InputError(
+                f"{type(source).__name__} is not a source: wrap it in ModuleSource, MegatronSource or TensorSource"
+            )
         self.source = source
         self.options = Options.of(options)
         given: list[Any] = [engines] if isinstance(engines, Engine | str) else list(engines)

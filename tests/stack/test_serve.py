@@ -13,7 +13,7 @@ from fp8sync.adapters.torch import ModuleSource
 from fp8sync.adapters.vllm import VllmLLM, VllmServer, engine_settings
 from fp8sync.bridge import Bridge, RefusedError
 from tests.support import oracle
-from tests.support.commands import COMMAND
+from tests.support.commands import COMMAND, read_checkpoint
 from tests.support.snippets import ROOT, snippets
 from tests.support.stack import architectures, engines, rl, tiny
 from tests.support.stack.processes import alone
@@ -61,6 +61,25 @@ def test_the_command_serves_a_models_own_config_that_is_too_long_for_an_argument
             converted = bridge.sync().converted
         assert {name for name, way in converted.items() if way == "quantized"} == {n for n in tensors if "experts" in n}
         assert server.generate([5, 6, 7], 2)
+
+
+def _in_bf16(folder):
+    """The engine starts from an FP8 release, and is then synced from a BF16 trainer."""
+    export_checkpoint(CheckpointSource(folder / "bf16"), folder / "fp8")
+    released = dict(read_checkpoint(folder / "fp8"))
+    engine = engines.InProcess(folder / "fp8", **engine_settings(folder / "fp8", "bf16") | {"load_format": "auto"})
+    name = "model.layers.0.mlp.down_proj.weight"
+    dequantized = oracle.dequantize(released[name], released[f"{name}_scale_inv"]).bfloat16()
+    assert oracle.same_bits(engines.served_tensors(engine, folder / "fp8")[name], dequantized)
+    report = Bridge(CheckpointSource(folder / "bf16"), [VllmLLM(engine.llm)]).sync()
+    assert report.exact and report.verified
+    return engine.inspect("bits"), engine.generate()
+
+
+@pytest.mark.oldest_versions
+def test_an_engine_in_bf16_takes_exact_syncs_and_equals_a_cold_load(tmp_path):
+    tiny.write(tmp_path / "bf16", "qwen3")
+    assert [alone(_in_bf16, tmp_path)] == engines.cold_loads([tmp_path / "bf16"])
 
 
 def _sync_fp32_masters(folder):

@@ -114,11 +114,14 @@ def _changed(config: Any, **changes: Any) -> Any:
 def _checkpoint_to_convert(config: Any) -> Path | None:
     """The model's folder, if the engine is to start from it and vLLM cannot load it as it is."""
     model = config.model_config
-    if config.load_config.load_format in _READ_NO_CHECKPOINT or config.quant_config is None:
+    overrides = model.hf_overrides if isinstance(model.hf_overrides, dict) else {}
+    if config.load_config.load_format in _READ_NO_CHECKPOINT or not (config.quant_config or _KEY in overrides):
         return None
     folder = _download(model.model, model.revision, config.load_config.download_dir)
     own = read_json(folder / CONFIG).get(_KEY) if (folder / CONFIG).is_file() else None
-    asked = model.hf_overrides.get(_KEY) if isinstance(model.hf_overrides, dict) else None
+    asked = overrides.get(_KEY)
+    if config.quant_config is None:  # the engine is to be unquantized
+        return folder if own else None
     if asked and asked != own and not _is_respelling(asked, folder):
         return folder
     return folder if (asked or own) and _is_unquantized(folder) else None
