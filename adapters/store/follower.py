@@ -3,7 +3,7 @@
 import logging
 import os
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from fp8sync.adapters.store.copy import LocalCopy, Progress
@@ -35,7 +35,7 @@ class Follower:
         self._engines = list(engines)
         self._progress = progress or (lambda done, total: None)
         self._options: dict[str, Any] = {"staged": "if_room"} | options
-        Options.of(self._options)
+        self._timeout = Options.of(self._options).timeout
         self._copy = LocalCopy(self._versions)
         self._bridge: Bridge | None = None
         self._recipe: object = None  # that the bridge was made for
@@ -56,7 +56,7 @@ class Follower:
         if step is not None:
             self._load(self.find(step))
         else:
-            self._say_if_empty()
+            self._wait_for_a_version(unless=lambda: False)
             while not self._load_newer():
                 time.sleep(_LOOK_SECONDS)
         return self._sync()
@@ -66,7 +66,7 @@ class Follower:
 
         It raises only while no engine has been updated yet, and then not for one that does not answer.
         """
-        self._say_if_empty()
+        self._wait_for_a_version(unless=self._versions.storage.exists)
         while True:
             pause = _LOOK_SECONDS
             try:
@@ -81,9 +81,18 @@ class Follower:
                 pause = _RETRY_SECONDS
             time.sleep(pause)
 
-    def _say_if_empty(self) -> None:
-        if not self._versions.numbers():
-            log.warning("%s has no version yet, so the engines wait for one", self._versions.url)
+    def _wait_for_a_version(self, unless: Callable[[], bool]) -> None:
+        """The name of an empty store may be a slip, so this raises after one timeout, `unless` that is ruled out."""
+        url, deadline = self._versions.url, time.monotonic() + self._timeout
+        if self._versions.numbers():
+            return
+        log.warning("%s has no version yet, so the engines wait for one", url)
+        while not (self._versions.numbers() or unless()):
+            if time.monotonic() > deadline:
+                raise InputError(
+                    f"{url} has had no version for {self._timeout:g} s: is that where the trainer publishes?"
+                )
+            time.sleep(_LOOK_SECONDS)
 
     def _load_newer(self) -> bool:
         """Load the newest sound version, unless that was synced last. Raises if there are only damaged ones."""

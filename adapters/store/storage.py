@@ -34,6 +34,9 @@ class Storage(Protocol):
     def delete(self, key: str) -> None:
         """It need not exist."""
 
+    def exists(self) -> bool:
+        """Whether the folder or the bucket is there, even with nothing in it."""
+
 
 def storage_at(url: str) -> Storage:
     """Touches nothing yet."""
@@ -86,6 +89,9 @@ class Folder:
             with contextlib.suppress(OSError):  # it is not empty yet
                 path.parent.rmdir()
 
+    def exists(self) -> bool:
+        return self._root.is_dir()
+
 
 def _unless_missing(error: OSError) -> None:
     if not isinstance(error, FileNotFoundError):
@@ -126,6 +132,9 @@ class ObjectStore:
     def delete(self, key: str) -> None:
         with contextlib.suppress(FileNotFoundError), _as_os_errors():
             self._store.delete(key)
+
+    def exists(self) -> bool:
+        return True  # a missing bucket fails every listing
 
 
 @contextlib.contextmanager

@@ -271,6 +271,19 @@ def test_the_command(url):
         oracle.assert_same(collector.versions[version], at_step(step))
 
 
+def test_a_follower_waits_in_an_empty_store_but_not_for_ever_for_a_folder(tmp_path):
+    with Collector() as collector:
+        with pytest.raises(InputError, match="is that where the trainer publishes"):
+            next(Follower(tmp_path / "slip", [collector.engine], timeout=0.1).follow())
+        with pytest.raises(InputError, match="is that where the trainer publishes"):
+            Follower(tmp_path, [collector.engine], timeout=0.1).sync()
+        with contextlib.closing(Follower(tmp_path, [collector.engine])) as follower, Publisher(tmp_path) as publisher:
+            publishing = threading.Timer(1, publisher.publish, [3])
+            publishing.start()
+            assert next(follower.follow()).step == 3
+            publishing.join()
+
+
 def test_what_cannot_be_a_store_is_named(tmp_path):
     (tmp_path / "file").touch()
     for url, settings, words in [
