@@ -36,8 +36,27 @@ class LowRankUpdate(NamedTuple):
         product = left.float() @ self.right[matrices, :, box.left : box.right].float()
         return product.flatten(0, 1)[top : top + box.rows].mul_(self.scaling)
 
+    def applied(self, values: torch.Tensor, box: Box) -> torch.Tensor:
+        return self.within(box).add_(values)
 
-def merge(values: torch.Tensor, box: Box, updates: Sequence[LowRankUpdate]) -> torch.Tensor:
+
+class ReplacedRows(NamedTuple):
+    """Rows that take the place of the weight's at `indices`, as trainable tokens do."""
+
+    indices: Sequence[int]
+    rows: torch.Tensor
+
+    def applied(self, values: torch.Tensor, box: Box) -> torch.Tensor:
+        inside = [number for number, index in enumerate(self.indices) if box.top <= index < box.bottom]
+        replaced = values.clone()
+        replaced[[self.indices[each] - box.top for each in inside]] = self.rows[inside, box.left : box.right].float()
+        return replaced
+
+
+Update = LowRankUpdate | ReplacedRows
+
+
+def merge(values: torch.Tensor, box: Box, updates: Sequence[Update]) -> torch.Tensor:
     """A new matrix: `values`, which are the rectangle `box` of a weight, plus its updates. It is rounded once."""
     merged = torch.empty(values.shape, dtype=values.dtype, device=values.device)
     step = max(1, _ELEMENTS // box.cols)
@@ -47,7 +66,7 @@ def merge(values: torch.Tensor, box: Box, updates: Sequence[LowRankUpdate]) -> t
             band = Box(box.top + start, box.left, min(box.top + start + step, box.bottom), box.right)
             total = values[rows].float()
             for update in updates:
-                total = update.within(band).add_(total)
+                total = update.applied(total, band)
             merged[rows] = total
     return merged
 

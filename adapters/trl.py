@@ -13,7 +13,7 @@ from fp8sync.adapters import trl_access
 from fp8sync.adapters.checkpoint.grid import was_quantized
 from fp8sync.adapters.models.choice import Choice
 from fp8sync.adapters.models.fusion import module_of
-from fp8sync.adapters.module.peft import Adapted
+from fp8sync.adapters.module.adapted import Adapted
 from fp8sync.adapters.module.saving import describe, saved_keys
 from fp8sync.adapters.module.state import read_state
 from fp8sync.adapters.replacing import replaced
@@ -133,7 +133,8 @@ def _adapted_on_a_quantized_base(model: Any) -> list[str]:
     from transformers.utils import cached_file
 
     state = read_state(model)
-    adapted = {name: state[key] for name, key in saved_keys(model, state).items() if isinstance(state[key], Adapted)}
+    weights = {name: state[key] for name, key in saved_keys(model, state).items()}
+    adapted = {name: each for name, each in weights.items() if isinstance(each, Adapted) and each.adapters}
     if not adapted or not was_quantized(Path(cached_file(model.name_or_path, "config.json")).parent):
         return []
     log.info("the checkpoint was quantized, so the engine holds the layers with LoRA adapters unquantized")

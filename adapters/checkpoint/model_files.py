@@ -54,7 +54,8 @@ class ModelFiles:
 
     def _weight_of(self, getter: str) -> Any:
         try:
-            return getattr(self._model, getter)().weight
+            layer = getattr(self._model, getter)()
+            return getattr(layer, "token_adapter", layer).weight  # PEFT's wrapper would compute a copy
         except (AttributeError, NotImplementedError):  # the model has no such layer
             return None
 

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Shard
 from torch.nn import Module
 
+from fp8sync.adapters.module.placements import cuts_of
 from fp8sync.adapters.views import AbsentError
 from fp8sync.bridge.errors import InputError
 from fp8sync.bridge.formats import ceil_div
@@ -110,10 +111,10 @@ def of_rows(tensor: torch.Tensor) -> FlatShard | None:
     if not isinstance(tensor, DTensor):
         return None
     mesh = tensor.device_mesh
-    cuts = [(axis, each) for axis, each in enumerate(tensor.placements) if each.is_shard() and mesh.size(axis) > 1]
-    if [placement for _, placement in cuts] != [Shard(0)]:
+    cuts = cuts_of(tensor)
+    if [(type(each), each.dim) for each in cuts.values()] != [(Shard, 0)]:
         return None
-    ((axis, _),) = cuts
+    (axis,) = cuts
     if (mesh.mesh.diff(dim=axis) < 0).any():
         return None
     room = ceil_div(tensor.shape[0], mesh.size(axis)) * math.prod(tensor.shape[1:])

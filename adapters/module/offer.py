@@ -11,17 +11,17 @@ from torch.distributed.tensor import DTensor
 
 from fp8sync.adapters import lora
 from fp8sync.adapters.module import flat
+from fp8sync.adapters.module.adapted import Adapted, Packing, Stored
 from fp8sync.adapters.module.exchange import CutBands, gather
 from fp8sync.adapters.module.flat import FlatShard
 from fp8sync.adapters.module.patches import LocalPart, is_cut, moved, patch_of_run, patches_of, touching
-from fp8sync.adapters.module.peft import Adapted, Stored
 from fp8sync.adapters.module.recalled import Recalled
 from fp8sync.adapters.module.saving import describe, saved_keys
 from fp8sync.adapters.module.state import Weight, check_readable, first_holders, local_part, read_state, stored_of
 from fp8sync.adapters.views import AbsentError, is_rowwise
 from fp8sync.adapters.watch import Watch, spread
 from fp8sync.bridge.errors import InputError
-from fp8sync.bridge.formats import Format, Recipe, TensorSpec, dtype_name
+from fp8sync.bridge.formats import Format, Recipe, TensorSpec, dtype_name, matrix
 from fp8sync.bridge.layout import Feed, Held, Layout, Place, Plane
 
 
@@ -56,7 +56,8 @@ class ModuleLayout:
         self._computed = [spec for spec in self._saved.specs if spec.name not in self._saved.moves]
         self._refuse_shards(weights)
         self._adapted = {name for name, weight in weights.items() if isinstance(weight, Adapted)}
-        self._updates: dict[str, list[lora.LowRankUpdate]] = {}
+        self._updates: dict[str, list[lora.Update]] = {}
+        self._packings: dict[str, Packing] = {}
         self._bands: list[CutBands] = []
         patches = self._find_patches(weights)
         first_computed = len(weights) + len(self._bands)
@@ -79,7 +80,7 @@ class ModuleLayout:
             self._device,
             feed=Feed(self._fed.keys(), self._make, can_repeat=is_all_here),
             exchange=self._exchange,
-            converted={name: lora.MERGED for name in self._saved.moves if self._is_merged(name)},
+            converted=self._conversions(weights),
             untrained=self._from_buffers(weights),
             revision=self._watch.revision,
             check_quantizing=self._require_updates_to_arrive,
@@ -119,8 +120,13 @@ class ModuleLayout:
             if spec.format.block and (is_cut(weights[name]) or is_cut(weights[spec.scale_name])):
                 raise InputError(f"{name} is FP8 and sharded: only unquantized weights may be")
 
-    def _is_merged(self, saved_name: str) -> bool:
-        return any(move.source in self._adapted for move in self._saved.moves[saved_name])
+    def _conversions(self, weights: Mapping[str, Weight]) -> dict[str, str]:
+        return {
+            name: lora.MERGED if weight.adapters else "dequantized"
+            for name, moves in self._saved.moves.items()
+            for move in moves
+            if isinstance(weight := weights[move.source], Adapted)
+        }
 
     def _find_patches(self, weights: Mapping[str, Weight]) -> dict[str, list[LocalPart]]:
         """What this rank sends of each tensor, from the top down."""
@@ -130,7 +136,9 @@ class ModuleLayout:
         for name, weight in weights.items():
             stored = stored_of(weight)
             shard = _as_flat(stored)
-            if shard is None:
+            if isinstance(weight, Adapted) and weight.packing:
+                patches[name] = [LocalPart(matrix(tuple(weight.shape)), Place(buffers[name], 0, 0))]
+            elif shard is None:
                 assert isinstance(stored, torch.Tensor)
                 patches[name] = patches_of(name, stored, buffers[name])
             elif shard.local.numel() != len(shard.span) or not local_part(name, weight).is_contiguous():
@@ -208,10 +216,11 @@ class ModuleLayout:
         for bands in self._bands:
             bands.run({name: _flat_and_present(name, weights[name]) for name in bands.inner})
         adapters = [(name, each) for name, weight in weights.items() for each in getattr(weight, "adapters", ())]
-        self._updates = defaultdict(list)
-        wholes = self._whole([(name, factor) for name, each in adapters for factor in (each.a, each.b)])
+        self._updates = {name: [] for name in self._adapted}
+        self._packings = _packings_of(weights)
+        wholes = self._whole([(name, factor) for name, each in adapters for factor in each.trained])
         for name, adapter in adapters:
-            self._updates[name].append(adapter.update(next(wholes), next(wholes)))
+            self._updates[name].append(adapter.update(*itertools.islice(wholes, len(adapter.trained))))
 
     def _whole(self, factors: list[tuple[str, Stored]]) -> Iterator[torch.Tensor]:
         for name, factor in factors:
@@ -230,21 +239,23 @@ class ModuleLayout:
         for index in sorted(wanted):
             name, patch = self._fed[index]
             box = patch.box
-            values = _values_of(name, patch, buffers).to(self._device)
             if name in self._adapted and name not in self._updates:
                 raise InputError(f"the adapters of {name} have not been read: call the layout's exchange() first")
-            yield index, lora.merge(values, box, self._updates[name]) if name in self._adapted else values.contiguous()
+            values = _values_of(name, patch, buffers, self._packings).to(self._device)
+            updates = self._updates.get(name)
+            yield index, lora.merge(values, box, updates) if updates else values.contiguous()
 
     def _require_updates_to_arrive(self, formats: Mapping[str, Format], recipe: Recipe) -> None:
         if not self._adapted:
             return
-        buffers = self._buffers()
+        weights, buffers = self._weights(), self._buffers()
+        packings = _packings_of(weights)
         smallest_first = sorted(self._fed.values(), key=lambda fed: fed[1].box.rows * fed[1].box.cols)
-        patches = {name: patch for name, patch in smallest_first if name in self._adapted}
+        patches = {name: patch for name, patch in smallest_first if _has_adapters(weights[name])}
 
         @functools.cache
         def is_lost(name: str, transposed: bool, format: Format) -> bool:
-            first_matrix = _values_of(name, patches[name], buffers)[: self._saved.own_specs[name].shape[-2]]
+            first_matrix = _values_of(name, patches[name], buffers, packings)[: self._saved.own_specs[name].shape[-2]]
             return lora.lies_on_grid(first_matrix.T if transposed else first_matrix, format, recipe.power_of_two)
 
         lora.refuse_rounded_away(
@@ -257,10 +268,22 @@ class ModuleLayout:
         )
 
 
-def _values_of(name: str, patch: LocalPart, buffers: Sequence[torch.Tensor]) -> torch.Tensor:
-    """A view of a rectangle of the tensor `name`, without its adapters."""
+def _has_adapters(weight: Weight) -> bool:
+    return isinstance(weight, Adapted) and bool(weight.adapters)
+
+
+def _packings_of(weights: Mapping[str, Weight]) -> dict[str, Packing]:
+    return {name: each.packing for name, each in weights.items() if isinstance(each, Adapted) and each.packing}
+
+
+def _values_of(
+    name: str, patch: LocalPart, buffers: Sequence[torch.Tensor], packings: Mapping[str, Packing]
+) -> torch.Tensor:
+    """A rectangle of the tensor `name`, without its adapters. It is a view, unless the tensor is packed."""
     box, place = patch
     stored = _present(name, buffers[place.buffer])
+    if name in packings:
+        return packings[name].unpack(stored).reshape(box.rows, box.cols)
     return Plane(place, box.rows, box.cols, dtype_name(stored.dtype)).view(buffers)
 
 
@@ -268,7 +291,7 @@ def _with_factors(weight: Weight) -> list[Stored]:
     """What is stored of a weight: itself, and then the factors of its adapters."""
     if not isinstance(weight, Adapted):
         return [weight]
-    return [weight.base, *(factor for adapter in weight.adapters for factor in (adapter.a, adapter.b))]
+    return [weight.base, *(factor for adapter in weight.adapters for factor in adapter.trained)]
 
 
 def _trained(state: Mapping[str, Weight]) -> list[str]:
@@ -277,7 +300,7 @@ def _trained(state: Mapping[str, Weight]) -> list[str]:
         key: stored for key, weight in state.items() if local_part(key, stored := _with_factors(weight)[-1]).numel()
     }
     matrices = [key for key, stored in here.items() if len(stored.shape) > 1]
-    adapted = [key for key in matrices if isinstance(state[key], Adapted)]
+    adapted = [key for key in matrices if _has_adapters(state[key])]
     return adapted or [key for key in matrices if getattr(here[key], "requires_grad", True)] or list(here)
 
 

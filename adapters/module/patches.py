@@ -1,6 +1,7 @@
 """The rectangles that a rank holds of a model's tensors, and what becomes of them in the tensors that are saved."""
 
 import bisect
+import itertools
 import math
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from fp8sync.adapters.module.flat import FlatShard
 from fp8sync.adapters.module.moves import RectangleMove
+from fp8sync.adapters.module.placements import cuts_of, held_runs
 from fp8sync.adapters.module.state import Weight, local_part, stored_of
 from fp8sync.adapters.rectangles import View, rectangles
 from fp8sync.adapters.views import is_rowwise, place_of
@@ -29,7 +31,7 @@ def is_cut(weight: Weight) -> bool:
     tensor = stored_of(weight)
     if not isinstance(tensor, DTensor):
         return isinstance(tensor, FlatShard)
-    return any(each.is_shard() and tensor.device_mesh.size(axis) > 1 for axis, each in enumerate(tensor.placements))
+    return bool(cuts_of(tensor))
 
 
 def patch_of_run(shard: FlatShard, span: range, buffer: int, start: int) -> LocalPart:
@@ -48,18 +50,24 @@ def patches_of(name: str, tensor: torch.Tensor, buffer: int) -> list[LocalPart]:
     place = place_of(local, buffer)
     if not is_cut(tensor):
         return [LocalPart(matrix(tuple(local.shape)), place)]
-    if not local.numel():
-        return []
-    (chunk,) = tensor.__create_chunk_list__()  # type: ignore[attr-defined]
-    if tuple(chunk.sizes) != tuple(local.shape):
-        raise InputError(f"this rank's shard of {name} is {list(local.shape)}, where {list(chunk.sizes)} is due")
+    assert isinstance(tensor, DTensor)
+    runs = held_runs(tensor)
+    due = [sum(map(len, each)) for each in runs]
+    if due != list(local.shape) and (local.numel() or math.prod(due)):
+        raise InputError(f"this rank's shard of {name} is {list(local.shape)}, where {due} is due")
     whole = torch.empty(tensor.shape, device="meta")
-    read = View.of(
-        whole[tuple(slice(start, start + size) for start, size in zip(chunk.offsets, chunk.sizes, strict=True))]
-    )
-    written = View.of(local if is_rowwise(local) else torch.empty(local.shape, device="meta"))
-    found = rectangles(read, written, tensor.shape[-1], most=local.numel())
-    return [LocalPart(each.box, place._replace(offset=each.offset * local.element_size())) for each in found]
+    stored = local.detach() if is_rowwise(local) else torch.empty(local.shape, device="meta")
+    patches = []
+    for pairs in itertools.product(*map(_in_whole_and_shard, runs)):
+        in_whole, in_shard = zip(*pairs, strict=True)
+        for each in rectangles(View.of(whole[in_whole]), View.of(stored[in_shard]), tensor.shape[-1], local.numel()):
+            patches.append(LocalPart(each.box, place._replace(offset=each.offset * local.element_size())))
+    return sorted(patches)
+
+
+def _in_whole_and_shard(runs: list[range]) -> list[tuple[slice, slice]]:
+    ends = itertools.accumulate(map(len, runs))
+    return [(slice(run.start, run.stop), slice(end - len(run), end)) for run, end in zip(runs, ends, strict=True)]
 
 
 def touching(patches: list[LocalPart], box: Box) -> list[LocalPart]:

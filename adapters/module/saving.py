@@ -82,6 +82,8 @@ def config_json(model: Module) -> bytes | None:
     if not _is_pretrained(body):
         return config.to_json_string().encode()
     settings = json.loads(config.to_json_string(use_diff=False), object_hook=_without_origin)
+    if _is_in_four_bits(body):  # it goes dequantized
+        settings.pop("quantization_config", None)
     if not settings.get("architectures"):
         settings["architectures"] = [own_class(body).__name__]
     return json.dumps(settings, indent=2).encode()
@@ -97,13 +99,17 @@ def _is_pretrained(model: Module) -> bool:
     return modeling is not None and isinstance(model, modeling.PreTrainedModel)
 
 
+def _is_in_four_bits(model: Module) -> bool:
+    return bool(getattr(model, "is_loaded_in_4bit", False))
+
+
 def _refuse_quantizer(model: Module) -> None:
     quantizer: Any = getattr(model, "hf_quantizer", None)
     if quantizer is None:
         return
     method = quantizer.quantization_config.quant_method
     method = getattr(method, "value", method)
-    if method not in _READABLE_QUANTIZERS:
+    if method not in _READABLE_QUANTIZERS and not _is_in_four_bits(model):
         raise InputError(f"the model is quantized with {method}, whose storage fp8sync cannot read")
 
 

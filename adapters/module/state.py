@@ -6,13 +6,13 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import DTensor
 from torch.nn import Module
 
 from fp8sync.adapters.fake_quantization import may_fake_quantize, refuse_fake_quantization
-from fp8sync.adapters.module import flat, peft
+from fp8sync.adapters.module import flat, four_bit, peft, placements
+from fp8sync.adapters.module.adapted import Adapted, Stored
 from fp8sync.adapters.module.flat import FlatShard
-from fp8sync.adapters.module.peft import Adapted, Stored
 from fp8sync.adapters.module.wrappers import lineage, own_name, unwrap
 from fp8sync.adapters.views import AbsentError
 from fp8sync.bridge.errors import InputError
@@ -21,6 +21,7 @@ Weight = Stored | Adapted
 _Flattened = Mapping[Module, Mapping[str, Stored]]  # FSDP1's parameters, by their module and their name there
 
 _FSDP1 = "FullyShardedDataParallel"
+_FLOAT8_WRAPPER = "WeightWithDynamicFloat8CastTensor"
 _OUTSIDE_FSDP1 = "is held by an FSDP1 wrapper around the model: pass that wrapper"
 _COMPUTED = "is parametrized, so its weight is computed on each use: remove the parametrization before syncing"
 _WEIGHT_COMPUTING_HOOKS = {"BasePruningMethod", "SpectralNorm", "WeightNorm"}
@@ -46,13 +47,14 @@ def read_state(model: Module) -> dict[str, Weight]:
     for key, tensor in listed:
         if isinstance(tensor, Stored) and not key.endswith("_extra_state"):
             state[key] = by_identity.setdefault(id(tensor), _as_stored(key, tensor))
+    weights = four_bit.as_computed(model, state) if kinds & four_bit.CLASSES else dict[str, Weight](state)
     if kinds.isdisjoint(peft.CLASSES):
-        return dict(state)
+        return weights
 
     def read(module: Module, name: str) -> Stored:
         return flattened[module][name] if module in flattened else _as_stored(name, module.get_parameter(name))
 
-    return peft.as_computed(model, state, read)
+    return peft.as_computed(model, weights, read)
 
 
 def _kinds_in(model: Module) -> frozenset[str]:
@@ -63,12 +65,23 @@ def is_plain(model: Module) -> bool:
     """Whether its state depends on no setting of a module, as it does with adapters, quantizers or flat shards."""
     kinds = _kinds_in(model)
     is_partitioned = any(hasattr(parameter, "ds_id") for parameter in model.parameters())
-    return kinds.isdisjoint({_FSDP1, *peft.CLASSES}) and not (is_partitioned or any(map(may_fake_quantize, kinds)))
+    return kinds.isdisjoint({_FSDP1, *peft.CLASSES, *four_bit.CLASSES}) and not (
+        is_partitioned or any(map(may_fake_quantize, kinds))
+    )
 
 
 def _as_stored(key: str, tensor: Stored) -> Stored:
     is_partitioned = hasattr(tensor, "ds_id") and not getattr(tensor, "ds_is_replaced_module", False)
-    return flat.of_zero3(key, tensor) if is_partitioned else tensor
+    return flat.of_zero3(key, tensor) if is_partitioned else _without_float8_wrapper(tensor)
+
+
+def _without_float8_wrapper(tensor: Any) -> Stored:
+    """torchao's float8 training wraps the weight that it trains, so that FSDP2 gathers it in FP8."""
+    local: Any = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+    if type(local).__name__ != _FLOAT8_WRAPPER:
+        return tensor
+    trained = local._tensor.detach()
+    return DTensor(trained, tensor._spec, requires_grad=False) if isinstance(tensor, DTensor) else trained
 
 
 def _flattened(model: Module) -> _Flattened:
@@ -160,10 +173,8 @@ def _problem_of(name: str, tensor: Stored) -> str | None:
         return _OUTSIDE_FSDP1
     if _LORA_FACTOR.search(name):
         return "is a LoRA factor, but not PEFT's: merge it into its weight before syncing"
-    if isinstance(tensor, DTensor) and not all(
-        type(placement) in (Shard, Replicate) for placement in tensor.placements
-    ):
-        return f"is placed as {tensor.placements}; only Shard and Replicate are supported"
+    if isinstance(tensor, DTensor) and not all(type(each) in placements.SUPPORTED for each in tensor.placements):
+        return f"is placed as {tensor.placements}; only shards and replicas are supported"
     return None
 
 

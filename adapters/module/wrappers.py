@@ -24,6 +24,7 @@ _WRAPPED_CHILD = {
     "OptimizedModule": "_orig_mod",
     "PeftMixedModel": "base_model",
     "PeftModel": "base_model",
+    "TrainableTokensWrapper": "token_adapter",
 }
 _MIXED_IN = {"DDP", "FSDPModule"}
 _ON_ALL_RANKS = {*_MIXED_IN, "DeepSpeedEngine", "FullyShardedDataParallel"}

@@ -89,7 +89,6 @@ def test_other_methods_are_refused_by_name(tmp_path):
     for config, reason in [
         (peft.LoraConfig(use_dora=True, **targets), "q_proj uses Dora"),
         (peft.LoraConfig(lora_bias=True, **targets), "q_proj uses lora_bias"),
-        (peft.LoraConfig(trainable_token_indices=[1], **targets), "embed_tokens.* TrainableTokensLayer"),
         (peft.IA3Config(feedforward_modules=[], **targets), "IA3"),
         (peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2), "PROMPT_TUNING"),
     ]:
