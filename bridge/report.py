@@ -83,7 +83,7 @@ class SyncReport:
             "engines_failed": len(self.failed),
             "tensors_converted": len(self.converted),
             "tensors_left_out": len(self.left_out),
-            "max_error": max(errors, default=0.0),
+            "max_regrid_error": max(errors, default=0.0),
             "verified": float(self.verified),
             **{f"{phase}_seconds": seconds for phase, seconds in self.phases.items()},
         }
