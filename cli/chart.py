@@ -1,9 +1,10 @@
-"""Drawing benchmark results. Needs matplotlib."""
+"""Drawing benchmark results and comparisons of formats. Needs matplotlib."""
 
 import math
 from collections.abc import Mapping
 from pathlib import Path
 
+from fp8sync.adapters.compare import Comparison
 from fp8sync.bridge import InputError
 
 _OURS = "#1a7f5a"
@@ -46,5 +47,27 @@ def draw(panels: Mapping[str, Mapping[str, float]], path: Path) -> None:
         axes.xaxis.set_minor_locator(NullLocator())
         axes.grid(axis="x", color=_GRID)
         axes.set_axisbelow(True)
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=110)
+
+
+def draw_comparison(found: Comparison, path: Path) -> None:
+    """Each format's KL against its size, and beside that the errors of its weights."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(11, 4.2), layout="constrained")
+    trade, errors = figure.subplots(1, 2)
+    for name, cost in found.formats.items():
+        sizes = [cost.bytes / 1e6, cost.bytes_with_ignore / 1e6]
+        (line,) = trade.plot(sizes, [cost.kl, cost.kl_with_ignore], "o:", markerfacecolor="white")
+        trade.plot(sizes[0], cost.kl, "o", color=line.get_color(), label=name)
+        errors.plot(sorted(100 * error for error in cost.layers.values()), color=line.get_color())
+    trade.set(title="Hollow: with the advised --ignore", xlabel="size (MB)", ylabel="KL (nats a token, weights only)")
+    trade.set_yscale("symlog", linthresh=1e-3)
+    trade.legend(frameon=False)
+    errors.set(title="Each quantized weight", xlabel="weights, by their error", ylabel="relative error (%)")
+    errors.set_ylim(bottom=0)
+    for axes in (trade, errors):
+        axes.grid(color=_GRID)
         axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=110)

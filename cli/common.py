@@ -87,7 +87,7 @@ def size(count: float) -> str:
     return f"{count / 1e9:,.2f} GB" if count >= 1e9 else f"{count / 1e6:,.2f} MB"
 
 
-def progress_lines(label: str) -> Callable[[int, int], None]:
+def progress_lines(label: str, *, in_bytes: bool = True) -> Callable[[int, int], None]:
     """A `progress(done, total)` for a log. Each piece of work starts with a `done` of 0."""
     said_at = 0.0
 
@@ -97,7 +97,7 @@ def progress_lines(label: str) -> Callable[[int, int], None]:
             return
         said_at = time.monotonic()
         if done:
-            tell(f"{label}: {size(done)} of {size(total)}")
+            tell(f"{label}: {size(done)} of {size(total)}" if in_bytes else f"{label}: {done / total:.0%}")
 
     return progress
 
@@ -110,7 +110,7 @@ def progress_bar(label: str, *, in_bytes: bool = True, logs: bool = False) -> It
     """
     console = Console(stderr=True)
     if logs and not console.is_terminal:
-        yield progress_lines(label)
+        yield progress_lines(label, in_bytes=in_bytes)
         return
     rates = (DownloadColumn(), TransferSpeedColumn()) if in_bytes else ()
     columns = TextColumn(label, markup=False), BarColumn(), *rates, TimeRemainingColumn()

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from fp8sync.bridge.errors import Failure, InputError, SyncError
-from fp8sync.cli import bench, check, config, demo, doctor, export, follow, receive, send, serve, status
+from fp8sync.cli import bench, check, compare, config, demo, doctor, export, follow, receive, send, serve, status
 from fp8sync.transport.errors import TransportError
 
 app = typer.Typer(
@@ -23,7 +23,7 @@ app = typer.Typer(
 )
 _COMMANDS = (
     *(demo.demo, serve.serve, send.send, receive.receive, follow.follow, status.status, doctor.doctor),
-    *(check.check, config.config, export.export, bench.bench),
+    *(compare.compare, check.check, config.config, export.export, bench.bench),
 )
 for command in _COMMANDS:
     app.command(context_settings=serve.PASSES_FLAGS_ON if command is serve.serve else None)(command)

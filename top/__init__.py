@@ -9,6 +9,7 @@ _BY_MODULE = {
         *("DivergedError", "InputError", "PeerError", "RefusedError", "SyncError", "SyncTimeout", "VerificationError"),
     ),
     "adapters.checkpoint": ("CheckpointSource", "export_checkpoint"),
+    "adapters.compare": ("compare_formats",),
     "adapters.megatron": ("MegatronSource",),
     "adapters.store": ("Store",),
     "adapters.tensors": ("TensorSource",),

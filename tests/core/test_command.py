@@ -15,9 +15,11 @@ import torch
 import zmq
 
 from fp8sync.adapters.checkpoint import CheckpointSink, CheckpointSource
+from fp8sync.adapters.compare import Comparison, FormatCost
 from fp8sync.adapters.models.shapes import SHAPES
 from fp8sync.adapters.tensors import TensorSource
 from fp8sync.bridge import Bridge, InputError, Receiver, RefusedError, Remote, SyncError, status_of
+from fp8sync.cli import chart
 from fp8sync.cli.main import app
 from tests.support import oracle
 from tests.support.commands import COMMAND, fp8sync, free_address, read_checkpoint, running, write_checkpoint
@@ -44,6 +46,15 @@ def test_the_benchmark_reports_bytes_and_changed_values(tmp_path):
     assert min(result[f"{row}_seconds"] for row in ("fp8", "bf16", "floor")) > 0
     assert result["link"] == "tcp"
     assert "GB on cpu" in fp8sync("bench", "--shape=deepseek-v3", "--device=cpu", status=2).err
+
+
+def test_a_comparison_is_drawn_with_each_format(tmp_path):
+    costs = {
+        "nvfp4": FormatCost(0.8, 10**8, 0.2, {"a.weight": 0.09, "b.weight": 0.1}, ["b"], 11 * 10**7, 0.1),
+        "bf16": FormatCost(0.0, 3 * 10**8, 0.0, {}, [], 3 * 10**8, 0.0),
+    }
+    chart.draw_comparison(Comparison(costs, {}, 40), tmp_path / "chart.svg")
+    assert all(name in (tmp_path / "chart.svg").read_text() for name in costs)
 
 
 def test_checkpoints_arrive_whole_at_two_receivers_and_versions_survive_a_restart(tmp_path, two):
