@@ -1,4 +1,4 @@
-"""The messages between senders and receivers. docs/protocol.md gives their order."""
+"""The messages between senders and receivers. docs/contributing/protocol.md gives their order."""
 
 from typing import Annotated, Literal
 

@@ -45,7 +45,7 @@ class EngineUpdate:
         self._clock = Stopwatch()
 
     async def run(self, *, write: bool) -> None:
-        """The table of a sync in docs/architecture.md. Without `write`, only make sure that it could be done."""
+        """The table of a sync in docs/contributing/architecture.md. Without `write`, only check that it can run."""
         engines, leader, phase = self._engines, self._engines.leader, self._clock.phase
         names = engines.names
         try:

@@ -74,7 +74,7 @@ def test_the_command_page(tmp_path):
 
 
 def test_links_lead_to_files_and_headings():
-    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+    for page in [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]:
         for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / path if path else page
             assert target.exists(), (page, path)
@@ -89,13 +89,13 @@ def test_the_api_page_has_every_option_and_every_field_of_an_engines_report():
 
 def test_the_protocol_page_has_every_message():
     kinds = typing.get_args(messages.Request) + typing.get_args(messages.Reply)
-    assert [kind.__name__ for kind in kinds if f"`{kind.__name__}`" not in _text("protocol.md")] == []
+    assert [kind.__name__ for kind in kinds if f"`{kind.__name__}`" not in _text("contributing/protocol.md")] == []
 
 
 def test_the_protocol_page_has_the_receivers_rules():
     documented = {
         message: (sender, set(_quoted(steps)))
-        for names, sender, steps in _rows("protocol.md", "| Messages | Sender |")
+        for names, sender, steps in _rows("contributing/protocol.md", "| Messages | Sender |")
         for message in _quoted(names)
     }
     actual = {kind.__name__: (rule.sender.value, {step.name for step in rule.during}) for kind, rule in RULES.items()}
@@ -104,8 +104,8 @@ def test_the_protocol_page_has_the_receivers_rules():
 
 def test_the_architecture_page_names_only_modules_that_exist():
     """Within a row, a module with no folder of its own lies in that of the first."""
-    for top in re.findall(r"^\| In `([^`]+)`", _text("architecture.md"), re.M):
-        for row in _rows("architecture.md", f"| In `{top}`"):
+    for top in re.findall(r"^\| In `([^`]+)`", _text("contributing/architecture.md"), re.M):
+        for row in _rows("contributing/architecture.md", f"| In `{top}`"):
             first, *others = _quoted(row[0])
             path = ROOT / top / first
             for module in (path, *(path.parent / other for other in others)):

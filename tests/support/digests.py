@@ -28,7 +28,7 @@ def digester(data, device="cpu"):
 
 
 def stated(data):
-    """docs/protocol.md, in Python's integers."""
+    """docs/contributing/protocol.md, in Python's integers."""
 
     def r(n):
         z = (n + 1) * 0x9E3779B97F4A7C15 % 2**64
