@@ -31,7 +31,7 @@ def forms_of(state: Mapping[str, Weight]) -> list[tuple[object, ...]]:
     for (key, weight), holder in zip(state.items(), first_holders(state), strict=True):
         local = local_part(key, weight)
         sharding = getattr(stored_of(weight), "placements", None)
-        is_adapted = isinstance(weight, Adapted)
+        is_adapted = isinstance(weight, Adapted), _has_adapters(weight)
         on_this_rank = local.shape, local.stride(), local.dtype, local.device
         forms.append((key, holder, weight.shape, sharding, is_adapted, on_this_rank))
     return forms

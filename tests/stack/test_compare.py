@@ -138,20 +138,15 @@ def test_bad_input_is_named(tmp_path, moe):
 
 
 def _served(folder, tokens):
-    """vLLM's log-probabilities of every next token. It lists only a few, so they are taken from its head."""
-    from vllm import SamplingParams
-
+    """vLLM's log-probabilities of every next token. It reports only a few, so they are taken from its head."""
     engine = InProcess(folder, all_formats=True, max_model_len=512, max_num_batched_tokens=512)
-    logits = []
-
-    def record(model):
-        compute = model.compute_logits
-        model.compute_logits = lambda *arguments: logits.append(compute(*arguments)) or logits[-1]
-
-    engine.llm.apply_model(record)
-    sampling = SamplingParams(max_tokens=1, prompt_logprobs=0, detokenize=False)
-    engine.llm.generate({"prompt_token_ids": tokens}, sampling, use_tqdm=False)
-    return max(logits, key=len).float().log_softmax(-1).numpy()
+    states = []
+    engine.llm.apply_model(
+        lambda model: model.model.norm.register_forward_hook(lambda *call: states.append(call[-1][0]))
+    )
+    engine.generate(tokens, 1)
+    (logits,) = engine.llm.apply_model(lambda model: model.compute_logits(torch.cat(states)[: len(tokens)]))
+    return logits.float().log_softmax(-1).numpy()
 
 
 @pytest.mark.exhaustive

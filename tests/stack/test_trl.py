@@ -99,7 +99,7 @@ def _attention_without_a_gpu(query, key, value, cu_seqlens_q, cu_seqlens_k, soft
     return torch.cat(outputs)
 
 
-def _make_trainer(folder, kind, settings, lora):
+def _make_trainer(folder, kind, settings, lora, **more):
     import trl
     from datasets import Dataset
     from peft import LoraConfig
@@ -113,7 +113,7 @@ def _make_trainer(folder, kind, settings, lora):
     else:
         settings = {"use_vllm": True, "vllm_max_model_length": 128, "vllm_gpu_memory_utilization": 0.05} | settings
     arguments = getattr(trl, f"{kind}Config")(str(folder / "out"), **TRAINING | settings)
-    more = {"peft_config": LoraConfig(**LORA if lora is True else LORA | lora)} if lora else {}
+    more |= {"peft_config": LoraConfig(**LORA if lora is True else LORA | lora)} if lora else {}
     dataset = Dataset.from_dict({"prompt": prompts})
     return getattr(trl, f"{kind}Trainer")(str(folder), reward, args=arguments, train_dataset=dataset, **more)
 
@@ -354,3 +354,33 @@ def test_the_example(tmp_path):
     rl.write_model(tmp_path)
     log = alone(_the_example, tmp_path, environment=_rendezvous())
     assert [entry["fp8sync/version"] for entry in log[:STEPS]] == [1, 2, 3]
+
+
+def _train_on_four_bits(folder):
+    """TRL's own merge would round the sum to four bits again, so the oracle adds the update to the unpacked base."""
+    from bitsandbytes.functional import dequantize_4bit
+    from transformers import BitsAndBytesConfig
+
+    os.environ.update(HF_HUB_OFFLINE="1", VLLM_ENABLE_V1_MULTIPROCESSING="0")
+    _allow_on_the_cpu()
+    integration.install(engine=CPU_ENGINE, format="bf16")
+    settings = {"model_init_kwargs": {"device_map": "cpu", "dtype": "bfloat16"}}
+    four_bits = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    trainer = _make_trainer(folder, "GRPO", settings, lora=True, quantization_config=four_bits)
+    trainer.train()
+    generation = trainer.vllm_generation
+    generation.sync_weights()
+    served = rl.served(lambda path: generation.llm.collective_rpc("inspect_save", args=(path,)), folder)
+    adapted = [pair for pair in trainer.model.get_base_model().named_modules() if hasattr(pair[1], "lora_A")]
+    assert len(adapted) == 14
+    for name, layer in adapted:
+        base = dequantize_4bit(layer.weight.data, layer.weight.quant_state)
+        update = layer.lora_B["default"].weight.float() @ layer.lora_A["default"].weight.float() * 16
+        torch.testing.assert_close(served[f"{name}.weight"], (base + update).bfloat16())
+        assert not torch.equal(served[f"{name}.weight"], base)
+
+
+@pytest.mark.exhaustive
+def test_qlora_into_a_bf16_engine(tmp_path):
+    rl.write_model(tmp_path)
+    alone(_train_on_four_bits, tmp_path, environment=_rendezvous())
