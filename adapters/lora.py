@@ -6,9 +6,10 @@ from typing import NamedTuple
 import torch
 
 from fp8sync.bridge.errors import RefusedError, some
-from fp8sync.bridge.formats import SAFE_CUT, Box, Format
+from fp8sync.bridge.formats import FLOATS, SAFE_CUT, Box, Format, dtype_name
 from fp8sync.bridge.formats.scheme import Context
 from fp8sync.bridge.kernels.values import largest_magnitudes
+from fp8sync.bridge.low_rank import Factor, LowRank
 
 MERGED = "merged"  # the word in reports
 _ELEMENTS = 1 << 24  # merged at a time, which bounds the FP32 temporaries
@@ -38,6 +39,19 @@ class LowRankUpdate(NamedTuple):
 
     def applied(self, values: torch.Tensor, box: Box) -> torch.Tensor:
         return self.within(box).add_(values)
+
+    def placed(self, buffers: Mapping[int, torch.Tensor]) -> LowRank | None:
+        """For the kernels, if its factors have one type. They are views of these contiguous `buffers`, by index."""
+        if self.left.dtype != self.right.dtype or dtype_name(self.left.dtype) not in FLOATS:
+            return None
+
+        def factor(view: torch.Tensor) -> Factor:
+            index = next(index for index, buffer in buffers.items() if view._base is buffer)
+            places = (int(amount) * view.element_size() for amount in (view.storage_offset(), *view.stride()))
+            return Factor(index, buffers[index].nbytes, *places)
+
+        rank = self.left.shape[2]
+        return LowRank(factor(self.left), factor(self.right.mT), rank, dtype_name(self.left.dtype), self.scaling)
 
 
 class ReplacedRows(NamedTuple):

@@ -47,7 +47,24 @@ class ModuleSource(Source):
         self._files = ModelFiles(body_of(self.model))
         self.origin = self._files.origin
 
+    def keep_weights(self) -> None:
+        """Call it right before an offload: syncs then read the tensors that are still on the GPU, until `let_go`.
+
+        That takes no further memory, but the offload frees none. A model that is trained or loaded meanwhile is read
+        from where it lies.
+        """
+        self.let_go()
+        self.layout()
+        assert self._offer is not None
+        self._offer.keep()
+
+    def let_go(self) -> None:
+        if self._offer:
+            self._offer.let_go()
+
     def layout(self) -> Layout:
+        if self._offer:
+            self._offer.let_go_if_outdated()
         if self._offer and self._offer.get_ready_if_unchanged():
             return self._offer.layout
         state = read_state(self._wrapped)

@@ -25,6 +25,17 @@ def spread(candidates: Sequence[T]) -> list[T]:
     return [candidates[number * (len(candidates) - 1) // (_TENSORS - 1)] for number in range(_TENSORS)]
 
 
+def have_equal_samples(pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> bool:
+    """Whether the two tensors of each pair, which may lie on different devices, start with the same values."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()  # an offload may be under way
+    for pair in pairs:
+        one, other = (each.detach().flatten()[: _BYTES // each.element_size()].cpu() for each in pair)
+        if one.dtype != other.dtype or not one.equal(other):
+            return False
+    return True
+
+
 class _Span(NamedTuple):
     """Some bytes of a storage, which the trainer remains free to drop."""
 

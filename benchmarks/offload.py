@@ -16,11 +16,12 @@ def _bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
 
 
 def offload_and_reload(model: Sequence[torch.nn.Module]) -> None:
-    """Free the memory of Megatron's weights, and bring them back in new allocations, as any offload does.
+    """Free the memory of a trainer's weights, and bring them back in new allocations, as any offload does.
 
     They wait on the GPU instead of the host, which saves only time that is not measured.
     """
-    storages = [stored(parameter).untyped_storage() for chunk in model for parameter in chunk.parameters()]
+    parameters = (getattr(each, "_local_tensor", each) for chunk in model for each in chunk.parameters())
+    storages = [stored(parameter).untyped_storage() for parameter in parameters]
     storages = list({storage.data_ptr(): storage for storage in storages}.values())  # parameters may share one
     for start in range(0, len(storages), _STORAGES_AT_ONCE):
         _move(storages[start : start + _STORAGES_AT_ONCE])

@@ -50,6 +50,9 @@ SCENES = {
     "masters": Scene("fp8sync", "fsdp2 masters", trainers.idle),
     "masters-moved": Scene("fp8sync", "fsdp2 masters", trainers.moved),
     "masters-pinned": Scene("fp8sync", "fsdp2 masters", partial(trainers.on_the_host, pinned=True)),
+    "masters-pinned-bounded": Scene(
+        "fp8sync", "fsdp2 masters", partial(trainers.on_the_host, pinned=True, staging_bytes=512 << 20)
+    ),
     "masters-pageable": Scene("fp8sync", "fsdp2 masters", partial(trainers.on_the_host, pinned=False)),
     "fsdp2-two-engines": Scene("two", "fsdp2", trainers.idle),
     "stock-idle": Scene("stock", "fp8", partial(scene_rows.stock_fp8, offload=False)),

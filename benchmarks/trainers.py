@@ -9,9 +9,10 @@ import torch
 import torch.distributed as dist
 
 from benchmarks.common import DEVICE, median_of
-from benchmarks.memory import PeakMemory
+from benchmarks.memory import DriverPeak, PeakMemory
+from benchmarks.offload import offload_and_reload
 from benchmarks.rows import Row
-from benchmarks.scene_rows import PEER_REPEATS, Stage, time_syncs
+from benchmarks.scene_rows import PEER_REPEATS, SLOW_REPEATS, Stage, time_syncs
 from tests.support.stack.processes import GPU
 
 KINDS = ("fsdp2", "fsdp2 masters", "lora")
@@ -31,7 +32,8 @@ def build(kind: str, folder: Path) -> torch.nn.Module:
         from peft import LoraConfig, get_peft_model
 
         return get_peft_model(model, LoraConfig(r=LORA_RANK, target_modules="all-linear", init_lora_weights=False))
-    dist.init_process_group("nccl" if GPU else "gloo", os.environ["RENDEZVOUS"], rank=0, world_size=1)
+    if not dist.is_initialized():
+        dist.init_process_group("nccl" if GPU else "gloo", os.environ["RENDEZVOUS"], rank=0, world_size=1)
     mesh = init_device_mesh(DEVICE, (1,))
     for module in [*model.model.layers, model]:
         fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
@@ -63,22 +65,24 @@ def moved(stage: Stage) -> Row:
     @contextlib.contextmanager
     def step() -> Iterator[None]:
         bridge.release()
-        stage.model.to("cpu")
-        torch.cuda.empty_cache()
-        stage.model.to(DEVICE)
+        offload_and_reload([stage.model])
         yield
 
     with stage.bridge() as bridge:
-        return _with_floor(stage, time_syncs(stage, bridge, PEER_REPEATS, step))
+        return _with_floor(stage, time_syncs(stage, bridge, SLOW_REPEATS, step))
 
 
-def on_the_host(stage: Stage, *, pinned: bool) -> Row:
+def on_the_host(stage: Stage, *, pinned: bool, staging_bytes: int | None = None) -> Row:
     """The weights are offloaded during the sync. A copy that does not block lands in pinned memory."""
-    stage.model.to(DEVICE).to("cpu", non_blocking=pinned)
-    with stage.bridge() as bridge:
+    local = next(stage.model.parameters())._local_tensor
+    if local.is_cuda or local.is_pinned() != pinned:
+        stage.model.to(DEVICE).to("cpu", non_blocking=pinned)
+        torch.cuda.empty_cache()
+    with stage.bridge(staging_bytes=staging_bytes) as bridge:
         row = time_syncs(stage, bridge, PEER_REPEATS)
         if GPU:
-            peak = PeakMemory(stage.server)
-            bridge.sync()
-            row |= peak.read()
+            by_torch = PeakMemory(stage.server)
+            with DriverPeak() as by_driver:
+                bridge.sync()
+            row |= by_torch.read() | {"both_sides_driver_peak_bytes": by_driver.rise}
     return _with_floor(stage, row, from_host=True)

@@ -1,5 +1,6 @@
 """Showing a peer that work goes on. Its timeout counts from the last sign of progress."""
 
+import gc
 import threading
 import time
 from collections.abc import Callable
@@ -33,6 +34,7 @@ def patiently(work: Callable[[], T], pulse: Pulse) -> T:
     """Run `work`, which cannot call `pulse` itself, and pulse for it while it uses the processor.
 
     Work that is stuck in a system call, as on a disk that hangs, gives no pulse.
+    Such work is planning, whose many small objects all live on, so garbage is not collected meanwhile.
     """
     clock = time.pthread_getcpuclockid(threading.get_ident())
     done = threading.Event()
@@ -44,8 +46,12 @@ def patiently(work: Callable[[], T], pulse: Pulse) -> T:
                 pulse()
 
     watcher = background(watch, time.clock_gettime(clock))
+    was_collecting = gc.isenabled()
+    gc.disable()
     try:
         return work()
     finally:
+        if was_collecting:
+            gc.enable()
         done.set()
         watcher.result()

@@ -11,6 +11,7 @@ import torch
 
 from fp8sync.bridge.errors import InputError, RefusedError, some
 from fp8sync.bridge.formats import ALIGNED, DTYPES, E4M3, Box, Format, Grid, Recipe, Region, TensorSpec, round_up
+from fp8sync.bridge.low_rank import LowRank
 
 BATCH = 2048  # buffers whose addresses are read at a time
 ALIGNMENT = 16  # the GPU kernels are fastest on multiples of this many bytes
@@ -137,6 +138,12 @@ class Held(NamedTuple):
         return [each.transposed() for each in cells] if self.transposed else cells
 
 
+def bytes_held(name: str, buffer: int, nbytes: int) -> Held:
+    """The first `nbytes` bytes of a buffer, whatever they mean."""
+    spec = TensorSpec(name, (nbytes,), Format("uint8"))
+    return Held(spec, spec.box, Place(buffer, 0, nbytes))
+
+
 class Memory(NamedTuple):
     """A layout's buffers at one moment. Holding this keeps their storage alive."""
 
@@ -145,6 +152,15 @@ class Memory(NamedTuple):
 
 
 Make = Callable[[Collection[int], Sequence[torch.Tensor]], Iterable[tuple[int, torch.Tensor]]]
+
+
+class Merge(NamedTuple):
+    """A fed buffer that is `base` plus `update`. It is the rectangle `box` of a stack of matrices of `height` rows."""
+
+    base: Plane
+    update: LowRank
+    box: Box
+    height: int
 
 
 class Feed(NamedTuple):
@@ -156,12 +172,15 @@ class Feed(NamedTuple):
 
     With `can_repeat` it keeps no more than a bucket of that. It makes each buffer again while it sends it,
     for each receiver. `make` must then give the same values each time, in a tensor that it does not write again.
+
+    `merges` says of some buffers how `make` makes them. The kernels then do that themselves, as they read.
     """
 
     buffers: Collection[int] = frozenset()  # their indices follow those of the layout's other buffers
     make: Make = lambda wanted, other_buffers: ()
     is_collective: bool = False  # every rank then calls `make` equally often, even if it wants nothing
     can_repeat: bool = False
+    merges: Mapping[int, Merge] = {}
 
     @property
     def can_be_bucketed(self) -> bool:
@@ -176,17 +195,24 @@ class _Need(NamedTuple):
     tensor: str
 
 
-def _needs_of(held: Sequence[Held]) -> dict[int, _Need]:
+def _needs_of(held: Sequence[Held], merges: Mapping[int, Merge]) -> dict[int, _Need]:
     """What `held` needs of each buffer that it uses."""
     needs: dict[int, _Need] = {}
+
+    def add(plane: Plane, name: str) -> None:
+        buffer, offset, stride = plane.place
+        end = offset + (plane.rows - 1) * stride + plane.width
+        if plane.rows and plane.cols and (buffer not in needs or end > needs[buffer].nbytes):
+            needs[buffer] = _Need(end, name)
+
     for part in held:
         for plane in part.planes():
-            if plane.rows == 0 or plane.cols == 0:
-                continue
-            buffer, offset, stride = plane.place
-            end = offset + (plane.rows - 1) * stride + plane.width
-            if buffer not in needs or end > needs[buffer].nbytes:
-                needs[buffer] = _Need(end, part.spec.name)
+            add(plane, part.spec.name)
+    for index in merges.keys() & needs.keys():
+        base, update, _, _ = merges[index]
+        add(base, needs[index].tensor)
+        for factor in update.left, update.right:
+            needs[factor.buffer] = _Need(factor.nbytes, f"the adapter of {needs[index].tensor}")
     return needs
 
 
@@ -259,7 +285,7 @@ class Layout:
         self._untrained = untrained
         self._buffers = buffers
         self._strided = strided
-        self._needs = _needs_of(held)
+        self._needs = _needs_of(held, self.feed.merges)
         self._forms: dict[int, object] = {}  # each buffer's shape, strides and type when it was first seen
         # What the last `locate` found.
         self._pointers: list[int] | None = None
@@ -313,6 +339,22 @@ class Layout:
     def fed_buffers(self, held: Held) -> set[int]:
         """Those of the feed's buffers that `held` lies in."""
         return {place.buffer for place in held.places if place.buffer in self.feed.buffers}
+
+    def unmerged(self, held: Held) -> tuple[Held, LowRank | None]:
+        """`held` as its base and its update, if it lies in one matrix of a merge. The update runs as memory does."""
+        merge = self.feed.merges.get(held.data.buffer)
+        if merge is None:
+            return held, None
+        (plane,) = held.planes()
+        size = held.spec.format.itemsize
+        row, col = divmod(plane.place.offset // size, merge.box.cols)
+        matrix, top = divmod(merge.box.top + row, merge.height)
+        has_the_buffers_rows = plane.rows == 1 or plane.place.stride == merge.base.width
+        if not has_the_buffers_rows or top + plane.rows > merge.height or col + plane.cols > merge.box.cols:
+            return held, None
+        buffer, offset, stride = merge.base.place
+        base = held._replace(data=Place(buffer, offset + row * stride + col * size, stride))
+        return base, merge.update.at(matrix, top, merge.box.left + col)
 
     def may_be_infinite(self, name: str) -> bool:
         """Whether a tensor may hold infinities from the start, as a mask does. If the source cannot say, names tell."""

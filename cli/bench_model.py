@@ -56,7 +56,7 @@ class BenchModel:
         self.fp8 = Layout(fp8_model, lambda: self.buffers, self.device)
         self.bf16 = Layout(bf16_model, lambda: self.buffers, self.device)
         self._pool = torch.zeros(pool_size, dtype=torch.float32, device=self.device)
-        amax_jobs = [AmaxJob(twin, held.spec.format, cells) for twin, held, cells, _ in self.twins if cells]
+        amax_jobs = [AmaxJob(twin, held.spec.format, cells) for twin, held, cells, *_ in self.twins if cells]
         self._amaxes = AmaxFinder(amax_jobs, self.device, None)
         self._quantizer = Quantizer(self.twins, self.device, pow2, pool=self._pool)
         self.seconds: list[float] = []  # of each conversion
@@ -88,7 +88,7 @@ class BenchModel:
         """How many quantized values differ from those that `keep` saw, and how many there are."""
         changed = 0
         total = 0
-        for _, held, _, _ in self.twins:
+        for _, held, _, *_ in self.twins:
             for box in values.portions(held, self.device):
                 now, kept = (values.decode(held.part(box), [buffer]) for buffer in self.buffers)
                 changed += int((now != kept).sum())

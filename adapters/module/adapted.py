@@ -25,6 +25,9 @@ class LoraAdapter(NamedTuple):
     def trained(self) -> tuple[Stored, ...]:
         return self.a, self.b
 
+    def with_trained(self, a: torch.Tensor, b: torch.Tensor) -> "LoraAdapter":
+        return self._replace(a=a, b=b)
+
     @property
     def matrix_shape(self) -> tuple[int, int]:
         outputs, inputs = self.b.shape[0], self.a.shape[1]
@@ -47,6 +50,9 @@ class TokenAdapter(NamedTuple):
     def trained(self) -> tuple[Stored, ...]:
         return (self.rows,)
 
+    def with_trained(self, rows: torch.Tensor) -> "TokenAdapter":
+        return self._replace(rows=rows)
+
     def update(self, rows: torch.Tensor) -> ReplacedRows:
         return ReplacedRows(self.tokens, rows)
 
@@ -59,12 +65,26 @@ class Packing(NamedTuple):
     unpack: Callable[[torch.Tensor], torch.Tensor]
 
 
+Adapter = LoraAdapter | TokenAdapter
+
+
+def without_values(adapter: Adapter) -> Adapter:
+    """The same on meta tensors, so that it keeps no weight alive."""
+    blanks = (torch.empty(each.shape, dtype=each.dtype, device="meta") for each in adapter.trained)
+    return adapter.with_trained(*blanks)
+
+
+def settings_of(adapter: Adapter) -> tuple[object, ...]:
+    """All of it but what it trains."""
+    return tuple(field for field in adapter if not isinstance(field, Stored))
+
+
 @dataclass(eq=False)
 class Adapted:
     """A weight that the forward pass sees unpacked, or with its adapters' updates, or both."""
 
     base: Stored
-    adapters: list[LoraAdapter | TokenAdapter]
+    adapters: list[Adapter]
     packing: Packing | None = None
 
     @property
@@ -74,3 +94,10 @@ class Adapted:
     @property
     def dtype(self) -> torch.dtype:
         return (self.packing or self.base).dtype
+
+
+def all_stored(weight: Stored | Adapted) -> list[Stored]:
+    """What is stored of a weight: itself, and then what its adapters train."""
+    if not isinstance(weight, Adapted):
+        return [weight]
+    return [weight.base, *(factor for adapter in weight.adapters for factor in adapter.trained)]

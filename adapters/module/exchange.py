@@ -1,9 +1,8 @@
-"""What trainer ranks hand each other before a sync: the rows of blocks that their shards cut, and LoRA's factors."""
+"""What trainer ranks hand each other before a sync: the rows of blocks that their shards cut."""
 
 import itertools
 import math
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -86,6 +85,7 @@ class CutBands:
         self.edges: list[Run] = []
         self.is_needed = False  # by any rank
         self._outgoing: list[list[Run]] = [[] for _ in ranks]  # by rank
+        self._starts = {name: shard.span.start for name, shard in shards.items()}
         self._incoming: list[tuple[int, int]] = []  # each part's rank and size, in the order of `buffer`
         for name, shard in shards.items():
             spans = [range(*cuts) for cuts in itertools.pairwise(map(shard.cut, range(len(ranks) + 1)))]
@@ -104,14 +104,14 @@ class CutBands:
         self._receive_sizes = [sum(sizes) for sizes in self._part_sizes]
         self._send_sizes = [sum(len(run.span) for run in runs) for runs in self._outgoing]
 
-    def run(self, shards: Mapping[str, FlatShard]) -> None:
-        """Exchanges the present values of the cut bands. Every rank of the group must call it."""
+    def run(self, local: Mapping[str, torch.Tensor]) -> None:
+        """Exchanges the cut bands of this rank's `local` parts. Every rank of the group must call it."""
         if not self.is_needed:
             return
         parts = [self.buffer[:0]]  # since `cat` takes no empty list
         for name, span in itertools.chain(*self._outgoing):
-            start = span.start - shards[name].span.start
-            parts.append(shards[name].local[start : start + len(span)].to(self._device))
+            start = span.start - self._starts[name]
+            parts.append(local[name].view(-1)[start : start + len(span)].to(self._device))
         received = torch.empty_like(self.buffer)
         dist.all_to_all_single(received, torch.cat(parts), self._receive_sizes, self._send_sizes, self._group)
         # They have come in the order of the ranks.
@@ -119,19 +119,3 @@ class CutBands:
         by_rank = [iter(each.split(sizes)) for each, sizes in zip(from_ranks, self._part_sizes, strict=True)]
         if self._incoming:
             torch.cat([next(by_rank[rank]) for rank, _ in self._incoming], out=self.buffer)
-
-
-def gather(shards: Sequence[FlatShard], device: torch.device) -> list[torch.Tensor]:
-    """The whole tensors, in one collective call for each group and type. It is meant for small ones."""
-    alike: dict[tuple[dist.ProcessGroup, torch.dtype], list[FlatShard]] = defaultdict(list)
-    for shard in shards:
-        alike[shard.group, shard.dtype].append(shard)
-    wholes = {}
-    for (group, dtype), members in alike.items():
-        sizes = [shard.shape.numel() for shard in members]
-        total = torch.zeros(sum(sizes), dtype=dtype, device=device)
-        for shard, whole in zip(members, total.split(sizes), strict=True):
-            whole[shard.span.start : shard.span.stop] = shard.local
-            wholes[shard] = whole.view(shard.shape)
-        dist.all_reduce(total, group=group)  # exact, since all other ranks add zeros
-    return [wholes[shard] for shard in shards]

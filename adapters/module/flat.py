@@ -119,3 +119,17 @@ def of_rows(tensor: torch.Tensor) -> FlatShard | None:
         return None
     room = ceil_div(tensor.shape[0], mesh.size(axis)) * math.prod(tensor.shape[1:])
     return FlatShard(tensor.shape, tensor._local_tensor.detach().reshape(-1), mesh.get_group(axis), room)
+
+
+def as_flat(stored: torch.Tensor | FlatShard) -> FlatShard | None:
+    """None unless the ranks share `stored` as runs of elements."""
+    if not stored.shape.numel():
+        return None
+    return stored if isinstance(stored, FlatShard) else of_rows(stored)
+
+
+def present(name: str, tensor: torch.Tensor) -> torch.Tensor:
+    """`tensor`, unless its storage is gone: torch would crash on reading that."""
+    if has_no_storage(tensor):
+        raise AbsentError(f"the storage of {name} has been freed: load the weights back before syncing")
+    return tensor

@@ -3,44 +3,49 @@
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from fp8sync.adapters import lora
-from fp8sync.adapters.module import flat
-from fp8sync.adapters.module.adapted import Adapted, Packing, Stored
-from fp8sync.adapters.module.exchange import CutBands, gather
-from fp8sync.adapters.module.flat import FlatShard
+from fp8sync.adapters.module import fetching, flat
+from fp8sync.adapters.module.adapted import Adapted, Stored, all_stored, settings_of
+from fp8sync.adapters.module.exchange import CutBands
+from fp8sync.adapters.module.factors import Factors
+from fp8sync.adapters.module.flat import FlatShard, present
+from fp8sync.adapters.module.merging import Merger
 from fp8sync.adapters.module.patches import LocalPart, is_cut, moved, patch_of_run, patches_of, touching
 from fp8sync.adapters.module.recalled import Recalled
 from fp8sync.adapters.module.saving import describe, saved_keys
 from fp8sync.adapters.module.state import Weight, check_readable, first_holders, local_part, read_state, stored_of
-from fp8sync.adapters.views import AbsentError, is_rowwise
-from fp8sync.adapters.watch import Watch, spread
+from fp8sync.adapters.views import is_rowwise
+from fp8sync.adapters.watch import Watch, have_equal_samples, spread
 from fp8sync.bridge.errors import InputError
-from fp8sync.bridge.formats import Format, Recipe, TensorSpec, dtype_name, matrix
-from fp8sync.bridge.layout import Feed, Held, Layout, Place, Plane
+from fp8sync.bridge.formats import SAFE_CUT, Format, Recipe, TensorSpec, matrix
+from fp8sync.bridge.layout import Held, Layout, Place
 
 
 def forms_of(state: Mapping[str, Weight]) -> list[tuple[object, ...]]:
     """All that a layout depends on: everything about the tensors but their values and addresses."""
     forms: list[tuple[object, ...]] = []
     for (key, weight), holder in zip(state.items(), first_holders(state), strict=True):
-        local = local_part(key, weight)
-        sharding = getattr(stored_of(weight), "placements", None)
-        is_adapted = isinstance(weight, Adapted), _has_adapters(weight)
-        on_this_rank = local.shape, local.stride(), local.dtype, local.device
-        forms.append((key, holder, weight.shape, sharding, is_adapted, on_this_rank))
+        adapters = list(map(settings_of, weight.adapters)) if isinstance(weight, Adapted) else None
+        forms.append((key, holder, weight.shape, adapters, [_form_of(key, each) for each in all_stored(weight)]))
     return forms
+
+
+def _form_of(key: str, stored: Stored) -> tuple[object, ...]:
+    local = local_part(key, stored)
+    return getattr(stored, "placements", None), local.shape, local.stride(), local.dtype, local.device
 
 
 class ModuleLayout:
     """A layout of the model, good for as long as its `forms` hold. It keeps no weight, so the trainer can free any.
 
-    Its buffers are the model's tensors in order, those of the cut bands, the computed tensors, and then the fed ones.
+    Its buffers are the model's tensors in order, the adapters' factors, those of the cut bands, the computed tensors,
+    and then the fed ones.
     """
 
     def __init__(self, model: torch.nn.Module, state: Mapping[str, Weight], device: torch.device | None) -> None:
@@ -55,30 +60,28 @@ class ModuleLayout:
         self._saved = describe(model, weights)
         self._computed = [spec for spec in self._saved.specs if spec.name not in self._saved.moves]
         self._refuse_shards(weights)
-        self._adapted = {name for name, weight in weights.items() if isinstance(weight, Adapted)}
-        self._updates: dict[str, list[lora.Update]] = {}
-        self._packings: dict[str, Packing] = {}
+
+        named = _stored_of(weights)
+        self._names = [name for name, _ in named]  # of the weight that each stored tensor belongs to
+        stored = [each for _, each in named]
+        self._factors = Factors(stored[len(weights) :], self._device)
+        self._merger = Merger(weights, self._device)
         self._bands: list[CutBands] = []
         patches = self._find_patches(weights)
-        first_computed = len(weights) + len(self._bands)
-        self._fed: dict[int, tuple[str, LocalPart]] = {}  # by buffer: a tensor, and where a rectangle of it really lies
+        first_computed = len(stored) + len(self._bands)
         self._feed_some(weights, patches, itertools.count(first_computed + len(self._computed)))
-        # Merging again is cheap. Fetching a shard from the host again, for each receiver, is not.
-        is_all_here = all(_is_on(self._device, local_part(name, weight)) for name, weight in weights.items())
-        self._is_collective = bool(self._adapted) or any(bands.is_needed for bands in self._bands)
-        self._sampled = spread(_trained(state))
-        stored = (each for weight in weights.values() for each in _with_factors(weight))
+
+        self._is_collective = not self._factors.are_in_place or any(bands.is_needed for bands in self._bands)
+        self._sampled = spread(_trained(stored, len(weights)))
         self._watch = Watch(each for each in stored if isinstance(each, torch.Tensor) and not isinstance(each, DTensor))
-        number = {key: number for number, key in enumerate(state)}
-        self._numbers = [number[key] for key in self._keys.values()]  # in the state, as are the next
-        self._sampled_numbers = [number[key] for key in self._sampled]
         self._is_rowwise = all(is_rowwise(local_part(name, weight)) for name, weight in weights.items())
         self._recalled: Recalled | None = None
+        self._kept: list[torch.Tensor] | None = None
         self.layout = Layout(
             list(self._held(patches, itertools.count(first_computed))),
             self._buffers,
             self._device,
-            feed=Feed(self._fed.keys(), self._make, can_repeat=is_all_here),
+            feed=self._merger.feed,
             exchange=self._exchange,
             converted=self._conversions(weights),
             untrained=self._from_buffers(weights),
@@ -88,20 +91,44 @@ class ModuleLayout:
 
     def get_ready_if_unchanged(self) -> bool:
         """Before each call, in place of `get_ready`. Returns False if the model's state must be read first."""
-        local = None if self._is_collective or self._recalled is None else self._recalled.local_parts()
-        if local is not None:
-            self._watch.follow(local[number] for number in self._sampled_numbers)
-        return local is not None
+        if self._kept is None and not (self._recalled and self._recalled.is_unchanged()):
+            return False
+        self._get_ready(self._local_parts())
+        return True
 
     def get_ready(self, state: Mapping[str, Weight]) -> None:
         """Before each call, with the model's present `state`. Raises what would else be raised between collectives."""
+        weights = {name: state[key] for name, key in self._keys.items()}
+        named = _stored_of(weights)
         if self._recalled is None or self._recalled.is_possible:
-            self._recalled = Recalled(self._model, state)
-        if self._is_collective:
-            for name, key in self._keys.items():
-                for stored in _with_factors(state[key]):
-                    _present(name, local_part(name, stored))
-        self._watch.follow(local_part(key, _with_factors(state[key])[-1]) for key in self._sampled)
+            copies = (each for key in state.keys() - self._keys.values() for each in all_stored(state[key]))
+            self._recalled = Recalled(self._model, [*(each for _, each in named), *copies])
+        self._merger.take_packings(weights)
+        self._get_ready(list(itertools.starmap(local_part, named)))
+
+    def _get_ready(self, local: list[torch.Tensor]) -> None:
+        if self._is_collective and not all(map(torch.UntypedStorage.nbytes, map(torch.Tensor.untyped_storage, local))):
+            for name, tensor in zip(self._names, local, strict=True):
+                present(name, tensor)
+        self._watch.follow(map(local.__getitem__, self._sampled))
+
+    def keep(self) -> None:
+        """From now on, read the tensors that the model has at this moment, wherever it moves its own."""
+        self._kept = self._local_parts()
+
+    def let_go(self) -> None:
+        self._kept = None
+
+    def let_go_if_outdated(self) -> None:
+        """Stop reading the kept tensors if a sample shows that the model's have changed since."""
+        if self._kept is None:
+            return
+        state = read_state(self._model)
+        if [form[:4] for form in forms_of(state)] != [form[:4] for form in self.forms]:
+            return self.let_go()
+        named = _stored_of({name: state[key] for name, key in self._keys.items()})
+        if not have_equal_samples((self._kept[number], local_part(*named[number])) for number in self._sampled):
+            self.let_go()
 
     def _from_buffers(self, weights: Mapping[str, Weight]) -> set[str]:
         """The saved tensors that hold no parameter."""
@@ -135,7 +162,7 @@ class ModuleLayout:
         banded: dict[tuple[dist.ProcessGroup, torch.dtype], dict[str, FlatShard]] = defaultdict(dict)
         for name, weight in weights.items():
             stored = stored_of(weight)
-            shard = _as_flat(stored)
+            shard = flat.as_flat(stored)
             if isinstance(weight, Adapted) and weight.packing:
                 patches[name] = [LocalPart(matrix(tuple(weight.shape)), Place(buffers[name], 0, 0))]
             elif shard is None:
@@ -154,7 +181,7 @@ class ModuleLayout:
                 patches[name] = [patch_of_run(shards[name], inner, buffers[name], start)] if inner else []
             start = 0
             for name, span in bands.edges:
-                patches[name].append(patch_of_run(shards[name], span, len(weights) + len(self._bands), start))
+                patches[name].append(patch_of_run(shards[name], span, len(self._names) + len(self._bands), start))
                 patches[name].sort()
                 start += len(span)
             self._bands.append(bands)
@@ -164,12 +191,19 @@ class ModuleLayout:
         self, weights: Mapping[str, Weight], patches: dict[str, list[LocalPart]], indices: Iterator[int]
     ) -> None:
         """Give a fed buffer to each patch that must be merged, or brought from another device."""
+        moves = self._saved.moves.values()
+        regrouped = {move.source for each in moves for move in each if move.box[:2] != (move.top, move.left)}
+        regrouped |= {move.source for each in moves for move in each if move.transposed}
         for name, weight in weights.items():
-            if name not in self._adapted and _is_on(self._device, local_part(name, weight)):
+            is_here = _is_on(self._device, local_part(name, weight))
+            if is_here and not isinstance(weight, Adapted):
                 continue
+            if not (is_here or getattr(weight, "packing", None) or self._saved.own_specs[name].format.block):
+                spec = self._saved.own_specs[name]
+                patches[name] = [band for patch in patches[name] for band in _bands(patch, spec, name in regrouped)]
             for number, patch in enumerate(patches[name]):
                 index = next(indices)
-                self._fed[index] = name, patch
+                self._merger.add(index, name, patch, is_here=is_here)
                 patches[name][number] = LocalPart(patch.box, Place(index, 0, patch.box.cols * weight.dtype.itemsize))
 
     def _held(self, patches: Mapping[str, list[LocalPart]], computed_buffers: Iterator[int]) -> Iterator[Held]:
@@ -183,27 +217,33 @@ class ModuleLayout:
                     if held := moved(Held(source, patch.box, patch.place, scale), move, spec):
                         yield held
 
-    def _weights(self) -> dict[str, Weight]:
-        """The model's tensors as they are now."""
-        state = read_state(self._model)
-        for now, planned in itertools.zip_longest(forms_of(state), self.forms):
-            if now != planned:
-                key = (planned or now)[0]
-                raise InputError(f"{key} has changed its shape, strides, type, device or ties since the plan was made")
-        return {name: state[key] for name, key in self._keys.items()}
+    def _local_parts(self) -> list[torch.Tensor]:
+        """What this rank holds now of each stored tensor."""
+        local = self._kept or (self._recalled and self._recalled.local_parts())
+        if not local:
+            state = read_state(self._model)
+            for now, planned in itertools.zip_longest(forms_of(state), self.forms):
+                if now != planned:
+                    key = (planned or now)[0]
+                    raise InputError(
+                        f"{key} has changed its shape, strides, type, device or ties since the plan was made"
+                    )
+            weights = {name: state[key] for name, key in self._keys.items()}
+            self._merger.take_packings(weights)
+            local = list(itertools.starmap(local_part, _stored_of(weights)))
+        return list(map(torch.Tensor.detach, local[: len(self._names)]))
 
     def _buffers(self) -> list[torch.Tensor]:
-        if self._recalled and (recalled := self._recalled.local_parts()):
-            buffers = list(map(torch.Tensor.detach, map(recalled.__getitem__, self._numbers)))
-        else:
-            buffers = [local_part(name, weight).detach() for name, weight in self._weights().items()]
+        local = self._local_parts()
+        buffers = local[: len(self._keys)]
         if not self._is_rowwise:
             named = zip(self._keys, buffers, strict=True)
-            buffers = [each if is_rowwise(each) else _present(name, each).contiguous() for name, each in named]
+            buffers = [each if is_rowwise(each) else present(name, each).contiguous() for name, each in named]
+        buffers += self._factors.wholes(local[len(self._keys) :])
         buffers += [bands.buffer for bands in self._bands]
         if self._computed:
-            local = dict(zip(self._keys, buffers, strict=False))
-            operands = {name: _present(name, local[name]).contiguous() for name in self._saved.operands}
+            by_name = dict(zip(self._keys, buffers, strict=False))
+            operands = {name: present(name, by_name[name]).contiguous() for name in self._saved.operands}
             converted = self._saved.convert(operands)
             buffers += [_as_planned(converted.get(spec.name), spec).to(self._device) for spec in self._computed]
         return buffers
@@ -212,50 +252,21 @@ class ModuleLayout:
         """Collective, if the model is sharded: put the cut bands together, and gather the adapters' factors."""
         if not self._is_collective:
             return
-        weights = self._weights()
+        local = self._local_parts()
+        self._get_ready(local)
         for bands in self._bands:
-            bands.run({name: _flat_and_present(name, weights[name]) for name in bands.inner})
-        adapters = [(name, each) for name, weight in weights.items() for each in getattr(weight, "adapters", ())]
-        self._updates = {name: [] for name in self._adapted}
-        self._packings = _packings_of(weights)
-        wholes = self._whole([(name, factor) for name, each in adapters for factor in each.trained])
-        for name, adapter in adapters:
-            self._updates[name].append(adapter.update(*itertools.islice(wholes, len(adapter.trained))))
-
-    def _whole(self, factors: list[tuple[str, Stored]]) -> Iterator[torch.Tensor]:
-        for name, factor in factors:
-            _present(name, local_part(name, factor))
-        shards = [_as_flat(factor) for _, factor in factors]
-        gathered = iter(gather([shard for shard in shards if shard], self._device))
-        for (_, factor), shard in zip(factors, shards, strict=True):
-            if shard:
-                yield next(gathered)
-            else:
-                assert isinstance(factor, torch.Tensor)
-                on_device = factor.detach().to(self._device)
-                yield on_device.full_tensor() if isinstance(on_device, DTensor) else on_device
-
-    def _make(self, wanted: Collection[int], buffers: Sequence[torch.Tensor]) -> Iterator[tuple[int, torch.Tensor]]:
-        for index in sorted(wanted):
-            name, patch = self._fed[index]
-            box = patch.box
-            if name in self._adapted and name not in self._updates:
-                raise InputError(f"the adapters of {name} have not been read: call the layout's exchange() first")
-            values = _values_of(name, patch, buffers, self._packings).to(self._device)
-            updates = self._updates.get(name)
-            yield index, lora.merge(values, box, updates) if updates else values.contiguous()
+            bands.run(dict(zip(self._keys, local, strict=False)))
+        self._factors.gather(local[len(self._keys) :])
 
     def _require_updates_to_arrive(self, formats: Mapping[str, Format], recipe: Recipe) -> None:
-        if not self._adapted:
+        patches = self._merger.largest_adapted_patches()
+        if not patches:
             return
-        weights, buffers = self._weights(), self._buffers()
-        packings = _packings_of(weights)
-        smallest_first = sorted(self._fed.values(), key=lambda fed: fed[1].box.rows * fed[1].box.cols)
-        patches = {name: patch for name, patch in smallest_first if _has_adapters(weights[name])}
+        buffers = self._buffers()
 
         @functools.cache
         def is_lost(name: str, transposed: bool, format: Format) -> bool:
-            first_matrix = _values_of(name, patches[name], buffers, packings)[: self._saved.own_specs[name].shape[-2]]
+            first_matrix = self._merger.base_of(name, patches[name], buffers)[: self._saved.own_specs[name].shape[-2]]
             return lora.lies_on_grid(first_matrix.T if transposed else first_matrix, format, recipe.power_of_two)
 
         lora.refuse_rounded_away(
@@ -268,40 +279,31 @@ class ModuleLayout:
         )
 
 
-def _has_adapters(weight: Weight) -> bool:
-    return isinstance(weight, Adapted) and bool(weight.adapters)
+def _stored_of(weights: Mapping[str, Weight]) -> list[tuple[str, Stored]]:
+    """The weights without their adapters, and then all that those train. Each comes with its weight's name."""
+    factors = [(name, factor) for name, weight in weights.items() for factor in all_stored(weight)[1:]]
+    return [*((name, stored_of(weight)) for name, weight in weights.items()), *factors]
 
 
-def _packings_of(weights: Mapping[str, Weight]) -> dict[str, Packing]:
-    return {name: each.packing for name, each in weights.items() if isinstance(each, Adapted) and each.packing}
+def _trained(stored: Sequence[Stored], first_factor: int) -> list[int]:
+    """The numbers of the tensors that a step is likeliest to change on this rank. A norm's values are too large to."""
+    here = [number for number, each in enumerate(stored) if local_part("", each).numel()]
+    matrices = [number for number in here if len(stored[number].shape) > 1]
+    factors = [number for number in matrices if number >= first_factor]
+    return factors or [number for number in matrices if getattr(stored[number], "requires_grad", True)] or here
 
 
-def _values_of(
-    name: str, patch: LocalPart, buffers: Sequence[torch.Tensor], packings: Mapping[str, Packing]
-) -> torch.Tensor:
-    """A rectangle of the tensor `name`, without its adapters. It is a view, unless the tensor is packed."""
+def _bands(patch: LocalPart, spec: TensorSpec, is_regrouped: bool) -> Iterator[LocalPart]:
+    """`patch` in parts that are good to fetch. No cut goes through a block, wherever saving puts the rows."""
     box, place = patch
-    stored = _present(name, buffers[place.buffer])
-    if name in packings:
-        return packings[name].unpack(stored).reshape(box.rows, box.cols)
-    return Plane(place, box.rows, box.cols, dtype_name(stored.dtype)).view(buffers)
-
-
-def _with_factors(weight: Weight) -> list[Stored]:
-    """What is stored of a weight: itself, and then the factors of its adapters."""
-    if not isinstance(weight, Adapted):
-        return [weight]
-    return [weight.base, *(factor for adapter in weight.adapters for factor in adapter.trained)]
-
-
-def _trained(state: Mapping[str, Weight]) -> list[str]:
-    """The keys of the weights that a step is likeliest to change on this rank. A norm's values are too large to."""
-    here = {
-        key: stored for key, weight in state.items() if local_part(key, stored := _with_factors(weight)[-1]).numel()
-    }
-    matrices = [key for key, stored in here.items() if len(stored.shape) > 1]
-    adapted = [key for key in matrices if _has_adapters(state[key])]
-    return adapted or [key for key in matrices if getattr(here[key], "requires_grad", True)] or list(here)
+    height = spec.shape[-2] if len(spec.shape) > 1 else 1
+    unit = SAFE_CUT if len(spec.shape) == 2 and not is_regrouped else height
+    step = unit * max(1, fetching.BAND_BYTES // max(1, unit * box.cols * spec.format.itemsize))
+    for top, bottom in itertools.pairwise(
+        [box.top, *range((box.top // step + 1) * step, box.bottom, step), box.bottom]
+    ):
+        band = box._replace(top=top, bottom=bottom)
+        yield LocalPart(band, place.at(band, box, spec.format.itemsize))
 
 
 def _working_device(weights: Mapping[str, Weight]) -> torch.device:
@@ -318,26 +320,6 @@ def _working_device(weights: Mapping[str, Weight]) -> torch.device:
 
 def _is_on(device: torch.device, tensor: torch.Tensor) -> bool:
     return tensor.device == device
-
-
-def _as_flat(stored: Stored) -> FlatShard | None:
-    if not stored.shape.numel():
-        return None
-    return stored if isinstance(stored, FlatShard) else flat.of_rows(stored)
-
-
-def _flat_and_present(name: str, weight: Weight) -> FlatShard:
-    _present(name, local_part(name, weight))
-    shard = _as_flat(stored_of(weight))
-    assert shard is not None
-    return shard
-
-
-def _present(name: str, tensor: torch.Tensor) -> torch.Tensor:
-    """`tensor`, unless its storage is gone: torch would crash on reading that."""
-    if flat.has_no_storage(tensor):
-        raise AbsentError(f"the storage of {name} has been freed: load the weights back before syncing")
-    return tensor
 
 
 def _as_planned(tensor: torch.Tensor | None, spec: TensorSpec) -> torch.Tensor:

@@ -62,12 +62,10 @@ def _kinds_in(model: Module) -> frozenset[str]:
 
 
 def is_plain(model: Module) -> bool:
-    """Whether its state depends on no setting of a module, as it does with adapters, quantizers or flat shards."""
+    """Whether its state depends on no module's settings but PEFT's, as it does with quantizers or flat shards."""
     kinds = _kinds_in(model)
     is_partitioned = any(hasattr(parameter, "ds_id") for parameter in model.parameters())
-    return kinds.isdisjoint({_FSDP1, *peft.CLASSES, *four_bit.CLASSES}) and not (
-        is_partitioned or any(map(may_fake_quantize, kinds))
-    )
+    return kinds.isdisjoint({_FSDP1, *four_bit.CLASSES}) and not (is_partitioned or any(map(may_fake_quantize, kinds)))
 
 
 def _as_stored(key: str, tensor: Stored) -> Stored:

@@ -7,9 +7,8 @@ import torch
 
 from fp8sync.bridge import kernels
 from fp8sync.bridge.errors import RefusedError, some
-from fp8sync.bridge.formats import Format, TensorSpec
 from fp8sync.bridge.kernels.tiles import Tiles
-from fp8sync.bridge.layout import Held, Place
+from fp8sync.bridge.layout import Held, bytes_held
 
 
 class Untrained:
@@ -44,5 +43,4 @@ class Untrained:
 def _bytes_of(buffer: int, name: str, tensor: torch.Tensor) -> Held:
     """All the memory from the tensor's first element to its last."""
     elements = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    spec = TensorSpec(name, (elements * tensor.element_size(),), Format("uint8"))
-    return Held(spec, spec.box, Place(buffer, 0, spec.nbytes))
+    return bytes_held(name, buffer, elements * tensor.element_size())

@@ -1,33 +1,34 @@
 """The checkpoint engine that verl makes in each trainer worker, and in each worker beside a separate rollout."""
 
 import asyncio
+import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Iterator
 from typing import Any
 
 import ray
+import torch
 import torch.distributed as dist
 from verl.checkpoint_engine.base import CheckpointEngine
-from verl.utils.device import get_device_name
+from verl.utils.device import get_device_name, get_torch_device
 
 from fp8sync.adapters.models.choice import Choice
 from fp8sync.adapters.torch import ModuleSource
 from fp8sync.adapters.verl import BACKEND, patches
 from fp8sync.adapters.verl.replica import Replica
 from fp8sync.bridge import Bridge, InputError, Options, Source, SyncReport
-from fp8sync.bridge.links.cuda_ipc import LARGEST_SLOTS
 from fp8sync.transport.address import LOOPBACK, Network
 
 # verl stops and resumes the replicas itself, and resumes them all, updated or not.
 _FIXED_OPTIONS = {"pause": "caller", "require_all": True}
+_USABLE_SHARE = 0.9  # of a GPU's memory; the rest is for contexts and NCCL
 
 
 class Fp8SyncCheckpointEngine(CheckpointEngine):
     """The trainer's workers write straight into vLLM's.
 
-    `bucket_size` is the GPU memory, in bytes, that verl's own update would take for its buffer.
     `format`, `only` and `ignore` are for the server. The other `options` are the bridge's.
     """
 
@@ -47,9 +48,6 @@ class Fp8SyncCheckpointEngine(CheckpointEngine):
         self._options = options | _FIXED_OPTIONS
         if Options.of(self._options).in_flight == "continue":
             raise InputError('in_flight="continue" does not work with verl, which ends all requests before an update')
-        # Slots are sized from the free memory. During a wake, that includes memory that the weights are about to take.
-        # A bucket as large as the largest slots says that the GPU has room for both.
-        self._may_overlap_waking = bucket_size >= LARGEST_SLOTS.nbytes
         self._worker: Any = None
         self._source: Source | None = None
         self._colocated = _Rollout()
@@ -65,15 +63,12 @@ class Fp8SyncCheckpointEngine(CheckpointEngine):
         patches.skip_gather(worker.actor.engine)
         if getattr(worker, "rollout", None) is not None:
             patches.replace_update(worker.rollout, self._update_colocated)
-            if self._may_overlap_waking:
-                patches.replace_waking_weights(worker.rollout, self._start_waking_weights)
+        if worker.actor.engine.is_param_offload_enabled and not _is_megatron(worker.actor.engine):
+            patches.around_offload_after_a_step(worker.actor.engine, self._keeping_weights, self._let_go)
 
     @functools.cached_property
     def _colocated_replicas(self) -> list[Replica]:
-        """The replica on this worker's GPU, or none if another worker calls it.
-
-        It is cached, since the handle that starts a wake must be the one that the bridge holds.
-        """
+        """The replica on this worker's GPU, or none if another worker calls it."""
         return self._replicas_of(_servers_of(self._worker.rollout))
 
     def _replicas_of(self, servers: list[Any]) -> list[Replica]:
@@ -81,12 +76,30 @@ class Fp8SyncCheckpointEngine(CheckpointEngine):
         workers = config.tensor_model_parallel_size * config.pipeline_model_parallel_size * config.data_parallel_size
         return [Replica(server, workers) for server in servers]
 
-    def _start_waking_weights(self) -> None:
-        for replica in self._colocated_replicas:
-            replica.start_waking_weights()
+    @contextlib.contextmanager
+    def _keeping_weights(self) -> Iterator[None]:
+        """Collective. Keep the weights on the GPU for the next sync, if the engine's whole share fits beside them."""
+        if not isinstance(self._source, ModuleSource):  # there has been no sync yet
+            yield
+            return
+        self._source.keep_weights()
+        yield
+        is_colocated = getattr(self._worker, "rollout", None) is not None
+        engines_share = self._worker.config.rollout.gpu_memory_utilization if is_colocated else 0
+        device = get_torch_device()
+        _, total = device.mem_get_info()
+        fits = device.memory_allocated() <= total * (_USABLE_SHARE - engines_share)
+        fits_everywhere = torch.tensor(int(fits), device=get_device_name())
+        dist.all_reduce(fits_everywhere, dist.ReduceOp.MIN)
+        if not fits_everywhere:
+            self._let_go()
+
+    def _let_go(self) -> None:
+        if isinstance(self._source, ModuleSource):
+            self._source.let_go()
 
     async def _update_colocated(self, global_steps: int | None) -> None:
-        """The weights are awake, or waking. After this, verl offloads the trainer and wakes the KV cache."""
+        """The weights are awake. After this, verl offloads the trainer and wakes the KV cache."""
         await self._sync(self._colocated, self._colocated_replicas, global_steps)
 
     def prepare(self) -> dict[str, Any]:
@@ -126,13 +139,16 @@ class Fp8SyncCheckpointEngine(CheckpointEngine):
     async def _sync(self, rollout: "_Rollout", replicas: list[Replica], global_steps: int | None) -> SyncReport:
         """Collective. `replicas` are those that this rank calls."""
         trainer = self._worker.actor.engine
-        if _is_megatron(trainer) and trainer.is_param_offload_enabled:  # FSDP's shards are read from the host
+        if _is_megatron(trainer) and trainer.is_param_offload_enabled:  # FSDP's shards are read where they are
             trainer.to(get_device_name(), model=True, optimizer=False, grad=False)
         self._source = self._source or _source_of(trainer)
         bridge = rollout.bridge(self._source, replicas, self._options)
         # The replicas serve nothing until this returns, so they can learn the step meanwhile.
         told = [] if global_steps is None else [replica.set_step(global_steps) for replica in replicas]
-        self.report = bridge.sync(step=global_steps)
+        try:
+            self.report = bridge.sync(step=global_steps)
+        finally:
+            self._let_go()
         if trainer.is_param_offload_enabled:
             bridge.release()
         await asyncio.gather(*told)

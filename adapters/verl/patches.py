@@ -1,6 +1,7 @@
 """All that fp8sync changes in verl where verl has no extension point."""
 
 from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from verl.checkpoint_engine.base import CheckpointEngineManager
@@ -43,17 +44,34 @@ def replace_update(adapter: Any, update: Callable[[int | None], Awaitable[object
     adapter.update_weights = update_weights
 
 
-def replace_waking_weights(adapter: Any, start_waking: Callable[[], None]) -> None:
-    """verl waits for the engine's weights to wake before it starts an update. Have it call `start_waking` and go on."""
-    stock_resume = adapter.resume
+def around_offload_after_a_step(
+    trainer: Any, around: Callable[[], AbstractContextManager[None]], on_change: Callable[[], None]
+) -> None:
+    """Have a training engine offload the weights that it has just trained inside `around`.
 
-    async def resume(tags: list[str]) -> None:
-        if tags == ["weights"]:
-            start_waking()
-        else:
-            await stock_resume(tags)
+    It calls `on_change` before it loads weights to the GPU, or from a checkpoint.
+    """
+    move, step, load = trainer.to, trainer.optimizer_step, trainer.load_checkpoint
+    has_stepped = False
 
-    adapter.resume = resume
+    def optimizer_step(*arguments: Any, **keywords: Any) -> Any:
+        nonlocal has_stepped
+        has_stepped = True
+        return step(*arguments, **keywords)
+
+    def load_checkpoint(*arguments: Any, **keywords: Any) -> Any:
+        on_change()
+        return load(*arguments, **keywords)
+
+    def to(device: str, model: bool = True, **keywords: Any) -> None:
+        nonlocal has_stepped
+        if model and device != "cpu":
+            on_change()
+        with around() if model and device == "cpu" and has_stepped else nullcontext():
+            move(device, model=model, **keywords)
+        has_stepped &= not model
+
+    trainer.to, trainer.optimizer_step, trainer.load_checkpoint = to, optimizer_step, load_checkpoint
 
 
 def update_colocated_replicas_as_such() -> None:

@@ -9,6 +9,7 @@ from fp8sync.bridge.formats import DTYPES, Format, Recipe, forward_dtype
 from fp8sync.bridge.kernels import self_check, values
 from fp8sync.bridge.kernels.jobs import JobTable, Row, Variant
 from fp8sync.bridge.layout import Held, Memory
+from fp8sync.bridge.low_rank import LowRank
 
 
 class AmaxJob(NamedTuple):
@@ -17,6 +18,7 @@ class AmaxJob(NamedTuple):
     source: Held
     format: Format
     cells: range  # where its magnitudes go in the pool: one, or one for each of its rows or columns
+    update: LowRank | None = None  # is added to it first
 
 
 class AmaxFinder:
@@ -27,9 +29,9 @@ class AmaxFinder:
         self._in_torch: list[AmaxJob] = []
         rows = []
         for number, job in enumerate(jobs):
-            variant = Variant.of(job.source, job.format, Recipe(compute_dtype=compute_dtype))
+            variant = Variant.of(job.source, job.format, Recipe(compute_dtype=compute_dtype), job.update)
             if self_check.can_use(variant, device):
-                rows.append(Row(variant, number, job.source, None, job.cells))
+                rows.append(Row(variant, number, job.source, None, job.cells, job.update))
             else:
                 self._in_torch.append(job)
         self._in_kernels = JobTable(rows, device)
@@ -40,8 +42,8 @@ class AmaxFinder:
             from fp8sync.bridge.kernels import gpu_formats
 
             gpu_formats.find_amaxes(launch, pool)
-        for source, format, cells in self._in_torch:
-            (view,) = source.views(memory.buffers)
+        for source, format, cells, update in self._in_torch:
+            view = values.floats(source, source.box, update, memory.buffers)
             # Rounding keeps the order of values, so it can come after the search.
             rounded = DTYPES[forward_dtype(source.spec.format.dtype, self._compute_dtype)]
             found = values.largest_magnitudes(view, format).to(rounded)

@@ -1,14 +1,20 @@
 """The fused kernels in Triton: amax, quantize, dequantize and cast. One launch serves many matrices.
 
+Each merges a job's update and rounds as it reads. The quantizer also digests the data that it writes.
+
 They repeat the arithmetic of `formats/`, operation by operation. Triton's `/` is approximate, hence `div_rn`.
 """
 
+import functools
+
+import numpy as np
 import torch
 import triton
 import triton.language as tl
 
 from fp8sync.bridge.formats import DTYPES, E2M1, WHOLE, fp8_block, fp8_channel, mxfp8, nvfp4
-from fp8sync.bridge.kernels import jobs
+from fp8sync.bridge.kernels import jobs, keys
+from fp8sync.bridge.kernels.gpu import digest_term
 from fp8sync.bridge.kernels.gpu_elements import (
     E2M1_MAX,
     E4M3_MAX,
@@ -24,15 +30,23 @@ from fp8sync.bridge.kernels.gpu_elements import (
     to_e4m3,
     to_e8m0,
 )
+from fp8sync.bridge.kernels.tiles import TILE_BYTES
 
 _SOURCE, _, _DATA, _, _SCALES, _SCALES_STRIDE = map(tl.constexpr, jobs.PLACE_COLUMNS)
-_ROWS, _COLS, _NUMBER, _FIRST_BLOCK, _TENSOR_SCALE, _FIRST_CELL, _COLUMNS = map(tl.constexpr, jobs.OTHER_COLUMNS)
+_ROWS, _COLS, _NUMBER, _FIRST_BLOCK, _TENSOR_SCALE, _FIRST_CELL = map(tl.constexpr, jobs.OTHER_COLUMNS)
+_LEFT, _, _, _RIGHT, _, _, _RANK, _SCALING = map(tl.constexpr, jobs.UPDATE_COLUMNS)
+_COLUMNS = tl.constexpr(jobs.COLUMNS)
+_RANK_STEP = tl.constexpr(16)  # the least that `dot` takes
+_TILE_WORDS = tl.constexpr(TILE_BYTES // 8)
+_KEYED_TILES = tl.constexpr(len(keys.FIRST_TILE_KEYS))
 _WIDTH = tl.constexpr(jobs.PROGRAM_WIDTH)
 _EXPONENT_BITS = tl.constexpr(fp8_block.EXPONENT_BITS)
 _SMALLEST_CHANNEL_SCALE = tl.constexpr(fp8_channel.SMALLEST_SCALE)
 _SMALLEST_NORMAL = tl.constexpr(mxfp8.SMALLEST_NORMAL)
 _NVFP4_RANGE = tl.constexpr(nvfp4.RANGE)
 _FP32_MAX = tl.constexpr(nvfp4.FP32_MAX)
+WARPS = 4
+MERGING_WARPS = 8
 
 
 @triton.jit
@@ -68,10 +82,40 @@ def _plane(
 
 
 @triton.jit
-def _values(block: tl.tuple, TYPE: tl.constexpr, ROUNDED: tl.constexpr, ALIGNED: tl.constexpr) -> tl.tensor:
+def _factor(
+    job: tl.tensor, PLACE: tl.constexpr, lines: tl.tensor, ranks: tl.tensor, inside: tl.tensor, TYPE: tl.constexpr
+) -> tl.tensor:
+    """A factor's values for these rows or columns of the weight, in FP32."""
+    places = tl.load(job + PLACE) + lines * tl.load(job + PLACE + 1) + ranks * tl.load(job + PLACE + 2)
+    return tl.load(places.to(tl.pointer_type(TYPE)), inside, 0.0).to(tl.float32)
+
+
+@triton.jit
+def _update(block: tl.tuple, FACTORS: tl.constexpr) -> tl.tensor:
+    """A block of the job's update. The products are added in the order of the rank, as a CPU's library adds them."""
+    job, rows, has_row, left, width = block
+    cols = tl.arange(0, _WIDTH)[None, :]
+    rank = tl.load(job + _RANK).to(tl.int32)
+    product = tl.zeros([rows.shape[0], _WIDTH], tl.float32)
+    for start in range(0, rank, _RANK_STEP):
+        ranks = start + tl.arange(0, _RANK_STEP)
+        across, down = ranks[None, :], ranks[:, None]
+        by_row = _factor(job, _LEFT, rows[:, None], across, has_row[:, None] & (across < rank), FACTORS)
+        by_col = _factor(job, _RIGHT, left + cols, down, (cols < width) & (down < rank), FACTORS)
+        product = tl.dot(by_row, by_col, product, input_precision="ieee")
+    return product * float_of(tl.load(job + _SCALING).to(tl.int32))
+
+
+@triton.jit
+def _values(
+    block: tl.tuple, TYPE: tl.constexpr, ROUNDED: tl.constexpr, FACTORS: tl.constexpr, ALIGNED: tl.constexpr
+) -> tl.tensor:
     """A block as the forward pass sees it, in FP32, padded with zeros."""
     floats, inside = _plane(block, _SOURCE, TYPE, 1, ALIGNED)
-    values = tl.load(floats, inside, 0.0).to(tl.float32)
+    if FACTORS is None:
+        values = tl.load(floats, inside, 0.0).to(tl.float32)
+    else:
+        values = (_update(block, FACTORS) + tl.load(floats, inside, 0.0).to(tl.float32)).to(TYPE).to(tl.float32)
     if ROUNDED != TYPE:
         values = values.to(ROUNDED).to(tl.float32)
     return values
@@ -104,12 +148,34 @@ def _fp8_factor(amax: tl.tensor, LARGEST: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _digest(block: tl.tuple, data: tl.tensor, all_keys: tl.tensor, PACKING: tl.constexpr) -> tl.tensor:
+    """What a block's bytes add to the digest of the job's data. It means nothing unless `is_digested`."""
+    job, rows, has_row, left, _ = block
+    WORDS: tl.constexpr = _WIDTH // PACKING // 8
+    quarters = tl.reshape(data.to(tl.uint32), rows.shape[0], WORDS, 2, 4)
+    low, high = tl.split(tl.sum(quarters << (tl.arange(0, 4) * 8).to(tl.uint32)[None, None, None, :], 3))
+    words = low.to(tl.uint64) | (high.to(tl.uint64) << 32)
+
+    # All indices are kept within the keys, which is cheaper than a mask for each load.
+    words_in_row = tl.minimum(tl.maximum(tl.load(job + _COLS) // (PACKING * 8), 1), _TILE_WORDS).to(tl.uint32)
+    rows_in_tile = tl.full([], _TILE_WORDS, tl.uint32) // words_in_row
+    across = (left // (PACKING * 8) + tl.arange(0, WORDS)).to(tl.uint32)[None, :]
+    down = rows.to(tl.uint32)[:, None]
+    tiles = down // rows_in_tile
+    word_keys = tl.load(all_keys + ((down - tiles * rows_in_tile) * words_in_row + across % words_in_row))
+    tile_keys = tl.load(all_keys + _TILE_WORDS + tl.broadcast_to(tiles % _KEYED_TILES, words.shape))
+    terms = digest_term(words, word_keys.to(tl.uint64)) * tile_keys.to(tl.uint64)
+    return tl.sum(tl.where(has_row[:, None] & (across < words_in_row), terms, 0)).to(tl.int64)
+
+
+@triton.jit
 def _amax(
     table: tl.tensor,
     owners: tl.tensor,
     pool: tl.tensor,
     TYPE: tl.constexpr,
     ROUNDED: tl.constexpr,
+    FACTORS: tl.constexpr,
     BY_ROW: tl.constexpr,
     HEIGHT: tl.constexpr,
     ALIGNED: tl.constexpr,
@@ -117,7 +183,7 @@ def _amax(
     """Raise the pool's magnitudes to those of one block. The pool is given as bits, which have the same order."""
     block = _block(table, owners, HEIGHT, ALIGNED)
     job, rows, has_row, _, _ = block
-    values = _values(block, TYPE, ROUNDED, ALIGNED)
+    values = _values(block, TYPE, ROUNDED, FACTORS, ALIGNED)
     cells = pool + tl.load(job + _FIRST_CELL)
     if BY_ROW:
         tl.atomic_max(cells + rows, largest_bits(values, 1), has_row, sem="relaxed")
@@ -131,8 +197,11 @@ def _quantize(
     owners: tl.tensor,
     pool: tl.tensor,
     infinite: tl.tensor,
+    sums: tl.tensor,
+    all_keys: tl.tensor,
     TYPE: tl.constexpr,
     ROUNDED: tl.constexpr,
+    FACTORS: tl.constexpr,
     LARGEST: tl.constexpr,
     POWER_OF_TWO: tl.constexpr,
     DIVIDES: tl.constexpr,
@@ -147,7 +216,7 @@ def _quantize(
     job, rows, has_row, left, _ = block
     is_first = tl.program_id(0) == tl.load(job + _FIRST_BLOCK)
     cells = pool + tl.load(job + _FIRST_CELL)
-    groups = tl.reshape(_values(block, TYPE, ROUNDED, ALIGNED), HEIGHT, _WIDTH // GROUP, GROUP)
+    groups = tl.reshape(_values(block, TYPE, ROUNDED, FACTORS, ALIGNED), HEIGHT, _WIDTH // GROUP, GROUP)
     largest = float_of(largest_bits(groups, 2))
 
     most = tl.max(bits_of(largest))
@@ -189,8 +258,11 @@ def _quantize(
 
     matrix = tl.reshape(scaled, HEIGHT, _WIDTH)
     data, inside = _plane(block, _DATA, tl.uint8, PACKING, ALIGNED)
-    tl.store(data, to_e2m1(matrix) if PACKING == 2 else to_e4m3(matrix), inside)
-    tl.store(infinite + tl.load(job + _NUMBER), 1, most == INFINITY_BITS)
+    encoded = to_e2m1(matrix) if PACKING == 2 else to_e4m3(matrix)
+    tl.store(data, encoded, inside)
+    number = tl.load(job + _NUMBER)
+    tl.store(infinite + number, 1, most == INFINITY_BITS)
+    tl.atomic_add(sums + number, _digest(block, encoded, all_keys, PACKING), sem="relaxed")
 
 
 @triton.jit
@@ -234,24 +306,31 @@ def _cast(
     owners: tl.tensor,
     FROM: tl.constexpr,
     TO: tl.constexpr,
+    FACTORS: tl.constexpr,
     HEIGHT: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
     block = _block(table, owners, HEIGHT, ALIGNED)
     target, inside = _plane(block, _DATA, TO, 1, ALIGNED)
-    tl.store(target, _values(block, FROM, FROM, ALIGNED).to(TO), inside)
+    tl.store(target, _values(block, FROM, FROM, FACTORS, ALIGNED).to(TO), inside)
 
 
 def _run(kernel: triton.JITFunction, launch: jobs.Launch, *arguments: object) -> None:
     # Subnormal numbers must not be flushed to zero, and a product is rounded before anything is added to it.
-    options = {"num_warps": 4 if launch.aligned else 16, "enable_reflect_ftz": False, "enable_fp_fusion": False}
+    warps = (MERGING_WARPS if launch.variant.factors else WARPS) if launch.aligned else 16
+    options = {"num_warps": warps, "enable_reflect_ftz": False, "enable_fp_fusion": False}
     kernel[(len(launch.owners),)](
         launch.table, launch.owners, *arguments, launch.variant.height, launch.aligned, **options
     )
 
 
-def _types(variant: jobs.Variant) -> tuple[tl.dtype, tl.dtype]:
-    return getattr(tl, variant.dtype), getattr(tl, variant.rounded)
+def _types(variant: jobs.Variant) -> tuple[tl.dtype | None, ...]:
+    return tuple(name and getattr(tl, name) for name in (variant.dtype, variant.rounded, variant.factors))
+
+
+@functools.cache
+def _all_keys(device: torch.device) -> torch.Tensor:
+    return torch.from_numpy(np.concatenate([keys.WORD_KEYS, keys.FIRST_TILE_KEYS]).view(np.int64)).to(device)
 
 
 def _scheme(variant: jobs.Variant) -> tuple[bool, str, int, int]:
@@ -268,14 +347,18 @@ def find_amaxes(launch: jobs.Launch, pool: torch.Tensor) -> None:
     _run(_amax, launch, pool.view(torch.int32), *_types(launch.variant), by_row)
 
 
-def quantize(launch: jobs.Launch, pool: torch.Tensor | None, infinite: torch.Tensor) -> None:
-    """A job that meets an infinity or a NaN sets its flag in `infinite`. Only shared scales need a `pool`."""
+def quantize(launch: jobs.Launch, pool: torch.Tensor | None, infinite: torch.Tensor, sums: torch.Tensor) -> None:
+    """Each job adds the digest of its data to `sums`, and sets its flag in `infinite` at an infinity or a NaN.
+
+    Only shared scales need a `pool`.
+    """
     variant = launch.variant
     if variant.format.shared_plane is None:
         pool = infinite  # any pointer will do, as long as it is always of one type
     assert pool is not None
     largest = torch.finfo(DTYPES[variant.rounded]).max
-    _run(_quantize, launch, pool, infinite, *_types(variant), largest, variant.power_of_two, *_scheme(variant))
+    tensors = pool, infinite, sums, _all_keys(sums.device)
+    _run(_quantize, launch, *tensors, *_types(variant), largest, variant.power_of_two, *_scheme(variant))
 
 
 def dequantize(launch: jobs.Launch) -> None:

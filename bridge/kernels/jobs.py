@@ -9,13 +9,19 @@ import numpy as np
 import torch
 
 from fp8sync.bridge.formats import BLOCK, FP8, Format, Recipe, ceil_div, forward_dtype
+from fp8sync.bridge.kernels.keys import FIRST_TILE_KEYS
+from fp8sync.bridge.kernels.tiles import TILE_BYTES
 from fp8sync.bridge.layout import ALIGNMENT, Held, Place
+from fp8sync.bridge.low_rank import LowRank
 
 # The columns of a table, which has a row for each job. Addresses and strides are in bytes.
 SOURCE, SOURCE_STRIDE, DATA, DATA_STRIDE, SCALES, SCALES_STRIDE = PLACE_COLUMNS = range(6)
-ROWS, COLS, NUMBER, FIRST_BLOCK, TENSOR_SCALE, FIRST_CELL, COLUMNS = OTHER_COLUMNS = range(6, 13)
+ROWS, COLS, NUMBER, FIRST_BLOCK, TENSOR_SCALE, FIRST_CELL = OTHER_COLUMNS = range(6, 12)
+# Each factor of an update has its address, its stride and its stride along the rank. The scaling is an FP32's bits.
+LEFT, _, _, RIGHT, _, _, RANK, SCALING = UPDATE_COLUMNS = range(12, 20)
+COLUMNS = UPDATE_COLUMNS.stop
 _TARGETS = [DATA, SCALES, TENSOR_SCALE]
-_ADDRESSES = [SOURCE, *_TARGETS]
+_ADDRESSES = [SOURCE, *_TARGETS, LEFT, RIGHT]
 _MUST_BE_ALIGNED = [SOURCE, SOURCE_STRIDE, DATA, DATA_STRIDE, COLS]  # for a kernel to move 16 bytes at a time
 _MOST_PLANES = 3
 
@@ -34,6 +40,7 @@ class Job(NamedTuple):
     target: Held
     cells: range | None = None
     inverts: bool = False  # both are scales, and the target gets the reciprocals
+    update: LowRank | None = None  # is added to the source first
 
 
 class Variant(NamedTuple):
@@ -43,13 +50,14 @@ class Variant(NamedTuple):
     dtype: str  # of the floating-point side, or of the source of a cast
     rounded: str  # the type that those values are rounded to first
     power_of_two: bool = True  # only blockwise FP8 has a choice
+    factors: str | None = None  # the type of an update's factors, if the jobs have updates
 
     @classmethod
-    def of(cls, source: Held, format: Format, recipe: Recipe) -> "Variant":
+    def of(cls, source: Held, format: Format, recipe: Recipe, update: LowRank | None = None) -> "Variant":
         dtype = source.spec.format.dtype
         rounded = forward_dtype(dtype, recipe.compute_dtype) if format.block else format.dtype
         stored = format.transposed() if source.transposed else format
-        return cls(stored, dtype, rounded, recipe.power_of_two or format != FP8)
+        return cls(stored, dtype, rounded, recipe.power_of_two or format != FP8, update.dtype if update else None)
 
     @property
     def height(self) -> int:
@@ -65,6 +73,7 @@ class Row(NamedTuple):
     source: Held
     target: Held | None  # None if it only reads
     cells: range | None
+    update: LowRank | None = None
 
 
 class Launch(NamedTuple):
@@ -90,6 +99,21 @@ class _Group(NamedTuple):
     owners: torch.Tensor
 
 
+def is_digested(target: Held) -> bool:
+    """Whether the quantizer gives the digest of this region's data: its tiles must be whole rows of whole words."""
+    data = target.planes()[0]
+    if not target.spec.format.block or data.width % 8 or not 0 < data.width <= TILE_BYTES:
+        return False
+    return ceil_div(data.rows, TILE_BYTES // data.width) <= len(FIRST_TILE_KEYS)
+
+
+def _columns_of(update: LowRank | None) -> list[int]:
+    if update is None:
+        return [0] * len(UPDATE_COLUMNS)
+    factors = [(each.offset, each.stride, each.rank_stride) for each in (update.left, update.right)]
+    return [*factors[0], *factors[1], update.rank, int(np.float32(update.scaling).view(np.int32))]
+
+
 class JobTable:
     """A fixed list of jobs, as one launch for each variant and alignment."""
 
@@ -97,15 +121,17 @@ class JobTable:
         self._device = device
         tables = defaultdict(list)
         buffers = defaultdict(list)
-        for variant, number, source, target, cells in rows:
+        for variant, number, source, target, cells, update in rows:
             (floats,) = source.planes()
             planes: list[Place] = target.places if target else []
             # The columns of the planes that a job lacks repeat the source's, and are not read.
             data, scales, overall = planes + [floats.place] * (_MOST_PLANES - len(planes))
             places = [amount for place in (floats.place, data, scales) for amount in (place.offset, place.stride)]
             first_cell = cells.start if cells else 0
-            tables[variant].append([*places, floats.rows, floats.cols, number, 0, overall.offset, first_cell])
-            buffers[variant].append([place.buffer for place in (floats.place, data, scales, overall)])
+            others = [floats.rows, floats.cols, number, 0, overall.offset, first_cell]
+            tables[variant].append([*places, *others, *_columns_of(update)])
+            factors = (update.left, update.right) if update else (floats.place, floats.place)
+            buffers[variant].append([place.buffer for place in (floats.place, data, scales, overall, *factors)])
         self._unbound = {each: _Unbound(np.array(tables[each], np.int64), np.array(buffers[each])) for each in tables}
         self._addresses = np.zeros(0, np.int64)
         self._launches: list[Launch] = []
@@ -149,7 +175,8 @@ class JobTable:
         if group is None or not np.array_equal(group.rows, rows):
             group = self._groups[variant, aligned] = self._group_of(table, rows, variant)
         table[:, FIRST_BLOCK] = group.edges[:-1]
-        return Launch(torch.from_numpy(table).to(self._device), group.owners, variant, aligned)
+        # The driver has taken a copy when this returns, and the stream need not have caught up.
+        return Launch(torch.from_numpy(table).to(self._device, non_blocking=True), group.owners, variant, aligned)
 
     def _group_of(self, table: np.ndarray, rows: np.ndarray, variant: Variant) -> _Group:
         counts = ceil_div(table[:, ROWS], variant.height) * ceil_div(table[:, COLS], PROGRAM_WIDTH)

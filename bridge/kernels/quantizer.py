@@ -20,10 +20,10 @@ __all__ = ["Job", "Quantizer", "fused_variant"]
 def fused_variant(job: Job, device: torch.device, recipe: Recipe, reverse: bool = False) -> Variant | None:
     """The kernel for `job`, or None if it is left to torch. The first call for a kernel can take seconds."""
     have, want = job.source.spec.format, job.target.spec.format
-    if job.source.transposed != job.target.transposed or have.block or have == want:
+    if job.source.transposed != job.target.transposed or have.block or (have == want and not job.update):
         return None
-    variant = Variant.of(job.source, want, recipe)
-    if not want.block:
+    variant = Variant.of(job.source, want, recipe, job.update)
+    if not (want.block or job.update):
         return variant if kernels.uses_triton(device) else None
     return variant if self_check.can_use(variant, device, reverse=reverse) else None
 
@@ -48,6 +48,7 @@ class Quantizer:
         self._recipe = Recipe(pow2, compute_dtype)
         self._pool = pool
         self._infinite = torch.zeros(len(jobs), dtype=torch.int32, device=device)  # a flag for each job
+        self._sums = torch.zeros(len(jobs), dtype=torch.int64, device=device)
         self._forward = self._divide(reverse=False)
 
     @cached_property
@@ -60,7 +61,7 @@ class Quantizer:
         in_torch = []
         for number, job in enumerate(self._jobs):
             if variant := fused_variant(job, self._device, self._recipe, reverse):
-                rows.append(Row(variant, number, job.source, job.target, job.cells))
+                rows.append(Row(variant, number, job.source, job.target, job.cells, job.update))
             else:
                 in_torch.append(number)
         return JobTable(rows, self._device), in_torch
@@ -80,33 +81,41 @@ class Quantizer:
 
     def bind(self, addresses: np.ndarray) -> None:
         """Before `run_part`: the buffers lie at `addresses`."""
+        self._infinite.zero_()
         in_kernels, _ = self._forward
         in_kernels.launches(addresses)
 
-    def run_part(self, numbers: range, target_base: int) -> None:
-        """Quantize these jobs, with `target_base` added to their targets' addresses. Each must have a fused kernel."""
+    def run_part(self, numbers: range, target_base: int) -> torch.Tensor:
+        """Quantize these jobs, with `target_base` added to their targets' addresses. Each must have a fused kernel.
+
+        Returns the digest of each one's data, which holds for a target that `is_digested`.
+        """
+        sums = self._sums[numbers.start : numbers.stop].zero_()
         in_kernels, in_torch = self._forward
         assert not in_torch
         for launch in in_kernels.part(numbers, target_base):
             self._launch(launch, reverse=False)
+        return sums
 
     def infinite(self) -> list[str]:
         """The tensors in whose quantizing the last run met an infinity or a NaN."""
         return [self._jobs[number].source.spec.name for number in np.flatnonzero(self._infinite.cpu()).tolist()]
 
     def _decode_in_torch(self, number: int, memory: Memory) -> None:
-        source, target, _, inverts = self._jobs[number]
+        source, target, _, inverts, update = self._jobs[number]
         (written,) = target.views(memory.buffers)
+        if update:
+            written[:] = values.floats(source, source.box, update, memory.buffers)
+            return
         for box in values.portions(source, self._device) if source.spec.format.block else [source.box]:
             found = values.decode(source.part(box), memory.buffers)
             written[box.within(target.box)] = _reciprocal(found) if inverts else found
 
     def _run_in_torch(self, number: int, memory: Memory, reverse: bool) -> None:
-        source, target, cells, _ = self._jobs[number]
+        source, target, cells, _, update = self._jobs[number]
         dtype = DTYPES[forward_dtype(source.spec.format.dtype, self._recipe.compute_dtype)]
-        (all_values,) = source.views(memory.buffers)
         for box in values.portions(target, self._device):
-            portion = all_values[box.within(target.box)]
+            portion = values.floats(source, box, update, memory.buffers)
             if reverse:
                 portion[:] = values.decode(target.part(box), memory.buffers)
                 continue
@@ -131,7 +140,7 @@ class Quantizer:
         elif reverse:
             gpu_formats.dequantize(launch)
         else:
-            gpu_formats.quantize(launch, self._pool, self._infinite)
+            gpu_formats.quantize(launch, self._pool, self._infinite, self._sums)
 
 
 def _reciprocal(scales: torch.Tensor) -> torch.Tensor:

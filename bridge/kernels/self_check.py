@@ -8,20 +8,23 @@ import torch
 
 from fp8sync.bridge import kernels
 from fp8sync.bridge.formats import DTYPES, FLOATS, Format, Region, TensorSpec, round_up
-from fp8sync.bridge.kernels import values
-from fp8sync.bridge.kernels.jobs import PROGRAM_WIDTH, JobTable, Row, Variant
+from fp8sync.bridge.kernels import cpu, values
+from fp8sync.bridge.kernels.jobs import PROGRAM_WIDTH, JobTable, Launch, Row, Variant, is_digested
+from fp8sync.bridge.kernels.tiles import Tiles
 from fp8sync.bridge.layout import Arena
+from fp8sync.bridge.low_rank import Factor, LowRank
 from fp8sync.bridge.plan.shared_scales import cell_numbers
 
 log = logging.getLogger("fp8sync")
 _CPU = torch.device("cpu")
 _FILLER = 0x5A  # shows a byte that a kernel has left out, or has written by mistake
 _SHIFTS = (0, 4)  # of the buffers, in bytes: a kernel is compiled once for aligned jobs, and once for the others
+_RANK = 21  # more than one step of the kernel's, and no whole number of them
 _NOT_FINITE = (torch.nan, -torch.inf)
 
 
 def can_use(variant: Variant, device: torch.device, *, reverse: bool = False) -> bool:
-    """Whether `gpu_formats` can find the amaxes of such jobs and quantize them or, with `reverse`, dequantize them.
+    """Whether `gpu_formats` can find the amaxes of such jobs and convert them or, with `reverse`, dequantize them.
 
     The first call for a variant compiles its kernels and checks them.
     """
@@ -46,7 +49,7 @@ def _samples(variant: Variant) -> list[torch.Tensor]:
     """Random, zero and extreme matrices, and then one for each of `_NOT_FINITE`."""
     generator = torch.Generator(_CPU).manual_seed(0)
     height, width = variant.height, PROGRAM_WIDTH
-    unit = 1 if variant.format.scheme.has_partial_blocks else variant.format.unit[1]
+    unit = 1 if not variant.format.block or variant.format.scheme.has_partial_blocks else variant.format.unit[1]
     narrowest = min((torch.finfo(DTYPES[name]) for name in (variant.dtype, variant.rounded)), key=lambda info: info.max)
     largest = narrowest.max * (1 - 2**-8)  # finite in both types, also after rounding to BF16
 
@@ -69,6 +72,20 @@ def _samples(variant: Variant) -> list[torch.Tensor]:
     return [sample.to(DTYPES[variant.dtype]) for sample in samples]
 
 
+def _update_for(shape: torch.Size, dtype: str, start: int) -> tuple[LowRank, torch.Tensor]:
+    """An update whose factors lie in buffer 2 from the element `start` on, and those factors.
+
+    They are small multiples of a power of two, so that their products add up exactly in any order.
+    """
+    generator = torch.Generator(_CPU).manual_seed(start)
+    rows, cols = shape
+    size = DTYPES[dtype].itemsize
+    factors = torch.randint(-15, 16, ((rows + cols) * _RANK,), generator=generator, device=_CPU) / 64
+    left = Factor(2, 0, start * size, 0, _RANK * size, size)
+    right = Factor(2, 0, (start + rows * _RANK) * size, 0, size, cols * size)
+    return LowRank(left, right, _RANK, dtype, 1.3), factors.to(DTYPES[dtype])
+
+
 class Trial:
     """Jobs for one variant, and what torch makes of them on the CPU."""
 
@@ -78,6 +95,7 @@ class Trial:
         floats, quantized = Arena(0), Arena(1)
         self._rows: list[Row] = []
         cell_count = 0
+        factors = torch.empty(0, dtype=DTYPES[variant.factors or "float32"], device=_CPU)
         for number, sample in enumerate(samples):
             source, target = (
                 TensorSpec("", tuple(sample.shape), each) for each in (Format(variant.dtype), variant.format)
@@ -87,8 +105,12 @@ class Trial:
                 cells = range(cell_count, cell_count + len(cell_numbers(target, target.box)))
                 cell_count = cells.stop
             held = floats.hold(Region(source, source.box)), quantized.hold(Region(target, target.box))
-            self._rows.append(Row(variant, number, *held, cells))
-        self._buffers = [arena.allocate(_CPU).fill_(_FILLER) for arena in (floats, quantized)]
+            update = None
+            if variant.factors:
+                update, own = _update_for(sample.shape, variant.factors, len(factors))
+                factors = torch.cat([factors, own])
+            self._rows.append(Row(variant, number, *held, cells, update))
+        self._buffers = [*(arena.allocate(_CPU).fill_(_FILLER) for arena in (floats, quantized)), factors]
         self._pool = torch.zeros(cell_count, dtype=torch.float32, device=_CPU)
         for row, sample in zip(self._rows, samples, strict=True):
             self._quantize_in_torch(row, sample)
@@ -96,7 +118,10 @@ class Trial:
     def _quantize_in_torch(self, row: Row, sample: torch.Tensor) -> None:
         assert row.target is not None
         row.source.views(self._buffers)[0].copy_(sample)
-        rounded = sample.to(DTYPES[row.variant.rounded])
+        rounded = values.floats(row.source, row.source.box, row.update, self._buffers).to(DTYPES[row.variant.rounded])
+        if not row.variant.format.block:
+            row.target.views(self._buffers)[0].copy_(rounded)
+            return
         amax = None
         if row.cells:
             amax = self._pool[row.cells.start : row.cells.stop]
@@ -111,28 +136,46 @@ class Trial:
     def _quantize(self, device: torch.device, shift: int) -> str | None:
         from fp8sync.bridge.kernels import gpu_formats
 
-        floats, expected = self._buffers
+        floats, expected, factors = self._buffers
         buffers = [_shifted(each, device, shift) for each in (floats, torch.full_like(expected, _FILLER))]
+        buffers.append(factors.to(device))
         launches = JobTable(self._rows, device).launches(_addresses(buffers))
+        finite = len(self._rows) - len(_NOT_FINITE)
+        flagged = self._rows[finite].target  # the bytes of such a matrix are never served
+        assert flagged is not None
+        if flagged.spec.format.block:
+            fault = self._run_quantizer(launches, finite, device)
+        else:
+            fault = None
+            for launch in launches:
+                gpu_formats.cast(launch)
+        return fault or _difference(buffers[1][: flagged.data.offset], expected[: flagged.data.offset])
+
+    def _run_quantizer(self, launches: list[Launch], finite: int, device: torch.device) -> str | None:
+        """Returns what is wrong with its results, the planes apart. The first `finite` jobs have finite values."""
+        from fp8sync.bridge.kernels import gpu_formats
+
         pool = torch.zeros_like(self._pool, device=device)
         infinite = torch.zeros(len(self._rows), dtype=torch.int32, device=device)
+        sums = torch.zeros(len(self._rows), dtype=torch.int64, device=device)
         for launch in launches:
             if len(pool):
                 gpu_formats.find_amaxes(launch, pool)
-            gpu_formats.quantize(launch, pool, infinite)
+            gpu_formats.quantize(launch, pool, infinite, sums)
         if not torch.equal(pool.cpu(), self._pool):
             return "the amaxes differ"
-        finite = len(self._rows) - len(_NOT_FINITE)
         if infinite.tolist() != [0] * finite + [1] * len(_NOT_FINITE):
             return "the wrong matrices are flagged as not finite"
-        flagged = self._rows[finite].target  # the bytes of such a matrix are never served
-        assert flagged is not None
-        return _difference(buffers[1][: flagged.data.offset], expected[: flagged.data.offset])
+        digested = {row.number: row.target for row in self._rows[:finite] if row.target and is_digested(row.target)}
+        tiles = Tiles([target.by_plane()[0] for target in digested.values()], _CPU)
+        due = torch.zeros(len(digested), len(kernels.RESULT_COLUMNS), dtype=torch.int64, device=_CPU)
+        cpu.digest(tiles, tiles.bind(_addresses(self._buffers)), range(len(tiles)), due, False, lambda: None)
+        return None if sums.cpu()[list(digested)].equal(due[:, kernels.RESULT_SUM]) else "the digests differ"
 
     def _dequantize(self, device: torch.device, shift: int) -> str | None:
         from fp8sync.bridge.kernels import gpu_formats
 
-        floats, quantized = self._buffers
+        floats, quantized, _ = self._buffers
         expected = torch.full_like(floats, _FILLER)
         buffers = [_shifted(each, device, shift) for each in (expected, quantized)]
         rows = self._rows[: -len(_NOT_FINITE)]

@@ -100,6 +100,38 @@ class Table:
         return torch.from_numpy(self.array).to(self.device)
 
 
+class _Moved(Table):
+    """`origin` with a number added to each address. It is worked out where it is needed: on the host or the device.
+
+    `shifts` has one number for all tiles, or one for each of the rows that `owners` names.
+    """
+
+    def __init__(self, origin: Table, shifts: np.ndarray, owners: Table | None = None) -> None:
+        self.device = origin.device
+        self._origin = origin
+        self._shifts = shifts
+        self._owners = owners
+
+    def __len__(self) -> int:
+        return len(self._origin)
+
+    @cached_property
+    def array(self) -> np.ndarray:  # type: ignore[override]
+        array = self._origin.array.copy()
+        array[:, ADDRESS] += self._shifts if self._owners is None else self._shifts[self._owners.array]
+        return array
+
+    @cached_property
+    def tensor(self) -> torch.Tensor:
+        if self.device.type != "cuda":
+            return torch.from_numpy(self.array)
+        shifts = torch.from_numpy(self._shifts).to(self.device, non_blocking=True)
+        tensor = self._origin.tensor.clone()
+        tensor[:, ADDRESS].add_(shifts if self._owners is None else shifts[self._owners.tensor])
+        torch.cuda.current_stream(self.device).synchronize()  # another thread may read it on its own stream
+        return tensor
+
+
 class Tiles:
     """The tiles of a list of pieces, in order, and their positions in the packed stream.
 
@@ -190,22 +222,31 @@ class Tiles:
     def bind(self, addresses: np.ndarray) -> Table:
         """The tiles in buffers that lie at `addresses`. The same table for as long as those are the same."""
         if self._bound_table is None or not np.array_equal(self._bound_addresses, addresses):
-            starts = addresses[self.places[:, PLACE_BUFFER]] + self.places[:, PLACE_OFFSET]
-            self._bound_table = self.at(starts, self.places[:, PLACE_STRIDE])
+            self._bound_table = _Moved(self._unbound, addresses[self.places[:, PLACE_BUFFER]], self._owners)
             self._bound_addresses = addresses
         return self._bound_table
 
-    def at(self, starts: np.ndarray, strides: np.ndarray) -> Table:
-        """The tiles, given each plane's address and stride."""
-        stride = strides[self._plane]
-        return self._table(starts[self._plane] + self._row * stride + self._byte, stride)
+    @cached_property
+    def _unbound(self) -> Table:
+        """The tiles in buffers that all lie at address 0."""
+        _, offset, stride = self.places[self._plane].T
+        return self._table(offset + self._row * stride + self._byte, stride)
+
+    @cached_property
+    def _owners(self) -> Table:
+        return Table(self._plane, self.device)
+
+    @cached_property
+    def are_data(self) -> np.ndarray:
+        """For each tile, whether it lies in the first plane of its piece."""
+        return self._piece_of_plane.searchsorted(self.tags[:, TAG_PIECE]) == self._plane
 
     def packed_in(self, buffer: torch.Tensor) -> Table:
         """The tiles side by side in `buffer`."""
         return self.packed_at(buffer.data_ptr())
 
     def packed_at(self, address: int) -> Table:
-        return self._table(self.positions[:-1] + address, self._width)
+        return _Moved(self.packed, np.array([address]))
 
     def _table(self, address: np.ndarray, stride: np.ndarray) -> Table:
         # One row has no gaps, whatever its plane's stride. Saying so lets the kernels take their fast paths.

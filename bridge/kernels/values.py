@@ -7,6 +7,7 @@ import torch
 from fp8sync.bridge.formats import SAFE_CUT, Box, Format
 from fp8sync.bridge.formats.scheme import Context
 from fp8sync.bridge.layout import Held
+from fp8sync.bridge.low_rank import LowRank
 
 _CPU_VALUES = 1 << 18  # worked on at a time, so that the passes over them stay in cache
 _GPU_VALUES = 1 << 23  # likewise, so that the FP32 temporaries stay small
@@ -47,6 +48,17 @@ def decode(held: Held, buffers: Sequence[torch.Tensor]) -> torch.Tensor:
         planes = [_along_rows(view, format) for view in part.views(buffers)]
         parts.append(_along_rows(format.scheme.dequantize(planes, _context(part)), format))
     return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
+def floats(held: Held, box: Box, update: LowRank | None, buffers: Sequence[torch.Tensor]) -> torch.Tensor:
+    """The part `box` of an unquantized region, with the region's `update`. Without one, it is a view."""
+    (view,) = held.part(box).views(buffers)
+    if update is None:
+        return view
+    down, across = box.top - held.box.top, box.left - held.box.left
+    if held.transposed:
+        return update.at(0, across, down).added_to(view.T, buffers).T
+    return update.at(0, down, across).added_to(view, buffers)
 
 
 def encode(

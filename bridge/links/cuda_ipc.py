@@ -1,7 +1,8 @@
 """The CUDA IPC link: the receiver maps the trainer's own GPU memory, and reads it with one kernel.
 
-Two slots take its place for memory that cannot be shared, such as `expandable_segments`, for tiles that are made on
-the way, and for memory that has moved since the last sync: mapping a model anew takes longer than copying it twice.
+A payload that was made whole for one call is mapped as one full slot. Two slots that are filled in turns serve for
+memory that cannot be shared, such as `expandable_segments`, for tiles that are made on the way, and for memory that
+has moved since the last sync: mapping a model anew takes longer than copying it twice.
 """
 
 from collections.abc import Sequence
@@ -80,13 +81,15 @@ class _Sender(Packer):
         self._last_seen: _Seen | None = None
         self._unshareable: Table | None = None
         self._slot_memory: Allocation | None = None
-        self._is_for_one_call = False  # as the last payload was
+        self._has_lent_whole = False  # the receiver has mapped this call's payload as its slot
         self._sharers = budget.shares_free_memory_with
 
     async def attach(self, payload: Payload | None) -> None:
         if payload is None:
             return
-        self._is_for_one_call = payload.is_for_one_call
+        if payload.borrowed_at is not None:
+            return await self._lend_whole(payload.borrowed_at)
+        self._has_lent_whole = False
         self._choose_export(payload.table)
         if self._export is None:
             await super().attach(payload)
@@ -96,14 +99,19 @@ class _Sender(Packer):
             await self.peer.ask(self._export.untold)
             self._export.untold = None
 
+    async def _lend_whole(self, address: int) -> None:
+        self.unmap(only_if_freed=False)
+        self._has_lent_whole = True
+        await self.peer.ask(m.Attach(segment=cuda_ipc.export(address)))
+        self.close()  # it has taken the place of any slots
+
     def _choose_export(self, table: Table | None) -> None:
         """Keep the export while it holds. Make a new one only of memory that looks as if it will stay."""
         if table is None:
             self.unmap(only_if_freed=False)
             return
         seen = _Seen(table, cuda_ipc.frees(table.device))
-        # A copy for one call is one allocation, and quick to map.
-        is_settled = self._is_for_one_call or self._last_seen in (None, seen)
+        is_settled = self._last_seen in (None, seen)
         self._last_seen = seen
         if self._export and self._export.table is table and not self._export.is_stale():
             return
@@ -115,9 +123,9 @@ class _Sender(Packer):
                 self._unshareable = table
 
     async def send(self, payload: Payload, changes: Sequence[Change], sent: Sent) -> int:
-        if self._export is None:
+        if self._export is None and not self._has_lent_whole:
             return await super().send(payload, changes, sent)
-        self.peer.post(m.Grant())
+        self.peer.post(m.Grant() if self._export else m.Bucket(0, len(self.tiles)))
         sent(payload.tiles.stream_bytes)
         return payload.tiles.nbytes
 
@@ -135,10 +143,8 @@ class _Sender(Packer):
         kernels.synchronize(self.tiles.device)
 
     async def give_back(self) -> None:
-        if self._is_for_one_call:
-            self.unmap(only_if_freed=False)
-            await self.peer.confirm()
-        if self._slot_memory and self._sharers is not None:
+        if self._has_lent_whole or (self._slot_memory and self._sharers is not None):
+            self._has_lent_whole = False
             try:
                 await self.peer.ask(m.Unmap(slots=True))
             finally:

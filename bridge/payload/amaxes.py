@@ -42,10 +42,12 @@ class Amaxes:
             if pooled is None or not (held.box.rows and held.box.cols):
                 continue
             spec = TensorSpec(held.spec.name, held.spec.shape, pooled.format)
-            work += [(held.part(box), Region(spec, box)) for box in spec.by_matrix(held.box)]
+            for box in spec.by_matrix(held.box):
+                source, update = layout.unmerged(held.part(box))
+                work.append((source, AmaxJob(source, pooled.format, self.cells_of(Region(spec, box)), update)))
         self._finders = {}
         for which, parts in in_passes(layout, work).items():
-            jobs = [AmaxJob(source, region.spec.format, self.cells_of(region)) for source, region in parts]
+            jobs = [job._replace(source=source) for source, job in parts]
             self._finders[which] = AmaxFinder(jobs, layout.device, self._compute_dtype)
         self._layout = layout
 

@@ -10,11 +10,14 @@ from fp8sync.bridge.heartbeat import Pulse
 from fp8sync.bridge.kernels.tiles import Table, Tiles
 from fp8sync.transport import cuda_ipc
 
+_BYTES_PER_PULSE = {"cpu": 64 << 20, "cuda": 8 << 30}
+
 
 class Payload:
     """One version of a route's bytes. Holding it keeps `memory`, which its tiles lie in, alive."""
 
-    is_for_one_call = False  # its memory is freed when the call ends, so no receiver may keep that mapped
+    borrowed_at: int | None = None
+    """Set if the packed stream lies there, in an allocation of its own that is freed when the call ends."""
 
     def __init__(self, tiles: Tiles, table: Table | None, memory: object, digest: kernels.Digest | None) -> None:
         self.tiles = tiles
@@ -53,28 +56,29 @@ class _Borrowed:
     """
 
     def __init__(self, nbytes: int) -> None:
-        block = cuda_ipc.allocate(nbytes)
-        weakref.finalize(self, cuda_ipc.free, block)
-        self.address = block.base
+        self.block = cuda_ipc.allocate(nbytes)
+        weakref.finalize(self, cuda_ipc.free, self.block)
 
 
 class Snapshot:
-    """Room for a copy of a payload, after which the trainer's weights may change. Any number of links can read it."""
+    """Room for all of a payload, after which the trainer's weights may change. Any number of links can read it."""
 
     def __init__(self, tiles: Tiles, *, is_for_one_call: bool = False) -> None:
-        self.is_for_one_call = is_for_one_call
+        self._is_for_one_call = is_for_one_call
         self._memory: torch.Tensor | _Borrowed
         if is_for_one_call and tiles.device.type == "cuda":
             self._memory = _Borrowed(tiles.stream_bytes)
-            self._table = tiles.packed_at(self._memory.address)
+            self._address = self._memory.block.base
         else:
             self._memory = torch.empty(tiles.stream_bytes, dtype=torch.uint8, device=tiles.device)
-            self._table = tiles.packed_in(self._memory)
+            self._address = self._memory.data_ptr()
+        self._table = tiles.packed_at(self._address)
 
     def take(self, payload: Payload, pulse: Pulse) -> Payload:
-        for table, span in payload.parts(range(len(payload.tiles))):
-            kernels.copy(table, self._table, span)
+        tiles = payload.tiles
+        for span in payload.buckets(_BYTES_PER_PULSE[tiles.device.type], range(len(tiles))):
+            payload.write(span, self._address + tiles.extent(span)[0])
             pulse()
-        copy = Payload(payload.tiles, self._table, self._memory, payload.digest())
-        copy.is_for_one_call = self.is_for_one_call
+        copy = Payload(tiles, self._table, self._memory, payload.digest())
+        copy.borrowed_at = self._address if self._is_for_one_call else None
         return copy

@@ -37,7 +37,7 @@ class Maker:
 
 def _split(job: Job) -> Iterator[Job]:
     """A copy goes plane by plane, because data and scales may be fed at different times."""
-    if job.source.spec.format == job.target.spec.format and not job.inverts:
+    if job.source.spec.format == job.target.spec.format and not (job.inverts or job.update):
         yield from map(Job, job.source.by_plane(), job.target.by_plane())
     else:
         yield job

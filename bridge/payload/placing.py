@@ -54,7 +54,7 @@ class Placing:
 
     def _in_bucket(self, number: int, step: PieceStep, source: Held) -> Held:
         is_as_sent = (source.spec.format, source.transposed) == (step.region.spec.format, step.piece.transposed)
-        if is_as_sent and step.readable is not Readable.AGAIN:
+        if is_as_sent and step.readable is not Readable.AGAIN and not step.update:
             return source
         used = self._arenas[-1].size
         if used and used + step.region.nbytes > self._bucket_bytes:
@@ -65,4 +65,5 @@ class Placing:
         return target
 
     def _job(self, step: PieceStep, source: Held, target: Held) -> Job:
-        return Job(source, target, self._cells_of(step.region) if step.piece.quantize else None)
+        cells = self._cells_of(step.region) if step.piece.quantize else None
+        return Job(source, target, cells, update=step.update)

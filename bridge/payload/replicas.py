@@ -10,7 +10,7 @@ from fp8sync.bridge import kernels
 from fp8sync.bridge.errors import Failure, RefusedError, some
 from fp8sync.bridge.heartbeat import Pulse, patiently
 from fp8sync.bridge.kernels.tiles import Tiles
-from fp8sync.bridge.layout import Layout, Memory
+from fp8sync.bridge.layout import Held, Layout, Memory, bytes_held
 from fp8sync.bridge.payload.feeding import Pass, in_passes
 from fp8sync.bridge.plan.replicas import ReplicaGroup
 from fp8sync.bridge.protocol.votes import Votes
@@ -42,20 +42,27 @@ class Replicas:
         by_name = defaultdict(list)
         for held in layout.held:
             by_name[held.spec.name].append(held)
+        self._scalings = np.zeros_like(self._digests)
+        factors: dict[int, tuple[Held, int]] = {}  # by buffer; each counts with the first share that it updates
         planes = []  # data and scales may lie in different fed buffers, which come at different times
         for number, (name, box) in enumerate(share for group in self._spans for share in self._groups[group].shares):
             held = next(held for held in by_name[name] if held.box.overlap(box) == box)
-            planes += [(plane, number) for plane in held.part(box).by_plane()]
+            source, update = layout.unmerged(held.part(box))
+            planes += [(plane, number) for plane in source.by_plane()]
+            if update:  # equal bases and updates give equal sums
+                self._scalings[number] = np.float64(update.scaling).view(np.uint64)
+                for factor in update.left, update.right:
+                    factors.setdefault(factor.buffer, (bytes_held(name, factor.buffer, factor.nbytes), number))
         self._passes = {
             which: (Tiles([plane for plane, _ in work], layout.device), np.array([number for _, number in work]))
-            for which, work in in_passes(layout, planes).items()
+            for which, work in in_passes(layout, [*planes, *factors.values()]).items()
         }
         self._layout = layout
 
     def start(self, layout: Layout) -> Iterable[Pass]:
         if layout is not self._layout:
             patiently(lambda: self._attach(layout), self._pulse)
-        self._digests[:] = 0
+        self._digests[:] = self._scalings
         return self._passes
 
     def read(self, which: Pass, memory: Memory, pulse: Pulse) -> None:

@@ -1,6 +1,7 @@
 """A route: the pieces that a receiver wants from this rank. In each sync it makes their payload."""
 
 from collections.abc import Iterable, Sequence
+from functools import cache, partial
 
 import numpy as np
 
@@ -55,13 +56,14 @@ class Route:
         self._bucket_bytes = bucket_bytes
         self._first_reads = {} if first_reads is None else first_reads
         self._base: Base | None = None
-        self._snapshot: Snapshot | None = None
+        self._kept_snapshot: Snapshot | None = None
         self._attach(layout)
 
         # These serve one sync.
         self.compared_scales = b""  # as in `Scales`
         self.basis: bytes | None = None  # the digests of the version that `changes` start from
         self.changes: list[Change] = []
+        self._snapshot: Snapshot | None = None
         self._payload: Payload | None = None
         self._early: kernels.Digester | None = None  # the digest that `digest_early` has begun
         self._excused: set[str] = set()  # the tensors whose infinities belong to the model
@@ -86,10 +88,13 @@ class Route:
 
         compared = [source for piece, source in zip(self.pieces, placing.sources, strict=True) if piece.compared]
         self._compared = ScaleReader(compared, layout.device)
-        self._screen = Screen(self.pieces, placing.sources, layout, self._recipe, reads_all=self.is_bucketed)
+        self._screen_that = cache(partial(Screen, self.pieces, placing.sources, layout, self._recipe))
         unquantized = {piece.name for piece in self.pieces if not (piece.quantize or piece.finite)}
         self._infinities = Infinities(unquantized, layout, self._first_reads)
-        self._dequantizes = any(step.piece.convert and step.source.spec.format.block for step in steps)
+        # A screen cannot tell whether an element overflows once it has its scales, or its update.
+        self._outgrows_screen = any(
+            step.update or (step.piece.convert and step.source.spec.format.block) for step in steps
+        )
         self._layout = layout
 
     def _pooled_cells(self, region: Region) -> range | None:
@@ -119,6 +124,8 @@ class Route:
     def start(self, layout: Layout) -> Iterable[Pass]:
         if layout is not self._layout:
             self._attach(layout)
+        self._is_made_ahead = self._snapshot is not None or self._outgrows_screen or not self.is_bucketed
+        self._screen = self._screen_that(reads_all=not self._is_made_ahead)
         return {*self._kept.fed_buffers, *self._screen.passes}
 
     def read(self, which: Pass, memory: Memory, pulse: Pulse) -> None:
@@ -144,25 +151,28 @@ class Route:
             digester = kernels.Digester(self.tiles, table, check=True, pulse=pulse)
         return Payload(self.tiles, table, memory, digester.finish() if digester else None)
 
+    def reserve_snapshot(self, *, for_one_call: bool) -> None:
+        """Before `start`: have `prepare` make all of the payload, so that several receivers can read it at any time."""
+        if self._kept_snapshot is None and for_one_call:
+            self._snapshot = Snapshot(self.tiles, is_for_one_call=True)
+        else:
+            self._snapshot = self._kept_snapshot = self._kept_snapshot or Snapshot(self.tiles)
+
     def prepare(self, pulse: Pulse) -> None:
         """Refuse values that cannot be served."""
         self._excused = self._infinities.excused()
+        made = self.payload
+        if self._snapshot:
+            self._payload = self._snapshot.take(made, pulse)
+        elif self._is_made_ahead:
+            for _ in made.parts(range(len(self.tiles))):
+                pulse()
+
         invalid = [*self._kept.not_finite(), *self._screen.invalid()]
-        if not self.is_bucketed:
-            invalid += self._buckets[0].maker.not_finite()
-        # The screen cannot tell whether an element times its scales overflows, so such buckets are also made ahead.
-        if not self.is_bucketed or self._dequantizes:
+        if self._is_made_ahead:
             self.digests()
+            invalid += made.not_finite() if isinstance(made, Bucketed) else self._buckets[0].maker.not_finite()
         require_none_diverged(name for name in invalid if name not in self._excused)
-        kernels.synchronize(self._layout.device)
-
-    def reserve_snapshot(self, *, for_one_call: bool) -> None:
-        self._snapshot = self._snapshot or Snapshot(self.tiles, is_for_one_call=for_one_call)
-
-    def take_snapshot(self, pulse: Pulse) -> None:
-        """After `prepare`: copy the payload, so that the weights may change and several receivers can read it."""
-        assert self._snapshot is not None
-        self._payload = self._snapshot.take(self.payload, pulse)
         kernels.synchronize(self._layout.device)
 
     def follow(self, twin: "Route") -> None:
@@ -207,10 +217,8 @@ class Route:
 
     def release(self) -> None:
         """Let go of the trainer's memory, and of all else that served only this sync."""
-        self.basis = self._payload = self._early = None
+        self.basis = self._snapshot = self._payload = self._early = None
         self.changes = []
-        if self._snapshot and self._snapshot.is_for_one_call:
-            self._snapshot = None
         if self._arenas[-1].size > self._bucket_bytes:
             self.free()
 

@@ -27,7 +27,8 @@ from fp8sync.bridge.plan.shared_scales import Pool
 from fp8sync.bridge.protocol.messages import Piece
 from fp8sync.transport.errors import TransportError
 
-_SHARE_OF_SPARE = 2  # other ranks and a waking engine may want that memory too
+_LEFT_ON_GPU = 8 << 30  # for the batches of an engine that serves on it meanwhile
+_SHARE_OF_HOST = 2  # of what is spare there, since other ranks may want it too
 
 
 class Routes:
@@ -147,7 +148,7 @@ class Routes:
     def prepare(self, routes: Iterable[Route], replicas: Iterable[Replicas], *, snapshot: bool = False) -> None:
         """Make the payloads of `routes`, and digest `replicas`. None can follow a `snapshot` or a collective feed.
 
-        `routes` has an entry for each receiver. What several want is quantized once, if there is room for a copy.
+        `routes` has an entry for each receiver. If there is room for a copy, what several want is quantized once.
         """
         routes = [route for route in routes if route not in self._prepared]
         self._started.update(routes)
@@ -161,8 +162,6 @@ class Routes:
         snapshots = self._snapshots | copied
         own = {route for route in routes if snapshots.get(route.twins, route) is route}
         self._read(own, set(replicas) - self._digested, is_last=snapshot)
-        for route in copied.values():
-            route.take_snapshot(self._pulse)
         for route in set(routes) - own:
             route.follow(snapshots[route.twins])
         if routes:
@@ -174,7 +173,9 @@ class Routes:
         if is_asked_for or (self._delta and route.is_bucketed):  # a delta compares whole versions
             route.reserve_snapshot(for_one_call=False)
             return True
-        if route.is_bucketed and receivers > 1 and self._has_room_for(route):
+        # On a GPU even one receiver gains: the weights are read once, and before the engine is paused.
+        gains = receivers > 1 or kernels.uses_triton(self.layout.device)
+        if route.is_bucketed and gains and self._has_room_for(route):
             with contextlib.suppress(TransportError):  # another process was quicker
                 route.reserve_snapshot(for_one_call=True)
                 return True
@@ -196,7 +197,9 @@ class Routes:
     def _has_room_for(self, route: Route) -> bool:
         if self._staging_bytes is not None:
             return route.tiles.stream_bytes <= self._staging_bytes
-        return route.tiles.stream_bytes <= room_on(self.layout.device).spare // _SHARE_OF_SPARE
+        room = room_on(self.layout.device)
+        spare = room.free - _LEFT_ON_GPU if self.layout.device.type == "cuda" else room.spare // _SHARE_OF_HOST
+        return route.tiles.stream_bytes <= spare
 
     def find_changes(self, routes: Iterable[Route]) -> None:
         """With deltas, compare these prepared routes with the version before, once in a call."""
@@ -236,4 +239,4 @@ def _needs_of_buckets(layout: Layout) -> object:
     """All that a route's buckets depend on in a layout, besides its regions."""
     transposed = [held.transposed for held in layout.held]
     fed = [bool(layout.fed_buffers(held)) for held in layout.held] if layout.feed.buffers else []
-    return transposed, fed, layout.feed.can_be_bucketed
+    return transposed, fed, layout.feed.can_be_bucketed, set(layout.feed.merges)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from fp8sync.bridge.errors import PeerError
 from fp8sync.bridge.formats import ALIGNED, FLOATS, Format, Region, TensorSpec, fits
 from fp8sync.bridge.layout import Held, Layout
+from fp8sync.bridge.low_rank import LowRank
 from fp8sync.bridge.plan.planner import can_be_made
 from fp8sync.bridge.protocol.messages import Piece
 
@@ -27,6 +28,7 @@ class PieceStep(NamedTuple):
     source: Held
     region: Region
     readable: Readable
+    update: LowRank | None  # is added to `source`
 
 
 def steps_for(pieces: Sequence[Piece], layout: Layout, bucket_bytes: int) -> list[PieceStep]:
@@ -36,8 +38,10 @@ def steps_for(pieces: Sequence[Piece], layout: Layout, bucket_bytes: int) -> lis
     steps = []
     for piece in pieces:
         source = _find(piece, by_name.get(piece.name, ()))
+        # What the receiver will quantize is screened as it lies in memory, so it must lie there merged.
+        source, update = (source, None) if piece.finite else layout.unmerged(source)
         readable = Readable.ONCE if layout.fed_buffers(source) else Readable.ANY_TIME
-        steps.append(PieceStep(piece, source, _as_sent(piece, source), readable))
+        steps.append(PieceStep(piece, source, _as_sent(piece, source), readable, update))
     if layout.feed.can_be_bucketed and sum(step.region.nbytes for step in steps if _can_repeat(step)) > bucket_bytes:
         return [step._replace(readable=Readable.AGAIN) if _can_repeat(step) else step for step in steps]
     return steps

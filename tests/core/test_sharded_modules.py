@@ -75,7 +75,10 @@ def _sync_each_sharding(folder, addresses):
     for (kind, shard), address in zip(SHARDINGS.items(), addresses, strict=False):
         model = shard(Network())
         # On one device, an offload can only be played: each shard is taken to lie elsewhere.
-        with mock.patch.object(offer, "_is_on", lambda *_, kind=kind: "offloaded" not in kind):
+        with (
+            mock.patch.object(offer, "_is_on", lambda *_, kind=kind: "offloaded" not in kind),
+            mock.patch.object(offer.fetching, "BAND_BYTES", 1),
+        ):
             source = ModuleSource(model, group=dist.group.WORLD)
         with Bridge(source, [Remote(address)]) as bridge:
             bridge.sync()

@@ -147,6 +147,22 @@ def test_an_offload_frees_the_old_storage(stage):
     oracle.assert_same(collector.versions[version], model.state_dict())
 
 
+@pytest.mark.parametrize("is_trained", [False, True])
+def test_weights_that_were_kept_over_an_offload_are_read_unless_the_model_has_changed(is_trained):
+    model = network()
+    source = ModuleSource(model)
+    with Collector() as collector, Bridge(source, [collector.engine]) as bridge:
+        source.keep_weights()
+        storages = [StorageWeakRef(parameter.untyped_storage()) for parameter in model.parameters()]
+        for parameter in model.parameters():
+            parameter.data = parameter.data * (1 + is_trained)
+        bridge.sync()
+        oracle.assert_same(collector.latest, model.state_dict())
+        assert all(storage.expired() == is_trained for storage in storages)
+        source.let_go()
+        assert all(storage.expired() for storage in storages)
+
+
 def _swap_children(model):
     model.other, model.down_proj = model.down_proj, model.other
 

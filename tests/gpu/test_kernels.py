@@ -5,11 +5,12 @@ import pytest
 import torch
 
 from fp8sync.bridge import DivergedError, Format
-from fp8sync.bridge.formats import BF16, FP8
+from fp8sync.bridge.formats import BF16, FP8, SCHEMES
 from fp8sync.bridge.formats.elements import STILL_FINITE
 from fp8sync.bridge.kernels import self_check
 from fp8sync.bridge.kernels.jobs import Variant
-from tests.support import casts, digests, fused, in_slots, oracle, oracle_formats, tables
+from fp8sync.bridge.memory import Room
+from tests.support import casts, digests, fused, in_slots, merges, oracle, oracle_formats, tables
 from tests.support import masters as rounding
 from tests.support.commands import fp8sync
 from tests.support.oracle_formats import NAMES
@@ -168,3 +169,25 @@ def test_the_benchmark_command_runs_in_nvfp4():
     result = fp8sync("bench", "--json", "--repeats=1", "--shape=small-moe", "--format=nvfp4", "--only=experts").json()
     assert result["link"] == "cuda_ipc"
     assert result["at_source_bytes"] == result["fp8_bytes"] < result["bf16_bytes"] / 3
+
+
+@pytest.mark.parametrize(
+    ("format", "dtype"), [("fp8-block", torch.float32), *((name, torch.bfloat16) for name in SCHEMES)]
+)
+def test_with_room_the_weights_are_read_once_and_before_the_engine_is_touched(format, dtype):
+    in_slots.check_syncs_in_one_pass("cuda", format, dtype)
+
+
+def test_a_block_that_the_quantizer_leaves_out_is_noticed():
+    in_slots.check_a_lost_block_is_noticed("cuda")
+
+
+@pytest.mark.parametrize("format", ["bfloat16", *SCHEMES])
+def test_the_kernels_merge_low_rank_updates_as_the_cpu_does(format):
+    merges.check_syncs("cuda", format)
+
+
+@pytest.mark.parametrize("format", ["bfloat16", "fp8-block"])
+def test_the_kernels_merge_factors_in_bf16_without_room_for_a_snapshot(monkeypatch, format):
+    monkeypatch.setattr("fp8sync.bridge.payload.routes.room_on", lambda device: Room(0, 0))
+    merges.check_syncs("cuda", format, torch.bfloat16)

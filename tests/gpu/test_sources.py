@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 
+from fp8sync.adapters.module import fetching
 from fp8sync.adapters.stream import StreamSource
 from fp8sync.adapters.tensors import ShardSink, shards_of
 from fp8sync.adapters.torch import ModuleSource
@@ -21,7 +22,16 @@ from tests.support.stack.modules import saved
 from tests.support.stack.processes import GPU, Ranks
 
 DEVICE = torch.device("cuda:0" if GPU else "cpu")
-KINDS = ["FSDP2", "FSDP2 on the host", "FSDP1", "stream", "FSDP2 with LoRA"]
+KINDS = [
+    "FSDP2",
+    "FSDP2 on the host",
+    "FSDP2 pinned",
+    "FSDP2 kept",
+    "FSDP1",
+    "stream",
+    "FSDP2 with LoRA",
+    "FSDP2 with LoRA on the host",
+]
 BUCKET_SIZES = [buckets.BUCKET_BYTES, 1 << 16]  # the model fits the first
 
 
@@ -35,11 +45,16 @@ def _source(kind, folder):
     if "LoRA" in kind:
         model = adapt(model, target_modules="all-linear")
     fully_shard(model, mesh=init_device_mesh(DEVICE.type, (2,)))
-    return ModuleSource(model.cpu() if "host" in kind else model)
+    source = ModuleSource(model)
+    if "kept" in kind:
+        source.keep_weights()
+    if kind.endswith(("host", "pinned", "kept")):
+        model.to("cpu", non_blocking="host" not in kind)
+    return source
 
 
 def _sync_each(folder, addresses, window):
-    buckets.BUCKET_BYTES = window
+    buckets.BUCKET_BYTES = fetching.BAND_BYTES = window
     if GPU:
         torch.cuda.set_device(DEVICE)
     dist.init_process_group(
@@ -48,9 +63,13 @@ def _sync_each(folder, addresses, window):
     for kind, address in zip(KINDS, addresses, strict=True):
         source = _source(kind, folder)
         assert source.layout().device == DEVICE, kind
-        with Bridge(source, [Remote(address)], timeout=120) as bridge:
-            bridge.sync()
-            assert "quantized on arrival" not in bridge.sync().converted.values(), kind
+        assert bool(source.layout().feed.buffers) == (
+            "LoRA" in kind or "stream" in kind or (GPU and kind.endswith(("host", "pinned")))
+        )
+        for bound in (1 << 20, None):  # without room for a snapshot, and with
+            with Bridge(source, [Remote(address)], timeout=120, staging_bytes=bound) as bridge:
+                bridge.sync()
+                assert "quantized on arrival" not in bridge.sync().converted.values(), kind
 
 
 @pytest.mark.parametrize("window", BUCKET_SIZES)

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -73,12 +74,18 @@ def test_each_sync_follows_the_adapters_that_are_active(tmp_path):
         assert_computes_alike()
         with adapted.disable_adapter():
             assert_computes_alike()
+        assert_computes_alike()
+        with mock.patch.object(adapted.base_model.model, "state_dict", side_effect=AssertionError("read in full")):
+            assert_computes_alike()
+        adapted.base_model.model.model.layers[0].self_attn.o_proj.set_scale("default", 3)
+        assert_computes_alike()
+        adapted.base_model.model.model.layers[0].self_attn.o_proj.set_scale("default", 1)
         adapted.set_adapter("other")
         assert_computes_alike()
         adapted.base_model.set_adapter("default")
         adapted.merge_adapter()
         assert_computes_alike()
-    assert len(seen) == 3
+    assert len(seen) == 4
 
 
 def test_other_methods_are_refused_by_name(tmp_path):

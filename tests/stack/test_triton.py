@@ -26,7 +26,7 @@ from fp8sync.bridge.kernels import cpu, self_check
 from fp8sync.bridge.kernels.jobs import Launch, Variant
 from fp8sync.bridge.kernels.tiles import _CHECKS, TAG_CHECK, Tiles
 from fp8sync.bridge.layout import Arena
-from tests.support import casts, fused, in_slots, oracle, tables
+from tests.support import casts, fused, in_slots, merges, oracle, tables
 from tests.support.digests import check_the_stated_digest
 from tests.support.oracle_formats import NAMES
 from tests.support.stack import cpu_triton
@@ -218,6 +218,23 @@ def test_pieces_are_quantized_straight_into_slots(interpreted, format):
     interpreted(_only_quantizers_in_triton, in_slots.check_syncs, format)
 
 
+@pytest.mark.parametrize(
+    ("format", "dtype"),
+    [("fp8-block", torch.float32), *(pytest.param(name, torch.bfloat16, marks=exhaustive) for name in SCHEMES)],
+)
+def test_with_room_the_weights_are_read_once_and_before_the_engine_is_touched(interpreted, format, dtype):
+    interpreted(_only_quantizers_in_triton, in_slots.check_syncs_in_one_pass, format, dtype)
+
+
+def test_a_block_that_the_quantizer_leaves_out_is_noticed(interpreted):
+    interpreted(_only_quantizers_in_triton, in_slots.check_a_lost_block_is_noticed)
+
+
+@pytest.mark.parametrize("format", ["fp8-block", "bfloat16", *(pytest.param(name, marks=exhaustive) for name in NAMES)])
+def test_the_kernels_merge_low_rank_updates_as_a_matrix_product_does(interpreted, format):
+    interpreted(_only_quantizers_in_triton, merges.check_syncs, format)
+
+
 def test_the_cast_kernel_gives_torchs_bits(interpreted):
     interpreted(_in_the_kernels, casts.check_kernel)
 
@@ -260,7 +277,7 @@ def _compile_fused(format, dtype, rounded, alignments, reverse):
         launch = Launch(table, owners, Variant(format, dtype, rounded), aligned)
         if format.shared_plane is not None:
             gpu_formats.find_amaxes(launch, pool)
-        gpu_formats.quantize(launch, pool, infinite)
+        gpu_formats.quantize(launch, pool, infinite, table)
         if reverse:
             gpu_formats.dequantize(launch)
     return [kernel.asm["ptx"] for kernel in cpu_triton.compiled]

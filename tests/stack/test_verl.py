@@ -58,9 +58,8 @@ MEGATRON = ("actor.strategy=megatron", "actor.megatron.forward_only=True")
 
 
 def test_megatron_colocated_and_separate_with_a_secret_and_as_the_older_trainer_does(tmp_path):
-    small_bucket = "rollout.checkpoint_engine.update_weights_bucket_megabytes=512"  # the sync then waits for the wake
     environment = {"AS_THE_OLDER_TRAINER": "1", "FP8SYNC_SECRET": "the secret of this test"}
-    run(tmp_path, 1, "colocated,separate", *MEGATRON, small_bucket, **environment)
+    run(tmp_path, 1, "colocated,separate", *MEGATRON, **environment)
     assert (tmp_path / "host").read_text() == "127.0.0.2", "the bridge does not listen on the address of Ray's node"
 
 

@@ -49,7 +49,7 @@ class Matrices:
             jobs.append(Job(source, target, range(size, size + count) or None))
             size += count
         self._pool = torch.zeros(size, device=device)
-        amax_jobs = [AmaxJob(source, target.spec.format, cells) for source, target, cells, _ in jobs if cells]
+        amax_jobs = [AmaxJob(source, target.spec.format, cells) for source, target, cells, *_ in jobs if cells]
         self._finder = AmaxFinder(amax_jobs, layout.device, None)
         self.quantizer = Quantizer(jobs, layout.device, True, None, self._pool)
 

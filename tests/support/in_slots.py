@@ -1,16 +1,18 @@
-"""Syncs whose pieces are quantized straight into the CUDA IPC link's slots, on any device that has Triton."""
+"""Syncs whose pieces are quantized straight into CUDA IPC's slots or a snapshot, on any device that has Triton."""
 
 import contextlib
+import importlib
 from unittest import mock
 
 import pytest
 import torch
 
 from fp8sync.adapters.tensors import Shard, ShardSink, ShardSource
-from fp8sync.bridge import Bridge, Format, Receiver, Remote, VerificationError, kernels
+from fp8sync.bridge import Bridge, DivergedError, Format, Receiver, Remote, VerificationError, kernels
 from fp8sync.bridge.formats import dtype_name
 from fp8sync.bridge.kernels.tiles import TILE_BYTES
-from fp8sync.bridge.payload import buckets
+from fp8sync.bridge.memory import Room
+from fp8sync.bridge.payload import buckets, routes
 from fp8sync.bridge.plan import planner
 from tests.support import ipc_driver, oracle, oracle_formats
 from tests.support.regions import region
@@ -52,12 +54,13 @@ class Rig:
 
 
 @contextlib.contextmanager
-def _connected(device, format, dtype=torch.bfloat16):
+def _connected(device, format, dtype=torch.bfloat16, *, has_room=False):
     rig = Rig(device, format, dtype)
     rig.train()
     with pytest.MonkeyPatch.context() as monkeypatch:
         driver = ipc_driver.install(monkeypatch, device)
         monkeypatch.setattr(buckets, "BUCKET_BYTES", 40_000)
+        monkeypatch.setattr(routes, "room_on", lambda device: Room(has_room << 40, 0))
         monkeypatch.setattr(planner, "MOST_QUANTIZED_VALUES", 128 * 128)
         with (
             Receiver(ShardSink(list(rig.engine.values()))) as receiver,
@@ -79,6 +82,46 @@ def check_syncs(device, format, dtype=torch.bfloat16):
             assert report.verified and report.engines[0].links == ("cuda_ipc",)
             assert report.bytes_sent > driver.last_size  # so that a slot was used again
             rig.assert_synced()
+
+
+def check_syncs_in_one_pass(device, format, dtype=torch.bfloat16):
+    """With room for all of the payload, no screen reads the weights, and a diverged trainer is found all the same."""
+    with _connected(device, format, dtype, has_room=True) as (rig, driver, bridge):
+        with mock.patch.object(kernels, "digest", side_effect=kernels.digest) as digest:
+            assert bridge.sync().verified
+        assert not any(call.kwargs.get("check") and len(call.args[0]) for call in digest.call_args_list)
+        rig.assert_synced()
+        assert not driver.mapped and not driver.slots
+        for name in ("d", "e-embedding", "f3"):
+            good = rig.weights[name][-1, -1].clone()
+            rig.weights[name][-1, -1] = torch.inf
+            with pytest.raises(DivergedError, match=rf"\b{name}$"):
+                bridge.sync()
+            rig.weights[name][-1, -1] = good
+            rig.assert_synced()
+        rig.train()
+        assert bridge.sync().version == 2
+        rig.assert_synced()
+
+
+def check_a_lost_block_is_noticed(device):
+    """The quantizer digests what it has computed, and not what lies where it should have written."""
+    quantize = gpu_formats().quantize
+
+    def but_for_the_last_block(launch, *arguments):
+        quantize(launch._replace(owners=launch.owners[:-1]) if len(launch.owners) > 1 else launch, *arguments)
+
+    with (
+        _connected(device, "fp8-block", has_room=True) as (_, _, bridge),
+        mock.patch.object(gpu_formats(), "quantize", but_for_the_last_block),
+        pytest.raises((VerificationError, DivergedError), match="f9"),
+    ):
+        bridge.sync()
+
+
+def gpu_formats():
+    """Triton must not be imported before it is told to interpret."""
+    return importlib.import_module("fp8sync.bridge.kernels.gpu_formats")
 
 
 def check_a_lost_copy_is_noticed(device):

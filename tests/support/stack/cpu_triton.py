@@ -42,12 +42,21 @@ def _cast_as_hopper(values, source, target, rounding):
     return floats.to(target).view(_INTEGERS[target.itemsize]).numpy()
 
 
+def _dot_as_hopper(builder, left, right, total, *_):
+    """One fused multiply-add for each step along the rank. The interpreter's own adds whole products."""
+    sums = total.data
+    for column, row in zip(left.data.T.astype(np.float64), right.data, strict=True):
+        sums = (np.outer(column, row) + sums).astype(np.float32)
+    return type(total)(sums, total.dtype.scalar)
+
+
 def interpret():
     os.environ["TRITON_INTERPRET"] = "1"
     from triton.runtime import interpreter
 
     torch.set_num_threads(1)
     interpreter._convert_float = _cast_as_hopper
+    interpreter.InterpreterBuilder.create_dot = _dot_as_hopper
     launch, lock = interpreter.GridExecutor.__call__, threading.Lock()
 
     def one_at_a_time(*arguments, **options):

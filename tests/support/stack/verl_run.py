@@ -31,7 +31,6 @@ from tests.support.stack import ray_cluster, rl, verl_on_cpu
 
 ROLE = "actor_rollout"
 NODE_ADDRESS = "127.0.0.2"  # unlike the default, and still on loopback
-SMALLEST_BUCKET_THAT_OVERLAPS = 2048  # MiB; with less, a sync waits for the wake
 SMALL_AND_ON_A_CPU = """
     model.use_remove_padding=False model.override_config.attn_implementation=eager
     actor.ppo_micro_batch_size_per_gpu=1 rollout.log_prob_micro_batch_size_per_gpu=1
@@ -70,10 +69,17 @@ def change_weights(fused_worker, step, path):
     weights = {name: getattr(tensor, "full_tensor", tensor.clone)() for name, tensor in weights}
     if torch.distributed.get_rank() == 0:
         torch.save(weights, path)
+    if trainer.is_param_offload_enabled and trainer.engine_config.strategy != "megatron":
+        trainer.optimizer_step()  # with no gradients
+        trainer.to("cpu", model=True, optimizer=False, grad=False)
+        source = worker.checkpoint_engine._source
+        assert source is None or source._offer._kept, "the trained weights were not kept for the sync"
 
 
 def last_report(fused_worker):
     (worker,) = fused_worker.worker_dict.values()
+    offer = getattr(worker.checkpoint_engine._source, "_offer", None)
+    assert offer is None or offer._kept is None, "the weights are still kept after the sync"
     return worker.checkpoint_engine.report
 
 
@@ -90,7 +96,7 @@ def announce_syncs(_worker, folder):
     Bridge.sync = announced
 
 
-def wake_slowly(server, folder, overlaps):
+def wake_slowly(server, folder):
     """In a server: the weights take a while to wake, and all that is written before then is lost."""
     wake_up = server.engine.wake_up
     one_wake_at_a_time = asyncio.Lock()  # else an update could end, and be checked, before its bytes are lost
@@ -99,10 +105,8 @@ def wake_slowly(server, folder, overlaps):
         await wake_up(tags=tags)
         if tags != ["weights"]:
             return
-        while overlaps and not (folder / "syncing").exists():
-            await asyncio.sleep(0.05)
         await asyncio.sleep(1)
-        assert (folder / "syncing").exists() == overlaps, "the sync did not wait for the wake"
+        assert not (folder / "syncing").exists(), "the sync did not wait for the wake"
         if (folder / "full").exists():
             raise MemoryError("the GPU is full")
         await server.engine.collective_rpc("inspect_poison")
@@ -175,8 +179,7 @@ async def main(folder, ranks, modes, overrides):
         if mode == "colocated":
             if not os.environ.get("AS_THE_OLDER_TRAINER"):
                 settings.backend = "naive"  # as verl's default trainer does
-            overlaps = settings.update_weights_bucket_megabytes >= SMALLEST_BUCKET_THAT_OVERLAPS
-            ray.get([each.server_handle.__ray_call__.remote(wake_slowly, folder, overlaps) for each in replicas])
+            ray.get([each.server_handle.__ray_call__.remote(wake_slowly, folder) for each in replicas])
         manager = CheckpointEngineManager(settings, trainer, replicas)
         update = functools.partial(update_and_check, folder, manager, trainer)
         results[mode] = [await update(10 * number), await update(10 * number + 1)]
