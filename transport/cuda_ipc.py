@@ -13,6 +13,7 @@ import torch
 from fp8sync.transport.errors import TransportError
 
 _HANDLE_BYTES = 64
+_PAGE_BYTES = 2 << 20  # a peer maps an allocation of any other size in small pages, which takes 80 times as long
 
 
 class Allocation(NamedTuple):
@@ -85,7 +86,7 @@ def free_bytes() -> int:
 
 def allocate(size: int) -> Allocation:
     """Memory that can be exported, however torch's allocator is set."""
-    (base,) = _call("cuMemAlloc", size)
+    (base,) = _call("cuMemAlloc", -(-size // _PAGE_BYTES) * _PAGE_BYTES)
     return Allocation(int(base), size)
 
 

@@ -1,42 +1,50 @@
-"""Bringing offloaded weights to the GPU without waiting for them, so that the host link is never idle."""
+"""Bringing offloaded weights to the GPU on a stream of their own, so that the host link is never idle."""
 
-import itertools
-from collections.abc import Iterator
+import functools
+from collections import deque
 
 import torch
 
-BAND_BYTES = 32 << 20  # what is best fetched at a time
-_STAGES = 3
+BAND_BYTES = 64 << 20  # what is best fetched at a time
+_AHEAD = 2  # copies that may be under way
 
 
 class Fetcher:
-    """Queues copies on the current stream.
+    """Fetches while the kernels work on what came before. Call `start` in each sync.
 
-    The driver copies pageable memory on one thread, so that goes through a few pinned buffers, on all of torch's.
+    The driver copies pageable memory on one thread, so that goes through pinned memory, on all of torch's threads.
     """
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._stages: Iterator[tuple[torch.Tensor, torch.cuda.Event]] | None = None
+        self._under_way: deque[torch.cuda.Event] = deque()
+        self._must_wait = True
+
+    @functools.cached_property
+    def _stream(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream(self._device)
+
+    def start(self) -> None:
+        """The offload itself may still be under way, on the current stream."""
+        self._must_wait = True
 
     def fetch(self, matrix: torch.Tensor) -> torch.Tensor:
+        """The result is ready for work on the current stream."""
         if self._device.type != "cuda" or not matrix.is_cpu:
             return matrix.to(self._device)
-        if matrix.is_pinned() or not matrix.is_contiguous():
-            return matrix.to(self._device, non_blocking=True)
-        fetched = torch.empty_like(matrix, device=self._device)
-        sources, targets = (each.view(-1).view(torch.uint8).split(BAND_BYTES) for each in (matrix, fetched))
-        for source, target in zip(sources, targets, strict=True):
-            stage, is_read = self._next_stage()
-            is_read.synchronize()
-            target.copy_(stage[: len(source)].copy_(source), non_blocking=True)
-            is_read.record()
+        current = torch.cuda.current_stream(self._device)
+        if self._must_wait:
+            current.synchronize()
+            self._must_wait = False
+        with torch.cuda.stream(self._stream):
+            fetched = torch.empty(matrix.shape, dtype=matrix.dtype, device=self._device)
+            rows = max(1, BAND_BYTES // max(1, matrix[:1].nbytes))
+            for source, target in zip(matrix.split(rows), fetched.split(rows), strict=True):
+                pinned = source if source.is_pinned() else torch.empty_like(source, pin_memory=True).copy_(source)
+                while len(self._under_way) >= _AHEAD:
+                    self._under_way.popleft().synchronize()
+                target.copy_(pinned, non_blocking=True)
+                self._under_way.append(self._stream.record_event())
+        current.wait_stream(self._stream)
+        fetched.record_stream(current)
         return fetched
-
-    def _next_stage(self) -> tuple[torch.Tensor, torch.cuda.Event]:
-        if self._stages is None:
-            buffers = (
-                torch.empty(BAND_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True) for _ in range(_STAGES)
-            )
-            self._stages = itertools.cycle([(buffer, torch.cuda.Event()) for buffer in buffers])
-        return next(self._stages)

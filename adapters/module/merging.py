@@ -19,7 +19,7 @@ class Merger:
     """Makes the patches that were added to it. A layout's buffers start with `weights`, and then their factors."""
 
     def __init__(self, weights: Mapping[str, Weight], device: torch.device) -> None:
-        self._fetcher = Fetcher(device)
+        self.fetcher = Fetcher(device)
         self._dtypes = {name: dtype_name(weight.dtype) for name, weight in weights.items()}
         numbers = itertools.count(len(weights))
         self._adapters: dict[str, list[tuple[Adapter, list[int]]]] = {  # each with the buffers of its factors
@@ -71,7 +71,7 @@ class Merger:
     def _make(self, wanted: Collection[int], buffers: Sequence[torch.Tensor]) -> Iterator[tuple[int, torch.Tensor]]:
         for index in sorted(wanted):
             name, patch = self._patches[index]
-            values = self._fetcher.fetch(self.base_of(name, patch, buffers))
+            values = self.fetcher.fetch(self.base_of(name, patch, buffers))
             updates = [
                 adapter.update(*(present(name, buffers[number]) for number in numbers))
                 for adapter, numbers in self._adapters.get(name, ())

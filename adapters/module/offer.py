@@ -234,6 +234,7 @@ class ModuleLayout:
         return list(map(torch.Tensor.detach, local[: len(self._names)]))
 
     def _buffers(self) -> list[torch.Tensor]:
+        self._merger.fetcher.start()
         local = self._local_parts()
         buffers = local[: len(self._keys)]
         if not self._is_rowwise:

@@ -59,10 +59,6 @@ class Digester:
             backend(table.device).digest(self._tiles, table, span, self._results, self._check, self._pulse)
             self.done = stop
 
-    def include(self, pieces: torch.Tensor, sums: torch.Tensor) -> None:
-        """Add the digests of some tiles of these `pieces`, which were taken as the tiles were made."""
-        self._results[:, RESULT_SUM].index_add_(0, pieces, sums)
-
     def finish(self) -> Digest:
         """Digest the remaining tiles, and wait for the result."""
         self.advance(len(self.table))

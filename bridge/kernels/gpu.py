@@ -90,7 +90,7 @@ def _copy(
 
 
 @triton.jit
-def digest_term(words: tl.tensor, word_keys: tl.tensor) -> tl.tensor:
+def _term(words: tl.tensor, word_keys: tl.tensor) -> tl.tensor:
     """What each word adds to its tile's digest."""
     keyed = words + word_keys
     return keyed * (keyed >> 32)
@@ -143,7 +143,7 @@ def _digest_vectors(
     for start in range(0, count, VECTORS):
         index = start + tl.arange(0, VECTORS)
         words = tl.load(_vectors(address, stride, width // 16, index, DENSE), (index < count)[:, None], 0)
-        terms = digest_term(words, lane_factors * _factors(factors + _LANES, start // VECTORS))
+        terms = _term(words, lane_factors * _factors(factors + _LANES, start // VECTORS))
         sums = tl.where(index < count, sums + tl.sum(terms, 1), sums)
         if CHECK:
             found |= tl.reduce(_suspects(words, lanes), 1, _either)
@@ -184,7 +184,7 @@ def _digest(
             values = tl.load(_bytes(address, stride, width, byte), byte < size, 0).to(tl.uint64)
             joined = tl.sum(values << (tl.arange(0, 8)[None, :] * 8).to(tl.uint64), 1)
             word_keys = _factors(factors, word % _LANES) * _factors(factors + _LANES, start // _LANES)
-            slow_sums = tl.where(word * 8 < size, slow_sums + digest_term(joined, word_keys), slow_sums)
+            slow_sums = tl.where(word * 8 < size, slow_sums + _term(joined, word_keys), slow_sums)
             if CHECK:
                 slow_found |= _suspects(joined, lanes)
         total = tl.sum(slow_sums)

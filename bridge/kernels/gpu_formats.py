@@ -1,20 +1,16 @@
 """The fused kernels in Triton: amax, quantize, dequantize and cast. One launch serves many matrices.
 
-Each merges a job's update and rounds as it reads. The quantizer also digests the data that it writes.
+Each merges a job's update and rounds as it reads.
 
 They repeat the arithmetic of `formats/`, operation by operation. Triton's `/` is approximate, hence `div_rn`.
 """
 
-import functools
-
-import numpy as np
 import torch
 import triton
 import triton.language as tl
 
 from fp8sync.bridge.formats import DTYPES, E2M1, WHOLE, fp8_block, fp8_channel, mxfp8, nvfp4
-from fp8sync.bridge.kernels import jobs, keys
-from fp8sync.bridge.kernels.gpu import digest_term
+from fp8sync.bridge.kernels import jobs
 from fp8sync.bridge.kernels.gpu_elements import (
     E2M1_MAX,
     E4M3_MAX,
@@ -30,23 +26,19 @@ from fp8sync.bridge.kernels.gpu_elements import (
     to_e4m3,
     to_e8m0,
 )
-from fp8sync.bridge.kernels.tiles import TILE_BYTES
 
 _SOURCE, _, _DATA, _, _SCALES, _SCALES_STRIDE = map(tl.constexpr, jobs.PLACE_COLUMNS)
 _ROWS, _COLS, _NUMBER, _FIRST_BLOCK, _TENSOR_SCALE, _FIRST_CELL = map(tl.constexpr, jobs.OTHER_COLUMNS)
 _LEFT, _, _, _RIGHT, _, _, _RANK, _SCALING = map(tl.constexpr, jobs.UPDATE_COLUMNS)
 _COLUMNS = tl.constexpr(jobs.COLUMNS)
 _RANK_STEP = tl.constexpr(16)  # the least that `dot` takes
-_TILE_WORDS = tl.constexpr(TILE_BYTES // 8)
-_KEYED_TILES = tl.constexpr(len(keys.FIRST_TILE_KEYS))
 _WIDTH = tl.constexpr(jobs.PROGRAM_WIDTH)
 _EXPONENT_BITS = tl.constexpr(fp8_block.EXPONENT_BITS)
 _SMALLEST_CHANNEL_SCALE = tl.constexpr(fp8_channel.SMALLEST_SCALE)
 _SMALLEST_NORMAL = tl.constexpr(mxfp8.SMALLEST_NORMAL)
 _NVFP4_RANGE = tl.constexpr(nvfp4.RANGE)
 _FP32_MAX = tl.constexpr(nvfp4.FP32_MAX)
-WARPS = 4
-MERGING_WARPS = 8
+_EXACT = {"enable_reflect_ftz": False, "enable_fp_fusion": False}  # no flush to zero, and each product is rounded
 
 
 @triton.jit
@@ -83,25 +75,41 @@ def _plane(
 
 @triton.jit
 def _factor(
-    job: tl.tensor, PLACE: tl.constexpr, lines: tl.tensor, ranks: tl.tensor, inside: tl.tensor, TYPE: tl.constexpr
+    corner: tl.tensor,
+    down: tl.tensor,
+    across: tl.tensor,
+    step: tl.tensor,
+    inside: tl.tensor,
+    FACTORS: tl.constexpr,
+    ALIGNED: tl.constexpr,
 ) -> tl.tensor:
-    """A factor's values for these rows or columns of the weight, in FP32."""
-    places = tl.load(job + PLACE) + lines * tl.load(job + PLACE + 1) + ranks * tl.load(job + PLACE + 2)
-    return tl.load(places.to(tl.pointer_type(TYPE)), inside, 0.0).to(tl.float32)
+    """A part of a factor, in FP32. `down` is in bytes, and `across` in elements that are `step` bytes apart."""
+    if ALIGNED:  # `step` is then one element
+        places = tl.multiple_of((corner + down).to(tl.pointer_type(FACTORS)), (16, 16)) + across
+    else:
+        places = (corner + down + across * step).to(tl.pointer_type(FACTORS))
+    return tl.load(places, inside, 0.0).to(tl.float32)
 
 
 @triton.jit
-def _update(block: tl.tuple, FACTORS: tl.constexpr) -> tl.tensor:
+def _update(block: tl.tuple, FACTORS: tl.constexpr, ALIGNED: tl.constexpr) -> tl.tensor:
     """A block of the job's update. The products are added in the order of the rank, as a CPU's library adds them."""
     job, rows, has_row, left, width = block
     cols = tl.arange(0, _WIDTH)[None, :]
     rank = tl.load(job + _RANK).to(tl.int32)
+    if ALIGNED:
+        rank = tl.multiple_of(rank, 128 // FACTORS.primitive_bitwidth)
     product = tl.zeros([rows.shape[0], _WIDTH], tl.float32)
-    for start in range(0, rank, _RANK_STEP):
+    lefts, left_step = tl.load(job + _LEFT), tl.load(job + _LEFT + 2)
+    rights, right_step = tl.load(job + _RIGHT), tl.load(job + _RIGHT + 1)
+    down_left = rows[:, None] * tl.load(job + _LEFT + 1)
+    for start in tl.range(0, rank, _RANK_STEP, num_stages=1):
         ranks = start + tl.arange(0, _RANK_STEP)
-        across, down = ranks[None, :], ranks[:, None]
-        by_row = _factor(job, _LEFT, rows[:, None], across, has_row[:, None] & (across < rank), FACTORS)
-        by_col = _factor(job, _RIGHT, left + cols, down, (cols < width) & (down < rank), FACTORS)
+        has_left = has_row[:, None] & (ranks < rank)[None, :]
+        by_row = _factor(lefts, down_left, ranks[None, :], left_step, has_left, FACTORS, ALIGNED)
+        down_right = ranks[:, None] * tl.load(job + _RIGHT + 2)
+        has_right = (ranks < rank)[:, None] & (cols < width)
+        by_col = _factor(rights, down_right, left + cols, right_step, has_right, FACTORS, ALIGNED)
         product = tl.dot(by_row, by_col, product, input_precision="ieee")
     return product * float_of(tl.load(job + _SCALING).to(tl.int32))
 
@@ -115,7 +123,9 @@ def _values(
     if FACTORS is None:
         values = tl.load(floats, inside, 0.0).to(tl.float32)
     else:
-        values = (_update(block, FACTORS) + tl.load(floats, inside, 0.0).to(tl.float32)).to(TYPE).to(tl.float32)
+        values = (
+            (_update(block, FACTORS, ALIGNED) + tl.load(floats, inside, 0.0).to(tl.float32)).to(TYPE).to(tl.float32)
+        )
     if ROUNDED != TYPE:
         values = values.to(ROUNDED).to(tl.float32)
     return values
@@ -148,27 +158,6 @@ def _fp8_factor(amax: tl.tensor, LARGEST: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _digest(block: tl.tuple, data: tl.tensor, all_keys: tl.tensor, PACKING: tl.constexpr) -> tl.tensor:
-    """What a block's bytes add to the digest of the job's data. It means nothing unless `is_digested`."""
-    job, rows, has_row, left, _ = block
-    WORDS: tl.constexpr = _WIDTH // PACKING // 8
-    quarters = tl.reshape(data.to(tl.uint32), rows.shape[0], WORDS, 2, 4)
-    low, high = tl.split(tl.sum(quarters << (tl.arange(0, 4) * 8).to(tl.uint32)[None, None, None, :], 3))
-    words = low.to(tl.uint64) | (high.to(tl.uint64) << 32)
-
-    # All indices are kept within the keys, which is cheaper than a mask for each load.
-    words_in_row = tl.minimum(tl.maximum(tl.load(job + _COLS) // (PACKING * 8), 1), _TILE_WORDS).to(tl.uint32)
-    rows_in_tile = tl.full([], _TILE_WORDS, tl.uint32) // words_in_row
-    across = (left // (PACKING * 8) + tl.arange(0, WORDS)).to(tl.uint32)[None, :]
-    down = rows.to(tl.uint32)[:, None]
-    tiles = down // rows_in_tile
-    word_keys = tl.load(all_keys + ((down - tiles * rows_in_tile) * words_in_row + across % words_in_row))
-    tile_keys = tl.load(all_keys + _TILE_WORDS + tl.broadcast_to(tiles % _KEYED_TILES, words.shape))
-    terms = digest_term(words, word_keys.to(tl.uint64)) * tile_keys.to(tl.uint64)
-    return tl.sum(tl.where(has_row[:, None] & (across < words_in_row), terms, 0)).to(tl.int64)
-
-
-@triton.jit
 def _amax(
     table: tl.tensor,
     owners: tl.tensor,
@@ -197,8 +186,6 @@ def _quantize(
     owners: tl.tensor,
     pool: tl.tensor,
     infinite: tl.tensor,
-    sums: tl.tensor,
-    all_keys: tl.tensor,
     TYPE: tl.constexpr,
     ROUNDED: tl.constexpr,
     FACTORS: tl.constexpr,
@@ -258,11 +245,8 @@ def _quantize(
 
     matrix = tl.reshape(scaled, HEIGHT, _WIDTH)
     data, inside = _plane(block, _DATA, tl.uint8, PACKING, ALIGNED)
-    encoded = to_e2m1(matrix) if PACKING == 2 else to_e4m3(matrix)
-    tl.store(data, encoded, inside)
-    number = tl.load(job + _NUMBER)
-    tl.store(infinite + number, 1, most == INFINITY_BITS)
-    tl.atomic_add(sums + number, _digest(block, encoded, all_keys, PACKING), sem="relaxed")
+    tl.store(data, to_e2m1(matrix) if PACKING == 2 else to_e4m3(matrix), inside)
+    tl.store(infinite + tl.load(job + _NUMBER), 1, most == INFINITY_BITS)
 
 
 @triton.jit
@@ -316,9 +300,9 @@ def _cast(
 
 
 def _run(kernel: triton.JITFunction, launch: jobs.Launch, *arguments: object) -> None:
-    # Subnormal numbers must not be flushed to zero, and a product is rounded before anything is added to it.
-    warps = (MERGING_WARPS if launch.variant.factors else WARPS) if launch.aligned else 16
-    options = {"num_warps": warps, "enable_reflect_ftz": False, "enable_fp_fusion": False}
+    options = {"num_warps": 4 if launch.aligned else 16, **_EXACT}
+    if launch.aligned and launch.variant.factors:
+        options |= {"num_warps": 8, "maxnreg": 128}  # two programs then fit a multiprocessor
     kernel[(len(launch.owners),)](
         launch.table, launch.owners, *arguments, launch.variant.height, launch.aligned, **options
     )
@@ -326,11 +310,6 @@ def _run(kernel: triton.JITFunction, launch: jobs.Launch, *arguments: object) ->
 
 def _types(variant: jobs.Variant) -> tuple[tl.dtype | None, ...]:
     return tuple(name and getattr(tl, name) for name in (variant.dtype, variant.rounded, variant.factors))
-
-
-@functools.cache
-def _all_keys(device: torch.device) -> torch.Tensor:
-    return torch.from_numpy(np.concatenate([keys.WORD_KEYS, keys.FIRST_TILE_KEYS]).view(np.int64)).to(device)
 
 
 def _scheme(variant: jobs.Variant) -> tuple[bool, str, int, int]:
@@ -347,18 +326,14 @@ def find_amaxes(launch: jobs.Launch, pool: torch.Tensor) -> None:
     _run(_amax, launch, pool.view(torch.int32), *_types(launch.variant), by_row)
 
 
-def quantize(launch: jobs.Launch, pool: torch.Tensor | None, infinite: torch.Tensor, sums: torch.Tensor) -> None:
-    """Each job adds the digest of its data to `sums`, and sets its flag in `infinite` at an infinity or a NaN.
-
-    Only shared scales need a `pool`.
-    """
+def quantize(launch: jobs.Launch, pool: torch.Tensor | None, infinite: torch.Tensor) -> None:
+    """A job that meets an infinity or a NaN sets its flag in `infinite`. Only shared scales need a `pool`."""
     variant = launch.variant
     if variant.format.shared_plane is None:
         pool = infinite  # any pointer will do, as long as it is always of one type
     assert pool is not None
     largest = torch.finfo(DTYPES[variant.rounded]).max
-    tensors = pool, infinite, sums, _all_keys(sums.device)
-    _run(_quantize, launch, *tensors, *_types(variant), largest, variant.power_of_two, *_scheme(variant))
+    _run(_quantize, launch, pool, infinite, *_types(variant), largest, variant.power_of_two, *_scheme(variant))
 
 
 def dequantize(launch: jobs.Launch) -> None:

@@ -8,9 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from fp8sync.bridge.formats import BLOCK, FP8, Format, Recipe, ceil_div, forward_dtype
-from fp8sync.bridge.kernels.keys import FIRST_TILE_KEYS
-from fp8sync.bridge.kernels.tiles import TILE_BYTES
+from fp8sync.bridge.formats import BLOCK, DTYPES, FP8, Format, Recipe, ceil_div, forward_dtype
 from fp8sync.bridge.layout import ALIGNMENT, Held, Place
 from fp8sync.bridge.low_rank import LowRank
 
@@ -18,7 +16,8 @@ from fp8sync.bridge.low_rank import LowRank
 SOURCE, SOURCE_STRIDE, DATA, DATA_STRIDE, SCALES, SCALES_STRIDE = PLACE_COLUMNS = range(6)
 ROWS, COLS, NUMBER, FIRST_BLOCK, TENSOR_SCALE, FIRST_CELL = OTHER_COLUMNS = range(6, 12)
 # Each factor of an update has its address, its stride and its stride along the rank. The scaling is an FP32's bits.
-LEFT, _, _, RIGHT, _, _, RANK, SCALING = UPDATE_COLUMNS = range(12, 20)
+UPDATE_COLUMNS = range(12, 20)
+LEFT, LEFT_STRIDE, LEFT_RANK_STRIDE, RIGHT, RIGHT_STRIDE, RIGHT_RANK_STRIDE, RANK, SCALING = UPDATE_COLUMNS
 COLUMNS = UPDATE_COLUMNS.stop
 _TARGETS = [DATA, SCALES, TENSOR_SCALE]
 _ADDRESSES = [SOURCE, *_TARGETS, LEFT, RIGHT]
@@ -80,7 +79,7 @@ class Launch(NamedTuple):
     table: torch.Tensor
     owners: torch.Tensor  # for each block, its row in the table
     variant: Variant
-    aligned: bool  # sources, data and columns are all multiples of 16
+    aligned: bool  # sources, data, columns and factors are all multiples of 16
 
 
 class _Unbound(NamedTuple):
@@ -99,19 +98,17 @@ class _Group(NamedTuple):
     owners: torch.Tensor
 
 
-def is_digested(target: Held) -> bool:
-    """Whether the quantizer gives the digest of this region's data: its tiles must be whole rows of whole words."""
-    data = target.planes()[0]
-    if not target.spec.format.block or data.width % 8 or not 0 < data.width <= TILE_BYTES:
-        return False
-    return ceil_div(data.rows, TILE_BYTES // data.width) <= len(FIRST_TILE_KEYS)
-
-
 def _columns_of(update: LowRank | None) -> list[int]:
     if update is None:
         return [0] * len(UPDATE_COLUMNS)
     factors = [(each.offset, each.stride, each.rank_stride) for each in (update.left, update.right)]
     return [*factors[0], *factors[1], update.rank, int(np.float32(update.scaling).view(np.int32))]
+
+
+def _has_aligned_factors(table: np.ndarray, itemsize: int) -> np.ndarray:
+    """For each job, whether both factors lie row by row, in multiples of 16 bytes."""
+    amounts = np.column_stack([table[:, [LEFT, LEFT_STRIDE, RIGHT, RIGHT_RANK_STRIDE]], table[:, RANK] * itemsize])
+    return (amounts % ALIGNMENT == 0).all(1) & (table[:, [LEFT_RANK_STRIDE, RIGHT_STRIDE]] == itemsize).all(1)
 
 
 class JobTable:
@@ -145,6 +142,8 @@ class JobTable:
                 table = unbound.table.copy()
                 table[:, _ADDRESSES] += addresses[unbound.buffers]
                 is_aligned = (table[:, _MUST_BE_ALIGNED] % ALIGNMENT == 0).all(1)
+                if variant.factors:
+                    is_aligned &= _has_aligned_factors(table, DTYPES[variant.factors].itemsize)
                 for aligned in np.unique(is_aligned).tolist():
                     launches.append(self._launch_for(table, np.flatnonzero(is_aligned == aligned), variant, aligned))
             self._launches = launches

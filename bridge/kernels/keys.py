@@ -30,7 +30,3 @@ WORD_KEYS = np.outer(FACTORS[LANES:], FACTORS[:LANES]).ravel()
 def tile_keys(numbers: np.ndarray) -> np.ndarray:
     """The keys of the tiles with these numbers in their pieces."""
     return _random_odd(numbers + len(FACTORS))
-
-
-FIRST_TILE_KEYS = tile_keys(np.arange(1024))
-"""For the kernels that digest a piece as they make it."""

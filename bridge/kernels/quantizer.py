@@ -48,7 +48,6 @@ class Quantizer:
         self._recipe = Recipe(pow2, compute_dtype)
         self._pool = pool
         self._infinite = torch.zeros(len(jobs), dtype=torch.int32, device=device)  # a flag for each job
-        self._sums = torch.zeros(len(jobs), dtype=torch.int64, device=device)
         self._forward = self._divide(reverse=False)
 
     @cached_property
@@ -85,17 +84,12 @@ class Quantizer:
         in_kernels, _ = self._forward
         in_kernels.launches(addresses)
 
-    def run_part(self, numbers: range, target_base: int) -> torch.Tensor:
-        """Quantize these jobs, with `target_base` added to their targets' addresses. Each must have a fused kernel.
-
-        Returns the digest of each one's data, which holds for a target that `is_digested`.
-        """
-        sums = self._sums[numbers.start : numbers.stop].zero_()
+    def run_part(self, numbers: range, target_base: int) -> None:
+        """Quantize these jobs, with `target_base` added to their targets' addresses. Each must have a fused kernel."""
         in_kernels, in_torch = self._forward
         assert not in_torch
         for launch in in_kernels.part(numbers, target_base):
             self._launch(launch, reverse=False)
-        return sums
 
     def infinite(self) -> list[str]:
         """The tensors in whose quantizing the last run met an infinity or a NaN."""
@@ -140,7 +134,7 @@ class Quantizer:
         elif reverse:
             gpu_formats.dequantize(launch)
         else:
-            gpu_formats.quantize(launch, self._pool, self._infinite, self._sums)
+            gpu_formats.quantize(launch, self._pool, self._infinite)
 
 
 def _reciprocal(scales: torch.Tensor) -> torch.Tensor:

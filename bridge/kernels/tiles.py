@@ -236,11 +236,6 @@ class Tiles:
     def _owners(self) -> Table:
         return Table(self._plane, self.device)
 
-    @cached_property
-    def are_data(self) -> np.ndarray:
-        """For each tile, whether it lies in the first plane of its piece."""
-        return self._piece_of_plane.searchsorted(self.tags[:, TAG_PIECE]) == self._plane
-
     def packed_in(self, buffer: torch.Tensor) -> Table:
         """The tiles side by side in `buffer`."""
         return self.packed_at(buffer.data_ptr())

@@ -73,8 +73,9 @@ class Bucketed(Payload):
         if self._in_slots is None or span not in self._made_in_slots:
             return super().write(span, address)
         self._digest_until(span.start)
-        is_due = self._digester is not None and self._digester.done == span.start  # else it is sent again
-        self._in_slots.fill(span, address, self._digester if is_due else None)
+        origins = self._in_slots.fill(span, address)
+        if self._digester:
+            self._digester.advance(span.stop, origins)
 
     def not_finite(self) -> list[str]:
         """After all was made: the tensors in which quantizing met an infinity or a NaN."""

@@ -2,31 +2,18 @@
 
 from collections.abc import Mapping
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from fp8sync.bridge import kernels
 from fp8sync.bridge.formats import Recipe
-from fp8sync.bridge.kernels.jobs import is_digested
 from fp8sync.bridge.kernels.quantizer import Job, Quantizer, fused_variant
-from fp8sync.bridge.kernels.tiles import ADDRESS, ROWS, TABLE_COLUMNS, TAG_PIECE, Table, Tiles
+from fp8sync.bridge.kernels.tiles import ADDRESS, ROWS, TAG_PIECE, Table, Tiles
 from fp8sync.bridge.layout import Held, Place
 
 _STREAM = -1  # the buffer that stands for the packed stream, which starts at address 0
 _PIECES_IN_A_SLOT = 4  # with fewer, buckets of whole pieces would leave too much of each slot empty
-
-
-class _Rest(NamedTuple):
-    """What it takes to digest the tiles that the quantizer leaves, all on the device."""
-
-    origins: Table  # is written anew for each bucket
-    pieces: torch.Tensor  # by job
-    is_digested: torch.Tensor  # by job: whether the quantizer digests its data
-    is_converted: torch.Tensor  # by tile
-    in_slot: torch.Tensor  # the packed stream, in which the tiles that the quantizer digests have no rows
-    address_column: torch.Tensor  # a row of a table, with 1 for the address
 
 
 class SlotFiller:
@@ -85,23 +72,23 @@ class SlotFiller:
         self._quantizer.bind(np.append(addresses, 0))
         self._table = table
 
-    def fill(self, span: range, address: int, digester: kernels.Digester | None) -> None:
-        """Pack one of the `buckets` at `address`. A `digester` must have come just as far as that bucket."""
+    def fill(self, span: range, address: int) -> Table:
+        """Pack one of the `buckets` at `address`.
+
+        Returns where to digest the bucket: each tile where it was made, so that the digest also covers the copy.
+        """
         assert self._quantizer is not None
         position, _ = self._tiles.extent(span)
         base = address - position
-        jobs = slice(*self._starts.searchsorted([span.start, span.stop]).tolist())
-        sums = self._quantizer.run_part(range(jobs.start, jobs.stop), base)
+        first_job, stop_job = self._starts.searchsorted([span.start, span.stop]).tolist()
+        self._quantizer.run_part(range(first_job, stop_job), base)
         kernels.copy(self._table, self._copied, span, target_base=base)
-        if digester is None:
-            return
-        # Each tile is digested where it was made, so that the digest also covers the copy.
-        rest = self._rest
+
         part = slice(span.start, span.stop)
-        in_slot = rest.in_slot[part].add(rest.address_column, alpha=base)
-        torch.where(rest.is_converted[part], in_slot, self._table.tensor[part], out=rest.origins.tensor[part])
-        digester.advance(span.stop, rest.origins)
-        digester.include(rest.pieces[jobs], sums * rest.is_digested[jobs])
+        in_slot = self._tiles.packed.tensor[part].clone()
+        in_slot[:, ADDRESS].add_(base)
+        torch.where(self._is_in_slot[part], in_slot, self._table.tensor[part], out=self._origins.tensor[part])
+        return self._origins
 
     def not_finite(self) -> list[str]:
         """The tensors in which quantizing has met an infinity or a NaN since `bind`."""
@@ -109,16 +96,12 @@ class SlotFiller:
         return self._quantizer.infinite()
 
     @cached_property
-    def _rest(self) -> _Rest:
-        tiles = self._tiles
-        pieces = np.array(list(self._jobs), np.int64)
-        digested = np.array([is_digested(job.target) for job in self._jobs.values()], bool)
-        in_slot = tiles.packed.array.copy()
-        in_slot[np.isin(tiles.tags[:, TAG_PIECE], pieces[digested]) & tiles.are_data, ROWS] = 0
-        address_column = (np.array(TABLE_COLUMNS) == ADDRESS).astype(np.int64)
-        arrays = pieces, digested, self._is_converted[:, None], in_slot, address_column
-        on_device = (torch.from_numpy(array).to(tiles.device) for array in arrays)
-        return _Rest(Table(in_slot.copy(), tiles.device), *on_device)
+    def _origins(self) -> Table:
+        return Table(self._tiles.packed.array.copy(), self._tiles.device)
+
+    @cached_property
+    def _is_in_slot(self) -> torch.Tensor:
+        return torch.from_numpy(self._is_converted[:, None]).to(self._tiles.device)
 
     @cached_property
     def _copied(self) -> Table:

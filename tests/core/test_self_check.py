@@ -28,7 +28,7 @@ def as_if_on_a_gpu(monkeypatch):
         ("nvfp4", fail, "RuntimeError: ptxas has failed"),
         ("fp8-channel", lambda *_: None, "the amaxes differ"),
         ("mxfp8", lambda *_: None, "the wrong matrices are flagged"),
-        ("mxfp4", lambda launch, pool, infinite, sums: infinite[-2:].fill_(1), "digests differ"),
+        ("mxfp4", lambda launch, pool, infinite: infinite[-2:].fill_(1), "bytes differ"),
     ],
 )
 def test_torch_takes_over_with_one_warning(format, kernel, reason, monkeypatch, caplog):

@@ -178,10 +178,6 @@ def test_with_room_the_weights_are_read_once_and_before_the_engine_is_touched(fo
     in_slots.check_syncs_in_one_pass("cuda", format, dtype)
 
 
-def test_a_block_that_the_quantizer_leaves_out_is_noticed():
-    in_slots.check_a_lost_block_is_noticed("cuda")
-
-
 @pytest.mark.parametrize("format", ["bfloat16", *SCHEMES])
 def test_the_kernels_merge_low_rank_updates_as_the_cpu_does(format):
     merges.check_syncs("cuda", format)

@@ -321,11 +321,11 @@ def _compile():
     cpu_triton.compile_for_hopper()
     for plain, tiled, tiling, table, undo in _launches():
         marlin_gpu.move(plain, tiled, tiling, table, undo)
-        if undo and table is None:
-            marlin_gpu.differs(plain, tiled, tiling)
+        if undo:
+            marlin_gpu.differs(plain, tiled, tiling, table)
     return [len(kernel.asm["cubin"]) for kernel in cpu_triton.compiled]
 
 
 def test_the_triton_kernel_compiles_for_hopper():
     sizes = alone(_compile)
-    assert len(sizes) == 22 and all(sizes)
+    assert len(sizes) == 24 and all(sizes)

@@ -226,10 +226,6 @@ def test_with_room_the_weights_are_read_once_and_before_the_engine_is_touched(in
     interpreted(_only_quantizers_in_triton, in_slots.check_syncs_in_one_pass, format, dtype)
 
 
-def test_a_block_that_the_quantizer_leaves_out_is_noticed(interpreted):
-    interpreted(_only_quantizers_in_triton, in_slots.check_a_lost_block_is_noticed)
-
-
 @pytest.mark.parametrize("format", ["fp8-block", "bfloat16", *(pytest.param(name, marks=exhaustive) for name in NAMES)])
 def test_the_kernels_merge_low_rank_updates_as_a_matrix_product_does(interpreted, format):
     interpreted(_only_quantizers_in_triton, merges.check_syncs, format)
@@ -277,10 +273,28 @@ def _compile_fused(format, dtype, rounded, alignments, reverse):
         launch = Launch(table, owners, Variant(format, dtype, rounded), aligned)
         if format.shared_plane is not None:
             gpu_formats.find_amaxes(launch, pool)
-        gpu_formats.quantize(launch, pool, infinite, table)
+        gpu_formats.quantize(launch, pool, infinite)
         if reverse:
             gpu_formats.dequantize(launch)
     return [kernel.asm["ptx"] for kernel in cpu_triton.compiled]
+
+
+def _compile_merges():
+    from fp8sync.bridge.kernels import gpu_formats
+
+    table, owners = torch.zeros(1, dtype=torch.int64), torch.zeros(1, dtype=torch.int32)
+    cpu_triton.compiled.clear()
+    gpu_formats.quantize(
+        Launch(table, owners, Variant(FP8, "bfloat16", "bfloat16", True, "float32"), True), None, owners
+    )
+    gpu_formats.cast(Launch(table, owners, Variant(BF16, "bfloat16", "bfloat16", True, "bfloat16"), True))
+    return [kernel.asm["ptx"] for kernel in cpu_triton.compiled]
+
+
+def test_the_merging_kernels_compile_for_hopper_and_multiply_in_fp32(compiling):
+    for ptx in compiling(_compile_merges):
+        assert "fma.rn.f32" in ptx and "mma" not in ptx
+        assert_exact_arithmetic(ptx.replace("fma.rn.f32", ""))
 
 
 def assert_exact_arithmetic(ptx):

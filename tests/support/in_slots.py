@@ -1,7 +1,6 @@
 """Syncs whose pieces are quantized straight into CUDA IPC's slots or a snapshot, on any device that has Triton."""
 
 import contextlib
-import importlib
 from unittest import mock
 
 import pytest
@@ -102,26 +101,6 @@ def check_syncs_in_one_pass(device, format, dtype=torch.bfloat16):
         rig.train()
         assert bridge.sync().version == 2
         rig.assert_synced()
-
-
-def check_a_lost_block_is_noticed(device):
-    """The quantizer digests what it has computed, and not what lies where it should have written."""
-    quantize = gpu_formats().quantize
-
-    def but_for_the_last_block(launch, *arguments):
-        quantize(launch._replace(owners=launch.owners[:-1]) if len(launch.owners) > 1 else launch, *arguments)
-
-    with (
-        _connected(device, "fp8-block", has_room=True) as (_, _, bridge),
-        mock.patch.object(gpu_formats(), "quantize", but_for_the_last_block),
-        pytest.raises((VerificationError, DivergedError), match="f9"),
-    ):
-        bridge.sync()
-
-
-def gpu_formats():
-    """Triton must not be imported before it is told to interpret."""
-    return importlib.import_module("fp8sync.bridge.kernels.gpu_formats")
 
 
 def check_a_lost_copy_is_noticed(device):

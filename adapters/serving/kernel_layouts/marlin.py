@@ -6,6 +6,8 @@ from typing import Any
 import torch
 
 from fp8sync.adapters.serving.kernel_layouts import marlin_tiles
+from fp8sync.adapters.serving.kernel_layouts.base import ReadBack
+from fp8sync.adapters.serving.kernel_layouts.comparing import differ
 from fp8sync.adapters.serving.kernel_layouts.marlin_nvfp4 import Encoding
 from fp8sync.adapters.serving.kernel_layouts.padded import as_stack, pad, trim
 from fp8sync.adapters.serving.kernel_layouts.planewise import Matrix, PlanewiseLayout
@@ -46,12 +48,17 @@ class Marlin(PlanewiseLayout):
     def unpack_values(self, matrix: Matrix, experts: slice) -> torch.Tensor:
         return self._unshuffle(matrix, matrix.values, self._tiled(matrix, matrix.live_values)[experts], self._tiling)
 
-    def compare_values(self, matrix: Matrix, given: torch.Tensor) -> Iterator[torch.Tensor]:
-        tiled = self._tiled(matrix, matrix.live_values)
-        if given.shape == tiled.shape:  # with no padding
-            yield marlin_tiles.differs(given, tiled, self._tiling)
-        else:
-            yield from super().compare_values(matrix, given)
+    def compare(self, matrix: Matrix, loaded: Mapping[str, torch.Tensor]) -> Iterator[ReadBack]:
+        values, scales = as_stack(loaded[matrix.values]), as_stack(loaded[matrix.scales])
+        live_values, live_scales = self._tiled(matrix, matrix.live_values), self._tiled(matrix, matrix.scales)
+        if values.shape != live_values.shape or scales.shape != live_scales.shape:  # they are padded
+            yield from super().compare(matrix, loaded)
+            return
+        table = self._encodings[matrix].encode if self.format.tensor_scale else None
+        yield ReadBack(matrix.values, marlin_tiles.differs(values, live_values, self._tiling))
+        yield ReadBack(matrix.scales, marlin_tiles.differs(scales, live_scales, marlin_tiles.SCALES, table))
+        if matrix.bias in loaded:
+            yield ReadBack(matrix.bias, differ(self._unpack_bias(matrix, loaded), loaded[matrix.bias]))
 
     def unpack_others(self, matrix: Matrix, given: Mapping[str, torch.Tensor] | None) -> dict[str, torch.Tensor]:
         found = {}

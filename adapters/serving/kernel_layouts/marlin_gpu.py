@@ -30,7 +30,7 @@ def _move(
 ) -> None:
     """Move a few tiles that lie side by side. Both ends are read and written in long runs.
 
-    With a `flag`, nothing is moved: it is set if `plain` is not what undoing gives.
+    With a `flag`, nothing is moved: it is set if `plain`, through the `table`, is not what undoing gives.
     """
     TILES: tl.constexpr = _WIDTH // TILE_WIDTH
     TILE_BYTES: tl.constexpr = _ROWS * TILE_WIDTH
@@ -46,7 +46,7 @@ def _move(
     in_tiled = tiled + matrix + tile_left.to(tl.int64) * rows + top * TILE_WIDTH + tl.arange(0, TILE_BYTES)[None, :]
 
     elements = tl.load(in_tiled, tile_left < width, 0) if UNDO else tl.load(in_plain, col < width, 0)
-    if table is not None:
+    if table is not None and flag is None:
         elements = tl.load(table + elements.to(tl.int32))
     if NIBBLES:
         elements = tl.join(elements & 0xF, elements >> 4)
@@ -56,7 +56,10 @@ def _move(
         low, high = tl.split(tl.reshape(elements, (_ROWS * _WIDTH, 2)))
         elements = low | (high << 4)
     if flag is not None:
-        unequal = tl.reshape(elements, (_ROWS, _WIDTH)) != tl.load(in_plain, col < width, 0)  # both are 0 outside
+        given = tl.load(in_plain, col < width, 0)
+        if table is not None:
+            given = tl.load(table + given.to(tl.int32), col < width, 0)
+        unequal = tl.reshape(elements, (_ROWS, _WIDTH)) != given  # both are 0 outside
         tl.store(flag, 1, tl.max(unequal.to(tl.int32)) != 0)
     elif UNDO:
         tl.store(in_plain, tl.reshape(elements, (_ROWS, _WIDTH)), col < width)
@@ -76,11 +79,11 @@ def move(plain: torch.Tensor, tiled: torch.Tensor, tiling: Tiling, table: torch.
     _move[_grid(plain)](plain, tiled, table, None, rows, width, **_constants(tiling, undo))
 
 
-def differs(plain: torch.Tensor, tiled: torch.Tensor, tiling: Tiling) -> torch.Tensor:
+def differs(plain: torch.Tensor, tiled: torch.Tensor, tiling: Tiling, table: torch.Tensor | None) -> torch.Tensor:
     _, rows, width = plain.shape
-    flag = torch.zeros((), dtype=torch.int32, device=plain.device)
-    _move[_grid(plain)](plain, tiled, None, flag, rows, width, **_constants(tiling, undo=True))
-    return flag.bool()
+    flag = torch.zeros((), dtype=torch.bool, device=plain.device)
+    _move[_grid(plain)](plain, tiled, table, flag, rows, width, **_constants(tiling, undo=True))
+    return flag
 
 
 def _grid(plain: torch.Tensor) -> tuple[int, int]:

@@ -65,16 +65,18 @@ def unshuffle(plain: torch.Tensor, tiled: torch.Tensor, tiling: Tiling, table: t
     _move(plain, tiled, tiling, table, undo=True)
 
 
-def differs(plain: torch.Tensor, tiled: torch.Tensor, tiling: Tiling) -> torch.Tensor:
-    """Whether `unshuffle` would change `plain`. On a GPU this needs no memory for the result."""
+def differs(
+    plain: torch.Tensor, tiled: torch.Tensor, tiling: Tiling, table: torch.Tensor | None = None
+) -> torch.Tensor:
+    """Whether `tiled` is not what `shuffle` makes of `plain`. On a GPU this takes one pass, and no memory."""
     _require_tiles(plain, tiled, tiling)
     if plain.is_cuda:
         from fp8sync.adapters.serving.kernel_layouts import marlin_gpu
 
-        return marlin_gpu.differs(plain, tiled, tiling)
+        return marlin_gpu.differs(plain, tiled, tiling, table)
     found = torch.empty_like(plain)
     unshuffle(found, tiled, tiling)
-    return (found != plain).any()
+    return (found != (plain if table is None else table[plain.int()])).any()
 
 
 def _require_tiles(plain: torch.Tensor, tiled: torch.Tensor, tiling: Tiling) -> None:

@@ -104,33 +104,33 @@ class PlanewiseLayout(KernelLayout):
 
     def unpack(self) -> dict[str, torch.Tensor]:
         values = {each.values: self.unpack_values(each, slice(None)) for each in self.matrices}
-        return self._as_loaded(values) | self._unpack_all_but_values()
+        given, self._given = self._given, None  # it is a whole layer's memory
+        others = {key: raw for each in self.matrices for key, raw in self.unpack_others(each, given).items()}
+        return self._as_loaded(values | others) | self._unpack_small()
 
     def read_back(self, loaded: Mapping[str, torch.Tensor]) -> Iterator[ReadBack]:
-        for key, found in self._unpack_all_but_values().items():
+        self._given = None  # it is a whole layer's memory
+        for key, found in self._unpack_small().items():
             yield ReadBack(key, differ(found, loaded[key]))
         for matrix in self.matrices:
-            for differs in self.compare_values(matrix, as_stack(loaded[matrix.values])):
-                yield ReadBack(matrix.values, differs)
+            yield from self.compare(matrix, loaded)
 
-    def compare_values(self, matrix: Matrix, given: torch.Tensor) -> Iterator[torch.Tensor]:
-        """For each part of the stack, whether its live values differ from the `given` ones."""
+    def compare(self, matrix: Matrix, loaded: Mapping[str, torch.Tensor]) -> Iterator[ReadBack]:
+        """`read_back` for the rearranged keys."""
+        for key, found in self._as_loaded(self.unpack_others(matrix, loaded)).items():
+            yield ReadBack(key, differ(found, loaded[key]))
         for experts in self.portions(matrix):
-            yield differ(self.unpack_values(matrix, experts), given[experts])
+            given = as_stack(loaded[matrix.values])[experts]
+            yield ReadBack(matrix.values, differ(self.unpack_values(matrix, experts), given))
 
     def _as_loaded(self, raw: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """These bytes in the types and shapes of the loaded form."""
         return {key: each.view(self.loaded[key].dtype).view(self.loaded[key].shape) for key, each in raw.items()}
 
-    def _unpack_all_but_values(self) -> dict[str, torch.Tensor]:
-        given = self._given
-        self._given = None  # it is a whole layer's memory
-        found: dict[str, torch.Tensor] = {}
-        for matrix in self.matrices:
-            found |= self._as_loaded(self.unpack_others(matrix, given))
+    def _unpack_small(self) -> dict[str, torch.Tensor]:
         if self.format.tensor_scale and not self._scalars:
-            return found
-        found |= {key: self.live(key) for key in self._small} | self._replaced
+            return {}
+        found = {key: self.live(key) for key in self._small} | self._replaced
         for scalars in self._scalars:
             found[scalars.loaded_key] = spoiled(found[scalars.loaded_key], self._is_wrong(scalars))
         return found

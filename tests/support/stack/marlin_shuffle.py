@@ -25,15 +25,15 @@ def triton_equals_torch(device):
         marlin_tiles._move_with_torch(plain, tiled, tiling, table, undo)
         marlin_gpu.move(*found, tiling, None if table is None else table.to(device), undo)
         assert torch.equal(found[0].cpu(), plain) and torch.equal(found[1].cpu(), tiled), (tiling, undo)
-        if undo and tiling in marlin_tiles.VALUES.values():
-            _assert_a_flipped_bit_differs(*found, tiling)
+        if not undo:
+            _assert_a_flipped_bit_differs(*found, tiling, None if table is None else table.to(device))
 
 
-def _assert_a_flipped_bit_differs(plain, tiled, tiling):
+def _assert_a_flipped_bit_differs(plain, tiled, tiling, table):
     from fp8sync.adapters.serving.kernel_layouts import marlin_gpu
 
-    assert not marlin_gpu.differs(plain, tiled, tiling)
+    assert not marlin_gpu.differs(plain, tiled, tiling, table)
     for place, bit in [(0, 0x01), (tiled.numel() - 1, 0x80), (tiled.numel() // 3, 0x10)]:
         tiled.view(-1)[place] ^= bit
-        assert marlin_gpu.differs(plain, tiled, tiling), (tiling, place)
+        assert marlin_gpu.differs(plain, tiled, tiling, table), (tiling, place)
         tiled.view(-1)[place] ^= bit
