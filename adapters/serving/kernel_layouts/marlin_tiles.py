@@ -76,7 +76,7 @@ def differs(
         return marlin_gpu.differs(plain, tiled, tiling, table)
     found = torch.empty_like(plain)
     unshuffle(found, tiled, tiling)
-    return (found != (plain if table is None else table[plain.int()])).any()
+    return (found != (plain if table is None else table.index_select(0, plain.flatten().int()).view_as(plain))).any()
 
 
 def _require_tiles(plain: torch.Tensor, tiled: torch.Tensor, tiling: Tiling) -> None:
