@@ -4,7 +4,7 @@ import functools
 from types import SimpleNamespace
 from typing import Any
 
-from fp8sync.adapters.vllm.access import api_key_from_environment, credentials
+from fp8sync.adapters.serving.access import api_key_from_environment, credentials
 from fp8sync.transport.address import Network
 
 

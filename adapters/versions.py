@@ -62,6 +62,7 @@ def _numbers(version: str) -> tuple[int, ...]:
 
 VLLM = Tested("vllm", "0.24", "0.36")
 OLD_VLLM = Tested("vllm", "0.24", "0.34")  # these take fewer spellings of the formats
+SGLANG = Tested("sglang", "0.5.12", "1.0.1")
 MEGATRON_BRIDGE = Tested("megatron-bridge", "0.5.1", "0.8")
 MEGATRON_CORE = Tested("megatron-core", "0.18.2", "0.21")
 TRANSFORMER_ENGINE = Tested("transformer-engine", "2.12", "2.12")

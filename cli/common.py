@@ -1,6 +1,7 @@
 """Options and output that several subcommands share."""
 
 import contextlib
+import enum
 import json
 import sys
 import time
@@ -13,12 +14,21 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeR
 
 from fp8sync.adapters.models.choice import NAMES, Choice
 from fp8sync.adapters.preview.engine_config import config_and_coverage
+from fp8sync.adapters.servers import Server
+from fp8sync.adapters.sglang.settings import SPELLS_AS_OLD_VLLM
 from fp8sync.adapters.versions import OLD_VLLM
-from fp8sync.adapters.vllm import VllmServer
 from fp8sync.bridge import Engine, InputError, Network, Remote, SyncReport
 from fp8sync.bridge.protocol.messages import Link
 
 _LINE_SECONDS = 2.0
+
+
+class Engines(enum.StrEnum):
+    VLLM = "vllm"
+    SGLANG = "sglang"
+
+
+EngineName = Annotated[Engines, typer.Option("--engine", help="The inference engine.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
 Model = Annotated[str, typer.Argument(help="A model's folder, its config.json, or a hub id.", metavar="MODEL")]
 Ignore = Annotated[list[str] | None, typer.Option(help="A module, parent or glob to keep in BF16. Repeatable.")]
@@ -32,8 +42,8 @@ FormatName = Annotated[
 Only = Annotated[str | None, typer.Option(help="With `experts`, only the routed experts are quantized.")]
 Timeout = Annotated[float, typer.Option(help="Seconds that any wait may last without progress, connecting included.")]
 Insecure = Annotated[bool, typer.Option("--insecure", help="Allow addresses beyond loopback without FP8SYNC_SECRET.")]
-ApiKey = Annotated[str | None, typer.Option(help="The API key of the vLLM servers. By default VLLM_API_KEY.")]
-ADDRESS_HELP = "tcp:// or ipc:// for a receiver, http:// for vLLM."
+ApiKey = Annotated[str | None, typer.Option(help="The API key of the servers. For vLLM, by default VLLM_API_KEY.")]
+ADDRESS_HELP = "tcp:// or ipc:// for a receiver, http:// for vLLM or SGLang."
 To = Annotated[list[str], typer.Option(help=f"{ADDRESS_HELP} Repeatable.")]
 Regrid = Annotated[bool, typer.Option("--regrid", help="Requantize tensors whose blocks do not line up.")]
 Delta = Annotated[bool, typer.Option("--delta", help="After the first version, send only what changed.")]
@@ -49,9 +59,9 @@ def network(insecure: bool) -> Network:
 
 
 def engine_at(address: str, network: Network, link: Link | None = None, api_key: str | None = None) -> Engine:
-    """The vLLM server or the plain receiver at `address`."""
+    """The server or the plain receiver at `address`."""
     if address.startswith(("http://", "https://")):
-        return VllmServer(address, api_key=api_key, link=link)
+        return Server(address, api_key=api_key, link=link)
     if not address.startswith(("tcp://", "ipc://")):
         raise InputError(f"{address!r} is not an address: write tcp://HOST:PORT, ipc://PATH or http://HOST:PORT")
     network.check(address)
@@ -67,10 +77,13 @@ def print_json(value: object, indent: int | None = None) -> None:
     print(json.dumps(value, indent=indent), flush=True)
 
 
-def engine_config(model: str, format: str | None, only: str | None, ignore: list[str] | None) -> dict[str, Any]:
-    """The `quantization_config` for the vLLM that is installed. It also tells how much that quantizes."""
+def engine_config(
+    model: str, format: str | None, only: str | None, ignore: list[str] | None, engine: Engines
+) -> dict[str, Any]:
+    """The `quantization_config` for that engine, as it is installed. It also tells how much that quantizes."""
     choice = Choice.of(format, only)
-    config, coverage = config_and_coverage(model, ignore or [], choice, for_old_vllm=OLD_VLLM.is_installed())
+    is_old = SPELLS_AS_OLD_VLLM if engine is Engines.SGLANG else OLD_VLLM.is_installed()
+    config, coverage = config_and_coverage(model, ignore or [], choice, for_old_vllm=is_old)
     tell(coverage)
     return config
 

@@ -4,7 +4,11 @@ from fp8sync.cli import common
 
 
 def config(
-    model_dir: common.Model, format: common.FormatName = None, only: common.Only = None, ignore: common.Ignore = None
+    model_dir: common.Model,
+    format: common.FormatName = None,
+    only: common.Only = None,
+    ignore: common.Ignore = None,
+    engine: common.EngineName = common.Engines.VLLM,
 ) -> None:
-    """Print the quantization_config to start vLLM with."""
-    common.print_json(common.engine_config(model_dir, format, only, ignore))
+    """Print the quantization_config to start the engine with."""
+    common.print_json(common.engine_config(model_dir, format, only, ignore, engine))

@@ -11,11 +11,12 @@ import sys
 import threading
 import time
 
+from fp8sync.adapters.servers import Server
 from fp8sync.adapters.store import Follower
-from fp8sync.adapters.vllm import VllmServer
 from fp8sync.bridge import InputError, SyncError
 from fp8sync.cli import common
 
+KEY_VARIABLE = "FP8SYNC_SIDECAR_KEY"  # hands the server's API key to the follower
 _LOOK_SECONDS = 0.5
 _TIMEOUT = 600.0  # a server that has begun to listen may still be busy starting
 
@@ -47,7 +48,8 @@ def _follow(url: str, step: int | None, host: str, port: int, server: int) -> No
     threading.Thread(target=_end_with, args=(server,), daemon=True).start()
     while not _is_listening(host, port):
         time.sleep(_LOOK_SECONDS)
-    engine = VllmServer(f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}")
+    address = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    engine = Server(address, api_key=os.environ.get(KEY_VARIABLE))
     try:
         follower = Follower(url, [engine], progress=common.progress_lines("downloading"), timeout=_TIMEOUT)
         for report in follower.follow() if step is None else [follower.sync(step)]:

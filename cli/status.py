@@ -9,7 +9,7 @@ from fp8sync.cli import common
 
 
 def status(
-    address: Annotated[str, typer.Argument(help="A receiver's tcp:// or ipc:// address, or a vLLM server's URL.")],
+    address: Annotated[str, typer.Argument(help="A receiver's tcp:// or ipc:// address, or a server's URL.")],
     timeout: common.Timeout = 5.0,
     api_key: common.ApiKey = None,
     insecure: common.Insecure = False,

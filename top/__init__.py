@@ -11,6 +11,7 @@ _BY_MODULE = {
     "adapters.checkpoint": ("CheckpointSource", "export_checkpoint"),
     "adapters.compare": ("compare_formats",),
     "adapters.megatron": ("MegatronSource",),
+    "adapters.sglang": ("SglangEngine", "SglangServer"),
     "adapters.store": ("Store",),
     "adapters.tensors": ("TensorSource",),
     "adapters.torch": ("ModuleSource",),

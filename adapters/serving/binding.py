@@ -148,8 +148,7 @@ class Binding:
         for model, weights in by_model.items():
             require_loaders_agree(model, weights, pulse)
 
-    def finish(self, pulse: Pulse) -> None:
-        """All has landed and is verified: make of it what the kernels read."""
+    def complete(self, pulse: Pulse) -> None:
+        """All has landed and is verified: add what the loaders would. `layers.fill` comes next."""
         self.by_loader.load(pulse)
         self._padding.write(self.layout.addresses)
-        self.layers.fill(pulse)

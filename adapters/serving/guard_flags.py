@@ -19,6 +19,14 @@ _VERSIONS = struct.Struct("Qq")  # the engine's own count of commits, and the tr
 _SIZE = _COMMIT + _VERSIONS.size
 
 
+def why_not_serve(*, dirty: bool, unfilled: bool) -> str | None:
+    if dirty:
+        return "its weights are partly written, by a sync that has failed or is under way"
+    if unfilled:
+        return "it has had no sync since it started on dummy weights, or since a sleep discarded its weights"
+    return None
+
+
 class Marker:
     """The flags. All ranks are marked before any is written, and none commits before all are, so one speaks for all."""
 
@@ -29,11 +37,7 @@ class Marker:
     @property
     def why_not_serve(self) -> str | None:
         """Why no request may run on these weights."""
-        if self.dirty:
-            return "its weights are partly written, by a sync that has failed or is under way"
-        if self.unfilled:
-            return "it has had no sync since it started on dummy weights, or since a sleep discarded its weights"
-        return None
+        return why_not_serve(dirty=self.dirty, unfilled=self.unfilled)
 
     @property
     def dirty(self) -> bool:

@@ -32,6 +32,14 @@ class _Origin(NamedTuple):
     computed: bool = False
 
 
+class _Join(NamedTuple):
+    """The result of a `cat` of the trainer's tensors."""
+
+    tensor: torch.Tensor
+    dim: int
+    parts: Sequence[torch.Tensor]
+
+
 def _storage(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
@@ -74,6 +82,7 @@ class Trace(TorchDispatchMode):
         self._pulse = pulse
         self._origins: dict[int, _Origin] = {}
         self._constants: dict[int, tuple[float, torch.Tensor]] = {}
+        self._joins: dict[int, _Join] = {}
         self._current: TensorSpec | None = None
         with twins_installed(model, self.rebound) as self.targets:
             with torch._C.DisableTorchFunction():
@@ -83,6 +92,7 @@ class Trace(TorchDispatchMode):
                 self._load(model, list(offered))
         self._origins.clear()
         self._constants.clear()
+        self._joins.clear()
         for target in self.targets:  # a tensor that was fed again has been recorded again
             target.writes = list(dict.fromkeys(target.writes))
 
@@ -183,7 +193,16 @@ class Trace(TorchDispatchMode):
             return func(*args, **kwargs)
         if func in _COPIES and sources and (copy := self._plain_copy(args[0], kwargs)) is not None:
             return copy
+        if func is _aten.cat.default and len(sources) == len(tensors) and len({each.dtype for each in sources}) == 1:
+            return self._join(*args, **kwargs)
         return self._compute(func, args, kwargs, sources, targets)
+
+    def _join(self, parts: Sequence[torch.Tensor], dim: int = 0) -> torch.Tensor:
+        """Stands for `cat`. If the result is only copied whole, each part is copied. Else they were computed on."""
+        result = torch.cat(list(parts), dim)
+        self._joins[_storage(result)] = _Join(result, dim, parts)
+        self._origins[_storage(result)] = _Origin(self._origins[_storage(parts[0])].spec, result, computed=True)
+        return result
 
     def _record_copy(self, target: Target, written: torch.Tensor, read: torch.Tensor) -> None:
         origin = self._origins.get(_storage(read))
@@ -194,6 +213,12 @@ class Trace(TorchDispatchMode):
                 self._note_computed(target)
             return
         view = View.of(read)
+        join = self._joins.get(_storage(read))
+        if join and view == View.of(join.tensor) and read.shape == written.shape:
+            places = written.split([part.shape[join.dim] for part in join.parts], join.dim)
+            for place, part in zip(places, join.parts, strict=True):
+                self._record_copy(target, place, part)
+            return
         if view.shape != View.of(written).shape:
             raise _misfit(origin.spec, target, f"it takes {list(written.shape)} of it, not {list(read.shape)}")
         original = self._in_original(origin, view)
@@ -243,6 +268,10 @@ class Trace(TorchDispatchMode):
 
     def _note_read(self, tensor: torch.Tensor) -> None:
         origin = self._origins[_storage(tensor)]
+        if join := self._joins.pop(_storage(tensor), None):
+            for part in join.parts:
+                self.computed.append(self._origins[_storage(part)].spec.name)
+                self._note_read(part)
         if not origin.computed:  # else its reads were noted when it was made
             view = self._in_original(origin, View.of(tensor)) or origin.copy_of
             assert view is not None

@@ -78,7 +78,7 @@ def twins_installed(model: EngineModel, rebound: list[str]) -> Iterator[list[Tar
                     if record is None or (key not in store and hasattr(module, key)):
                         continue
                     if live is None or id(live) not in by_live:
-                        by_live[id(live)] = _twin_of(record)
+                        by_live[id(live)] = twin_of(record)
                         is_buffer = store is module._buffers
                         loadable = key in built and not (is_buffer and key in module._non_persistent_buffers_set)
                         targets.append(Target(model, name, module, key, by_live[id(live)], loadable, is_buffer))
@@ -105,7 +105,8 @@ def like(record: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-def _twin_of(record: torch.Tensor) -> torch.Tensor:
+def twin_of(record: torch.Tensor) -> torch.Tensor:
+    """A meta tensor of its form, with its class and attributes."""
     with torch._C.DisableTorchFunction():
         return like(record, torch.empty_strided(record.shape, record.stride(), dtype=record.dtype, device="meta"))
 

@@ -1,8 +1,6 @@
 """Middleware for vLLM's HTTP server: it keeps strangers from the dev-mode routes, and answers `/ready`."""
 
-import os
 import re
-import secrets
 from typing import Any
 
 from starlette._utils import get_route_path
@@ -12,7 +10,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from vllm import envs
 from vllm.v1.engine.exceptions import EngineDeadError
 
-from fp8sync.adapters.vllm.access import PROOF_HEADER, api_key_from_environment, proof_of
+from fp8sync.adapters.serving.access import admits, api_key_from_environment
 
 # The routes that vLLM serves to clients without dev mode, and protects as it sees fit.
 # All others need the key, so that one which a later vLLM adds is closed from the start.
@@ -29,8 +27,6 @@ class Gate:
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
-        secret = os.environ.get("FP8SYNC_SECRET")
-        self._secrets = [secret, proof_of(secret)] if secret else []
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         answer = self._app
@@ -40,19 +36,13 @@ class Gate:
                 answer = JSONResponse({"ready": False, "reason": reason}, status_code=503)
             elif route == "/ready":
                 answer = JSONResponse({"ready": True})
-            elif _is_closed(route) and not self._admits(scope):
+            elif _is_closed(route) and not _admits(scope):
                 answer = JSONResponse({"error": "Unauthorized"}, status_code=401)
         await answer(scope, receive, send)
 
-    def _admits(self, scope: Scope) -> bool:
-        api_keys = scope["app"].state.args.api_key or [api_key_from_environment()]
-        accepted = [key.encode() for key in (*api_keys, *self._secrets) if key]
-        if not accepted:
-            return True
-        headers = Headers(scope=scope)
-        scheme, _, bearer = headers.get("Authorization", "").partition(" ")
-        given = [headers.get(PROOF_HEADER, ""), bearer if scheme.lower() == "bearer" else ""]
-        return any(secrets.compare_digest(word.encode(), key) for word in given for key in accepted)
+
+def _admits(scope: Scope) -> bool:
+    return admits(Headers(scope=scope), scope["app"].state.args.api_key or [api_key_from_environment()])
 
 
 def _is_closed(route: str) -> bool:

@@ -1,23 +1,18 @@
 """The settings with which vLLM starts an engine that takes syncs."""
 
-import os
 from collections.abc import Sequence
 from typing import Any
 
-from fp8sync.adapters.checkpoint import CheckpointSource
-from fp8sync.adapters.models.quantization import quantization_config
-from fp8sync.adapters.preview.engine_config import quantization_config_of
+from fp8sync.adapters.serving.settings import Model, quantization_for
 from fp8sync.adapters.versions import OLD_VLLM
 from fp8sync.bridge.errors import InputError
-from fp8sync.bridge.formats import TensorSpec
-from fp8sync.bridge.interfaces import Source
 
 BACKEND = "fp8sync"
 SCHEDULER = "fp8sync.adapters.vllm.scheduler.GuardedScheduler"
 
 
 def engine_settings(
-    model: str | os.PathLike[str] | Source | Sequence[TensorSpec],
+    model: Model,
     format: str | None = None,
     *,
     only: str | None = None,
@@ -30,16 +25,8 @@ def engine_settings(
     `only="experts"` leaves the rest unquantized, and
     `ignore` names more modules to keep so. The config is spelled for the vLLM that is installed here, if any is.
     """
-    if isinstance(model, CheckpointSource):  # its config tells what its tensors do not, such as calibrated activations
-        model = model.folder if (model.folder / "config.json").is_file() else model
-    if not isinstance(model, os.PathLike | Source | Sequence):
-        raise InputError(f"{type(model).__name__} is no folder, hub id or source: wrap a model in ModuleSource")
     is_old = OLD_VLLM.is_installed()
-    if isinstance(model, str | os.PathLike):
-        quantization = quantization_config_of(os.fspath(model), ignore, format=format, only=only, for_old_vllm=is_old)
-    else:
-        quantization = quantization_config(model, ignore, format=format, only=only, for_old_vllm=is_old)
-    return settings_with(quantization)
+    return settings_with(quantization_for(model, ignore, format=format, only=only, for_old_vllm=is_old))
 
 
 def settings_with(quantization: dict[str, Any]) -> dict[str, Any]:

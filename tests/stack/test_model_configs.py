@@ -41,13 +41,13 @@ CONFIGS = [
 def _compare_configs(folder):
     from vllm.config import ModelConfig
 
-    from fp8sync.adapters.vllm.worker.configs import EngineConfig
+    from fp8sync.adapters.vllm.worker.sink import config_of
 
     tiny.write(folder, "qwen3", rope_parameters=PLAIN)
     base = json.loads((folder / "config.json").read_text())
     for changes, overrides, key in CONFIGS:
         overrides = json.loads(json.dumps(overrides))  # vLLM edits them
-        engine = EngineConfig(ModelConfig(str(folder), skip_tokenizer_init=True, hf_overrides=overrides))
+        engine = config_of(ModelConfig(str(folder), skip_tokenizer_init=True, hf_overrides=overrides))
         trainer = json.dumps(base | changes).encode()
         if key is None:
             engine.compare(trainer, ())

@@ -13,8 +13,8 @@ import pytest
 import requests
 
 from fp8sync.adapters.checkpoint import CheckpointSource
+from fp8sync.adapters.serving.access import credentials
 from fp8sync.adapters.vllm import VllmLLM, VllmServer
-from fp8sync.adapters.vllm.access import credentials
 from fp8sync.bridge import (
     Bridge,
     InputError,

@@ -206,7 +206,8 @@ def test_a_sync_with_no_room_for_a_layers_copy_is_refused_before_the_write(tmp_p
 def _left_free():
     from vllm.v1.worker.extensible_kv_cache import measure_kv_cache_bytes
 
-    from fp8sync.adapters.vllm.worker.memory import LayerNeeds, set_aside
+    from fp8sync.adapters.serving.memory import LayerNeeds
+    from fp8sync.adapters.vllm.worker.memory import set_aside
 
     def left_free(utilization, needs=None):
         """After vLLM has sized its cache, on a GPU of 80 GiB with 10 of weights."""

@@ -12,7 +12,6 @@ from fp8sync.adapters.serving.layers.fillers import PostProcessed
 from fp8sync.adapters.serving.layers.loaded import Layer
 from fp8sync.adapters.serving.layers.trial import Filling, try_out
 from fp8sync.adapters.serving.model import EngineModel
-from fp8sync.adapters.serving.twins import has_form_of
 from fp8sync.bridge.errors import RefusedError
 
 
@@ -90,6 +89,5 @@ def layers_of(model: EngineModel) -> Iterator[Layer]:
     for name, module in model.root.named_modules():
         if kernel := model.kernel_of(module):
             layer = Layer.of(model, name, module, kernel)
-            is_as_loaded = all(has_form_of(getattr(module, key, None), each) for key, each in layer.loaded.items())
-            if not (kernel.is_plain and is_as_loaded):
+            if not (kernel.is_plain and layer.is_as_loaded):
                 yield layer

@@ -93,16 +93,21 @@ class Filler(abc.ABC):
             place = self.landings[key].view()
             place.copy_(loaded[key].view(len(place), -1)[:, 0] if key in self.layer.tensor_scales else loaded[key])
 
-    def _in_scratch(self, activation_scales: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        """A copy of the whole loaded form."""
-        loaded = {key: scale.to(self.device, copy=True) for key, scale in activation_scales.items()}
+    def landed(self) -> dict[str, torch.Tensor]:
+        """The loaded form where it has landed, without the activation scales."""
+        loaded = {}
         for key, landing in self.landings.items():
             landed = landing.view()
             shape = self.layer.loaded[key].shape
             if key in self.layer.tensor_scales:
-                landed = landed[:, None].expand(-1, shape.numel() // len(landed))
-            loaded[key] = landed.clone(memory_format=torch.contiguous_format).view(shape)
+                landed = landed.repeat_interleave(shape.numel() // len(landed))
+            loaded[key] = landed.view(shape)
         return loaded
+
+    def _in_scratch(self, activation_scales: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """A copy of the whole loaded form."""
+        loaded = {**activation_scales, **self.landed()}
+        return {key: tensor.to(self.device, copy=True) for key, tensor in loaded.items()}
 
 
 class Direct(Filler):

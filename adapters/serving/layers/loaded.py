@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from fp8sync.adapters.schemes import unsupported
 from fp8sync.adapters.serving.kernel_layouts import KernelLayout
 from fp8sync.adapters.serving.model import EngineModel, Kernel
+from fp8sync.adapters.serving.twins import has_form_of
 from fp8sync.bridge.errors import RefusedError
 from fp8sync.bridge.formats import (
     DTYPES,
@@ -66,6 +67,11 @@ class Layer:
     def layout(self) -> type[KernelLayout] | None:
         """The one that its kernel is expected to have."""
         return self.kernel.layouts.get(self.weights[0].spec.format.scheme.name) if self.weights else None
+
+    @property
+    def is_as_loaded(self) -> bool:
+        """Whether post-processing has left each tensor its shape, type and strides."""
+        return all(has_form_of(getattr(self.module, key, None), each) for key, each in self.loaded.items())
 
     @property
     def needs_activation_scales(self) -> bool:

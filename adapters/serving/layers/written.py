@@ -1,7 +1,9 @@
 """The layers that one trainer fills: where their tensors land, and the work that follows each write."""
 
+import contextlib
+import functools
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -11,7 +13,7 @@ from fp8sync.adapters.serving.layers.activations import ActivationScales
 from fp8sync.adapters.serving.layers.catalog import Layers, TriedLayer
 from fp8sync.adapters.serving.layers.fillers import Direct, PostProcessed
 from fp8sync.adapters.serving.trace import Trace
-from fp8sync.adapters.serving.twins import Target
+from fp8sync.adapters.serving.twins import Target, like, restored
 from fp8sync.bridge.errors import SyncError, VerificationError, some
 from fp8sync.bridge.interfaces import Pulse
 
@@ -97,6 +99,22 @@ class WrittenLayers:
         for layer in self._with_work:
             layer.filler.recall()
             pulse()
+
+    @functools.cached_property
+    def _reshaped(self) -> list[WrittenLayer]:
+        return [each for each in self.layers if each.has_work or not each.layer.is_as_loaded]
+
+    @contextlib.contextmanager
+    def in_loaded_form(self) -> Iterator[None]:
+        """Before `fill`: the layers show what has landed as the parameters that they were built with."""
+        with contextlib.ExitStack() as stack:
+            for each in self._reshaped:
+                module = each.layer.module
+                stack.enter_context(restored(module))
+                for key, tensor in each.filler.landed().items():
+                    vars(module).pop(key, None)
+                    module._parameters[key] = like(each.layer.loaded[key], tensor)
+            yield
 
     def fill(self, pulse: Pulse) -> None:
         """Bring each layer from its loaded form, which has been verified, into its kernel's."""

@@ -2,21 +2,17 @@
 
 import functools
 import logging
-import os
 from dataclasses import dataclass
 from typing import Any
 
-from msgspec.structs import replace
 from vllm.distributed.weight_transfer import WeightTransferEngine
 
-from fp8sync.adapters.serving.discovery import Announcement, WorkerCall, announce
+from fp8sync.adapters.serving.discovery import Announcement, WorkerCall
+from fp8sync.adapters.serving.worker_end import WorkerEnd
 from fp8sync.adapters.versions import VLLM
 from fp8sync.adapters.vllm.worker import checkpoint_start, memory
 from fp8sync.adapters.vllm.worker.sink import VllmSink
 from fp8sync.adapters.vllm.workers import worker_with
-from fp8sync.bridge.errors import Failure
-from fp8sync.bridge.receiver.server import Receiver
-from fp8sync.transport.address import Network, any_port, facing
 
 log = logging.getLogger("fp8sync")
 _NOT_THIS_WAY = "the fp8sync back end takes weights from Bridge.sync() or `fp8sync send` only"
@@ -54,7 +50,7 @@ class _NoUpdate:
 
 
 class Fp8SyncEngine(WeightTransferEngine):
-    """Runs a receiver on a thread of its own, from the first call on. vLLM's update sessions are not used."""
+    """Hands each call to the worker's end. vLLM's update sessions are not used."""
 
     init_info_cls = WorkerCall
     update_info_cls = _NoUpdate
@@ -69,41 +65,23 @@ class Fp8SyncEngine(WeightTransferEngine):
             if self._sink.device.type == "cuda":
                 memory.set_aside(worker, self._sink.layer_needs)
             _follow_sleep(worker, self._sink)
-        self._receiver: Receiver | None = None
-        self._given_secret: str | None = None  # the receiver's, if it came with a call
+        self._end = WorkerEnd(self._sink, self._describe)
         if doubt := VLLM.doubt():
             log.warning("%s", doubt)
 
     def init_transfer_engine(self, call: WorkerCall) -> None:
-        """Call back, or lend this thread. Never raises: after a worker's error, vLLM would read its stale replies."""
+        """Never raises: after a worker's error, vLLM would read its stale replies."""
+        if call.loan:
+            self._sink.continues = call.continues
+        else:
+            self._sink.choose_way(call.reload)
+            self._sink.is_paused_by_sleep = call.pauses_by_sleep
         try:
-            if not call.loan:
-                self._call_back(call)
-            elif self._receiver:
-                self._sink.continues = call.continues
-                self._receiver.lend(call.loan)
+            self._end.answer(call)
         except Exception as error:
             log.error("cannot answer the trainer: %s", error)
 
-    def _call_back(self, call: WorkerCall) -> None:
-        """Tell the trainer where this worker's receiver listens, or why it has none."""
-        own_network = Network()
-        network = call.protecting(own_network)
-        announcement = Announcement(token=call.token, rank=0, ranks=1)
-        try:
-            with VLLM.blamed():
-                announcement = self._describe(call.token)
-            self._sink.always_reload = call.reload
-            self._sink.is_paused_by_sleep = call.pauses_by_sleep
-            if self._receiver is None:
-                host = os.environ.get("FP8SYNC_WORKER_HOST") or facing(call.rendezvous)
-                self._receiver = Receiver(self._sink, any_port(host), network=network, borrows=True).start()
-                self._given_secret = None if own_network.secret else network.secret
-            announcement = replace(announcement, address=self._receiver.address, secret=self._given_secret)
-        except Exception as error:
-            announcement = replace(announcement, failure=Failure.of(error))
-        announce(call, announcement, network)
-
+    @VLLM.blamed()
     def _describe(self, token: str) -> Announcement:
         """What the trainer must know of this worker and its engine."""
         parallel = self.parallel_config
@@ -139,6 +117,4 @@ class Fp8SyncEngine(WeightTransferEngine):
         raise RuntimeError(_NOT_THIS_WAY)
 
     def shutdown(self) -> None:
-        if self._receiver and self._receiver.status.whole:  # one that is not must go on saying so
-            self._receiver.close()
-            self._receiver = None
+        self._end.close()

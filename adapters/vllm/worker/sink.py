@@ -8,23 +8,21 @@ from typing import Any
 import torch
 import vllm
 from vllm.config import set_current_vllm_config
+from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
+from fp8sync.adapters.serving.configs import EngineConfig
 from fp8sync.adapters.serving.guard_flags import Marker
-from fp8sync.adapters.serving.untrained import Untrained
+from fp8sync.adapters.serving.placement import Placement
+from fp8sync.adapters.serving.sink import EngineSink
 from fp8sync.adapters.versions import VLLM
 from fp8sync.adapters.views import indexed_device
 from fp8sync.adapters.vllm.guard_socket import ask_to_lift_pause, fetch_flags, name_for
-from fp8sync.adapters.vllm.worker import configs, kv_scales, sleep, sleep_backup
-from fp8sync.adapters.vllm.worker.memory import LayerNeeds
-from fp8sync.adapters.vllm.worker.placement import Demand, InPlace, Models, place
+from fp8sync.adapters.vllm.worker import kv_scales, placement, sleep, sleep_backup
 from fp8sync.adapters.vllm.worker.reload import run_reload
 from fp8sync.bridge import kernels
 from fp8sync.bridge.errors import RefusedError
 from fp8sync.bridge.formats import TensorSpec, dtype_name
-from fp8sync.bridge.interfaces import Pulse, Sink
-from fp8sync.bridge.layout import Layout
-from fp8sync.bridge.protocol import messages as m
-from fp8sync.bridge.receiver.out_of_memory import refused_without_memory
+from fp8sync.bridge.interfaces import Pulse
 
 log = logging.getLogger("fp8sync")
 
@@ -38,43 +36,46 @@ def _draft_of(runner: Any) -> torch.nn.Module | None:
     return draft if isinstance(draft, torch.nn.Module) else None
 
 
-class VllmSink(Sink):
+def config_of(model_config: Any) -> EngineConfig:
+    """Call it when the engine starts, since it reads the engine's config.json."""
+    raw = get_hf_file_to_dict("config.json", model_config.hf_config_path or model_config.model, model_config.revision)
+    return EngineConfig(model_config.hf_config, raw, model_config.hf_overrides)
+
+
+class VllmSink(EngineSink):
     """Make it right after the model is loaded: before any sleep, and before CUDA graphs are captured."""
 
-    checks_config = True
-
     def __init__(self, model: Any, vllm_config: Any, device: torch.device, runner: Any) -> None:
-        self.device = indexed_device(device)
-        self.always_reload = False
         self.continues = False  # whether running requests are to keep their KV cache; set with each loan
         self.is_paused_by_sleep = False  # whether the trainer's pause is a sleep at level 0; set with each roll call
-        parallel = vllm_config.parallel_config
+        parallel, config = vllm_config.parallel_config, vllm_config.model_config
         self.is_first_worker = parallel.rank % parallel.world_size == 0  # an external launcher counts over all engines
-        draft = _draft_of(runner)
         with set_current_vllm_config(vllm_config):
-            self._models = Models(model, draft, vllm_config, self.device)
-            self.layer_needs = LayerNeeds.of(self._models.layers, self.device)
-        self.starts_on_dummy_weights = self._models.start_on_dummy_weights
+            models = placement.models_of(model, _draft_of(runner), vllm_config, indexed_device(device))
+            kv_scales.keep_in_buffers(models.both)
+            if models.target.on_dummy_weights:
+                kv_scales.reset(models.both)
+            about = {"engine": f"vLLM {vllm.__version__}", "model": f"{config.model} in {dtype_name(config.dtype)}"}
+            super().__init__(models, config_of(config), about)
         self._config = vllm_config
         self._runner = runner
-        can_sleep = vllm_config.model_config.enable_sleep_mode and self.device.type == "cuda"
+        can_sleep = config.enable_sleep_mode and self.device.type == "cuda"
         self._are_weights_asleep = sleep.watch(can_sleep)
         if can_sleep:
-            sleep_backup.install(self._models.refilled_after_sleep, self._are_weights_asleep)
+            # The next sync writes the parameters, or refuses if it lacks a lost one. vLLM saves the target's buffers.
+            sleep_backup.install(lambda: [*models.both.parameters(), *model.buffers()], self._are_weights_asleep)
         self._marker: Marker | None = None
         self._guard_name = name_for(vllm_config)  # now: vLLM draws another instance id once it has started
-        self._in_place: InPlace | None = None  # None on the reload path
-        self._claims = m.Claims()
-        self._own_config = configs.EngineConfig(vllm_config.model_config)
-        self._planned_for: Demand | None = None
-        kv_scales.keep_in_buffers(self._models.both())
-        if self.starts_on_dummy_weights:
-            kv_scales.reset(self._models.both())
-        attention = kv_scales.layers_of(self._models.both())
+        self._reloads = False
+        self._after_write: placement.AfterWrite | None = None  # None on the reload path
+        attention = kv_scales.layers_of(models.both)
         self._scaled_layers = [layer for layer in attention if getattr(layer, "kv_cache_dtype", None) != "auto"]
         self._scales_of_kept_cache: list[float] | None = None  # from a write that keeps the cache until a commit
-        self._parameters = list(self._models.both().parameters())
-        self._untrained = Untrained(self._models.optional_parameters(), self.device)
+
+    def choose_way(self, reload: bool) -> None:
+        """Whether the next trainer's syncs go through vLLM's own reload."""
+        if reload != self._reloads:
+            self._reloads, self._planned_for = reload, None
 
     @property
     def guarded(self) -> bool:
@@ -108,47 +109,22 @@ class VllmSink(Sink):
         return is_paused
 
     @VLLM.blamed()
-    def meet(self, trainer: m.TrainerInfo) -> list[str]:
-        if trainer.config is None:
-            return []
-        return self._own_config.compare(trainer.config, trainer.accept_config)
-
-    @VLLM.blamed()
-    def layout(self, offered: Sequence[TensorSpec], pulse: Pulse) -> Layout:
-        request = Demand(offered, self.always_reload)
-        if request != self._planned_for:  # a restarted trainer offers the same again
-            self._planned_for = None
-            with set_current_vllm_config(self._config), refused_without_memory("the buffers of a sync"):
-                self._plan(request, pulse)
-            self._planned_for = request
-        return self._layout
-
-    def _plan(self, request: Demand, pulse: Pulse) -> None:
-        placement = place(self._models, request, pulse)
-        self._layout = placement.layout
-        self._in_place = placement.in_place
-        self._claims = placement.claims
-        self.unverified = placement.unverified
-        self.may_rewrite = placement.in_place is not None and placement.in_place.binding.layers.may_rewrite
-        self.rearranged = placement.in_place.binding.layers.rearranged if placement.in_place else ()
-        self._untrained.watch(placement.untrained)
-
-    def describe(self) -> dict[str, str]:
-        model = self._config.model_config
-        about = {"engine": f"vLLM {vllm.__version__}", "model": f"{model.model} in {dtype_name(model.dtype)}"}
-        return about | self._models.layers.describe()
-
-    def claims(self) -> m.Claims:
-        return self._claims
+    def _place(self, offered: Sequence[TensorSpec], pulse: Pulse) -> Placement:
+        placement.require_supported(self._config)
+        with set_current_vllm_config(self._config):
+            if self._reloads:
+                found, self._after_write = placement.for_reload(self._models, offered, pulse), None
+            else:
+                found, self._after_write = placement.in_place(self._models, offered, pulse)
+        return found
 
     @VLLM.blamed()
     def begin(self, files: Mapping[str, bytes], pulse: Pulse) -> None:
         if self._are_weights_asleep():
             raise RefusedError('the engine\'s weights are asleep: call wake_up(tags=["weights"]) before syncing')
-        self._untrained.require_unchanged()
-        if self._in_place:
-            self._in_place.derived.require_attached()
-            self.layer_needs.require_room(self.device)
+        super().begin(files, pulse)
+        if self._after_write:
+            self._after_write.derived.require_attached()
         if self._marker:
             self._mark(self._marker)
 
@@ -169,21 +145,9 @@ class VllmSink(Sink):
         return torch.cat(scales).tolist() if scales else []
 
     @VLLM.blamed()
-    def recall(self, pulse: Pulse) -> None:
-        if self._in_place:
-            with torch.inference_mode():
-                self._in_place.binding.layers.recall(pulse)
-
-    @VLLM.blamed()
     def finish(self, pulse: Pulse) -> None:
         with set_current_vllm_config(self._config):
-            if self._in_place:
-                self._refresh(self._in_place, pulse)
-            else:
-                kernels.synchronize(self.device)
-                run_reload(self._models.target, self._config.model_config, self._layout, pulse)
-            # Some layers cache what they compute from a parameter until its version changes.
-            torch.autograd.graph.increment_version(self._parameters)
+            super().finish(pulse)
             if hasattr(self._runner, "on_target_weights_replaced"):  # what a draft derives from the target
                 self._runner.on_target_weights_replaced()
         kept_scales = self._scales_of_kept_cache
@@ -193,12 +157,16 @@ class VllmSink(Sink):
         if self._marker and self._config.model_config.is_multimodal_model:
             self._runner.reset_encoder_cache()  # the scheduler forgets these embeddings before its next step
 
-    def _refresh(self, in_place: InPlace, pulse: Pulse) -> None:
-        """Bring up to date all that vLLM would have made from the weights while loading them."""
+    def _refresh(self, pulse: Pulse) -> None:
+        if not (self._binding and self._after_write):
+            kernels.synchronize(self.device)
+            run_reload(self._models.target.model.root, self._config.model_config, self._layout, pulse)
+            return
         with torch.inference_mode():
-            in_place.binding.finish(pulse)
-            in_place.kv_scales.apply(uses_graphs=bool(self._config.compilation_config.cudagraph_mode.value))
-            in_place.derived.refresh()
+            self._binding.complete(pulse)
+            self._binding.layers.fill(pulse)
+            self._after_write.kv_scales.apply(uses_graphs=bool(self._config.compilation_config.cudagraph_mode.value))
+            self._after_write.derived.refresh()
 
     def commit(self, version: int) -> None:
         if self._marker:

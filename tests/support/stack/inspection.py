@@ -98,11 +98,11 @@ class Inspector:
 
     def inspect_mute_replica(self, index):
         """That replica's next call back to a trainer is lost."""
-        from fp8sync.adapters.vllm.worker import plugin
+        from fp8sync.adapters.serving import worker_end
 
         if self.parallel_config.data_parallel_index == int(index):
-            announce = plugin.announce
-            plugin.announce = lambda *_: setattr(plugin, "announce", announce)
+            announce = worker_end.announce
+            worker_end.announce = lambda *_: setattr(worker_end, "announce", announce)
 
     def inspect_save_by_replica(self, folder):
         """vLLM returns only the first data-parallel replica's results."""

@@ -6,8 +6,6 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
-
 from fp8sync.bridge.errors import RefusedError, some
 
 # Keys that do not change what the served model computes. Any other key counts, so that a new one is not missed.
@@ -31,12 +29,11 @@ _MISSING = object()
 
 
 class EngineConfig:
-    """Make it when the engine starts, since it reads the engine's config.json."""
+    """`live` is the engine's config object, which it made from the config.json `raw` and the user's `overrides`."""
 
-    def __init__(self, model_config: Any) -> None:
-        self._live = model_config.hf_config
-        self._as_started = _as_started(model_config)
-        overrides = model_config.hf_overrides
+    def __init__(self, live: Any, raw: Mapping[str, Any] | None, overrides: object) -> None:
+        self._live = live
+        self._as_started = _as_started(raw, overrides or {})
         self._overridden = set(_keys(overrides)) if isinstance(overrides, dict) else set()
 
     def compare(self, trainer_json: bytes, accepted: Collection[str]) -> list[str]:
@@ -47,7 +44,7 @@ class EngineConfig:
         trainer = _read_as(live, raw)
         engine = live.to_dict()
         differences = [found for found in _differences(trainer, engine) if self._counts(*found)]
-        if differences and self._as_started:  # vLLM edits some keys itself, as it would in the trainer's config
+        if differences and self._as_started:  # an engine edits some keys, as it would in the trainer's config
             keys = {key for key, _, _ in _differences(trainer, _read_as(live, self._as_started))}
             differences = [found for found in differences if any(found[0].startswith(key) for key in keys)]
         length_is_free = not (_rotates_by_length(trainer) or _rotates_by_length(engine))
@@ -96,13 +93,11 @@ def _rotates_by_length(settings: Mapping[str, Any]) -> bool:
     return any(_rotates_by_length(value) for value in settings.values() if isinstance(value, dict))
 
 
-def _as_started(model_config: Any) -> dict[str, Any] | None:
+def _as_started(raw: Mapping[str, Any] | None, overrides: object) -> dict[str, Any] | None:
     """The engine's config.json with its overrides. None if those are a function, or there is no such file."""
-    location = model_config.hf_config_path or model_config.model
-    raw = get_hf_file_to_dict("config.json", location, model_config.revision)
-    if raw is None or callable(model_config.hf_overrides):
+    if raw is None or not isinstance(overrides, Mapping):
         return None
-    return _merged(json.loads(json.dumps(raw), object_hook=_special_float), model_config.hf_overrides or {})
+    return _merged(json.loads(json.dumps(raw), object_hook=_special_float), overrides)
 
 
 def _merged(config: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

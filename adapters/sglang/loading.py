@@ -1,0 +1,73 @@
+"""Watching SGLang load a scheduler's models. It keeps no record of their tensors as they were built."""
+
+import copy
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from sglang.srt.configs.load_config import LoadFormat
+from sglang.srt.model_loader import loader as loaders
+
+from fp8sync.adapters.replacing import replaced
+from fp8sync.adapters.serving import checkpoint_start
+from fp8sync.adapters.sglang.model import SglangModel
+from fp8sync.adapters.sglang.settings import MARK, OVERRIDES, engine_settings
+from fp8sync.adapters.sglang.sleep import Loose
+
+_KEY = "quantization_config"
+_READ_NO_CHECKPOINT = ("dummy", "sharded_state", "remote", "remote_instance")
+
+
+class Loaded(NamedTuple):
+    model: SglangModel
+    config: Any  # SGLang's `ModelConfig`
+    on_dummy_weights: bool
+    to_convert: Path | None  # the checkpoint that it is to start from, if SGLang cannot load that
+    loose: Loose
+
+
+loaded: list[Loaded] = []  # in this process: the target, then any draft
+
+
+def loader_for(stock: Callable[..., Any], load_config: Any, model_config: Any) -> Any:
+    """SGLang's loader for an engine that takes syncs. It adds the model that it makes to `loaded`."""
+    load_config = copy.copy(load_config)
+    extra = load_config.model_loader_extra_config
+    load_config.model_loader_extra_config = {key: value for key, value in extra.items() if key != MARK}
+    on_dummy_weights = load_config.load_format == LoadFormat.DUMMY
+    if to_convert := _checkpoint_to_convert(load_config, model_config):
+        load_config.load_format, load_config.model_loader_extra_config = LoadFormat.DUMMY, {}
+    loader = stock(load_config, model_config)
+    load_model, build = loader.load_model, loaders._initialize_model
+    built: list[SglangModel] = []
+
+    def build_and_record(*arguments: Any, **keywords: Any) -> Any:
+        built.append(SglangModel(build(*arguments, **keywords), model_config.dtype))
+        return built[-1].root
+
+    def load_and_note(**keywords: Any) -> Any:
+        with replaced(loaders, _initialize_model=build_and_record):
+            root = load_model(**keywords)
+        model = next((each for each in built if each.root is root), None) or SglangModel(root, model_config.dtype)
+        loose = Loose(root, with_buffers=model_config.is_draft_model)
+        loaded.append(Loaded(model, model_config, on_dummy_weights, to_convert, loose))
+        return root
+
+    loader.load_model = load_and_note
+    return loader
+
+
+def _checkpoint_to_convert(load_config: Any, config: Any) -> Path | None:
+    """A draft with a checkpoint of its own is left to SGLang."""
+    overrides = config.model_override_args
+    has_own_checkpoint = config.is_draft_model and config.model_path != loaded[0].config.model_path
+    is_quantized = config.quantization is not None
+    if load_config.load_format in _READ_NO_CHECKPOINT or has_own_checkpoint or not (is_quantized or _KEY in overrides):
+        return None
+    folder = checkpoint_start.download(config.model_path, config.revision, load_config.download_dir)
+    return folder if checkpoint_start.needs_conversion(folder, overrides.get(_KEY), is_quantized, _respell) else None
+
+
+def _respell(folder: Path) -> Any:
+    return json.loads(engine_settings(folder)[OVERRIDES])[_KEY]
