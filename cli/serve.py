@@ -124,7 +124,7 @@ def _flags(settings: dict[str, Any], given: list[str]) -> list[str]:
     names = {word.partition("=")[0].replace("_", "-") for word in given}
     if any(name.startswith("--hf-overrides.") for name in names):
         raise InputError("give --hf-overrides as one JSON object, so that it can be joined with fp8sync's")
-    flags = []
+    flags: list[str] = []
     for key, value in (settings | {"host": LOOPBACK}).items():
         flag = "--" + key.replace("_", "-")
         if flag not in names:

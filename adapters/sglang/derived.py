@@ -1,6 +1,6 @@
 """What SGLang computes from the weights while it loads them, brought up to date where CUDA graphs read it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -18,7 +18,9 @@ class KvScales:
     """A `SideBuffer` that takes nothing: SGLang's CUDA graphs hold the scales of a KV cache as numbers."""
 
     def __init__(self, targets: Sequence[Target], device: torch.device) -> None:
-        self.targets = [each for each in targets if each.key in _KV_SCALES and hasattr(each.module, "k_scale_float")]
+        self.targets: Collection[Target] = [
+            each for each in targets if each.key in _KV_SCALES and hasattr(each.module, "k_scale_float")
+        ]
         self.live = torch.zeros(1, device=device)
         if names := [name for target in self.targets for name in target.sources]:
             raise RefusedError(f"SGLang cannot take new KV-cache scales: name {some(names, 3)} in leave_out")

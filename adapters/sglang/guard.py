@@ -95,7 +95,7 @@ class Guard:
     def _retire_old_caches(self, continues: bool, is_idle: bool) -> None:
         """See to it that no request which starts from now on uses what the old weights computed.
 
-        SGLang can flush its prefix cache only while it is idle. Else a new salt hides the entries, until it evicts them.
+        SGLang can flush its prefix cache only while it is idle. Else a new salt hides the old entries.
         """
         self._salt = f"fp8sync-{secrets.token_hex(8)}:"
         for request in self._scheduler.waiting_queue:

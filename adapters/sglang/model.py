@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -28,7 +28,7 @@ class SglangModel:
         self._built = {module: _record(module) for module in self._names}
         layers = [module for module in self._names if getattr(module, "quant_method", None) is not None]
         held = [item for module in layers for item in (vars(module) | module._buffers).items()]
-        self.routing_keys = {key for key, value in held if torch.is_tensor(value)}
+        self.routing_keys: Collection[str] = {key for key, value in held if torch.is_tensor(value)}
 
     def as_built(self, module: Any) -> Built:
         return self._built.get(module) or _record(module)

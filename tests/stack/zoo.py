@@ -275,7 +275,7 @@ def main():
 
     # This process has done nothing but import, so the others can fork from it.
     forking = multiprocessing.get_context("fork")
-    processes._context = lambda environment: forking
+    processes.context = lambda environment=None: forking
     chosen = arguments.model_types or model_types()
     judge_one = functools.partial(judge, source=arguments.source, format=arguments.format, quiet=not arguments.verbose)
     counts = Counter()

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import re
 from collections.abc import Collection, Iterator, Mapping
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -111,7 +112,7 @@ def _parts(value: Any) -> Mapping[Any, Any]:
         return value
     if isinstance(value, list | tuple):
         return dict(enumerate(value))
-    if isinstance(value, type):
+    if isinstance(value, type | ModuleType):
         return {}
     parts: dict[str, Any] = {name: getattr(value, name, None) for name in getattr(value, "__slots__", ())}
     parts |= getattr(value, "__dict__", {})

@@ -1,5 +1,6 @@
 """Running test code in processes of its own: Megatron and vLLM each want the default process group."""
 
+import importlib.util
 import multiprocessing
 import os
 import pickle
@@ -13,10 +14,11 @@ import torch
 
 GPU = torch.cuda.is_available()
 # Imported once, instead of for half a minute a test. On a GPU, that may only be what leaves CUDA alone.
-multiprocessing.set_forkserver_preload(["vllm.entrypoints.llm" if GPU else "tests.support.stack.preload"])
+_ON_CPU = "tests.support.stack.cpu_sglang" if importlib.util.find_spec("sglang") else "tests.support.stack.preload"
+multiprocessing.set_forkserver_preload(["vllm.entrypoints.llm" if GPU else _ON_CPU])
 
 
-def _context(environment):
+def context(environment=None):
     """On a GPU, benchmarks start afresh as a user's program does. So does a test with settings that imports read."""
     is_fresh = GPU and (environment or "PYTEST_VERSION" not in os.environ)
     return multiprocessing.get_context("spawn" if is_fresh else "forkserver")
@@ -42,13 +44,13 @@ class Ranks:
     def __init__(self, count, function, *arguments, environment=None):
         self._folder = tempfile.TemporaryDirectory()
         self.processes, self._pipes = [], []
-        context = _context(environment)
+        starter = context(environment)
         for rank in range(count):
             # NCCL takes ranks with different host ids for different machines, so they can share one GPU.
             own = {"RANK": str(rank), "WORLD_SIZE": str(count), "LOCAL_RANK": "0", "NCCL_HOSTID": f"trainer-{rank}"}
             own |= {"RENDEZVOUS": f"file://{self._folder.name}/rendezvous", **(environment or {})}
-            here, there = context.Pipe()
-            self.processes.append(context.Process(target=_main, args=(there, own, function, arguments)))
+            here, there = starter.Pipe()
+            self.processes.append(starter.Process(target=_main, args=(there, own, function, arguments)))
             with mock.patch.dict(os.environ, environment if GPU and environment else {}):
                 self.processes[-1].start()
             self._pipes.append(here)

@@ -1,0 +1,79 @@
+"""Syncs into real SGLang, against its own cold loads."""
+
+import pytest
+
+from fp8sync import Bridge, CheckpointSource, RefusedError, SglangServer, TensorSource
+from tests.support import oracle
+from tests.support.stack import architectures, tiny
+from tests.support.stack.engines import assert_same_ranks
+from tests.support.stack.format_syncs import Versions
+from tests.support.stack.sglang_engines import FOR_MLA, Server, cold_loads, equals_cold_loads
+from tests.support.stack.versions import tensors_of, two_versions
+
+pytestmark = pytest.mark.sglang
+CHANGES = {"deepseek_v3": FOR_MLA, "qwen3_moe": {"mlp_only_layers": [], "attention_bias": False}}
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("qwen3", {}),
+        ("qwen3", {"tp_size": 2}),
+        ("qwen3_moe", {}),
+        ("qwen3_moe", {"tp_size": 2}),
+        ("qwen3_moe", {"tp_size": 2, "ep_size": 2}),
+        ("deepseek_v3", {}),
+        ("deepseek_v3", {"tp_size": 2}),
+    ],
+    ids=str,
+)
+def test_blockwise_fp8_equals_a_cold_load(tmp_path, family, changes):
+    two_versions(tmp_path, family, **CHANGES.get(family, {}))
+    assert equals_cold_loads(tmp_path, generate=family == "qwen3", **changes).verified
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3"])
+@pytest.mark.parametrize("format", ["fp8-tensor", "fp8-channel"])
+def test_the_other_scalings_equal_a_cold_load(tmp_path, format, family):
+    Versions.of(tmp_path, format, family, **CHANGES.get(family, {}))
+    equals_cold_loads(tmp_path, generate=False, serve={"format": format})
+
+
+@pytest.mark.newest_sglang
+def test_bf16_equals_a_cold_load_with_gemmas_norms(tmp_path):
+    for seed, name in enumerate(("a", "b", "bf16")):
+        architectures.write(tmp_path / name, "gemma2", seed, hidden_act="gelu_pytorch_tanh", sliding_window=64)
+    assert equals_cold_loads(tmp_path, generate=False, serve={"format": "bf16"}).verified
+
+
+def test_it_starts_from_a_bf16_checkpoint_with_the_oracles_bytes(tmp_path):
+    tensors = tiny.write(tmp_path / "bf16", "qwen3")
+    for name, version in (("a", tensors), ("b", tiny.randomize(tensors, 1))):
+        tiny.save(tmp_path / name, tmp_path / "bf16", oracle.quantize_all(version))
+    with cold_loads(tmp_path, generate=True) as colds, Server(tmp_path / "bf16", load_format="auto") as server:
+        bits, output = colds()["a"]
+        assert_same_ranks(server.inspect("bits"), bits)
+        assert server.get("/ready").ok and server.generate() == output
+
+
+def test_a_trainer_that_does_not_fit_is_refused_at_connect(tmp_path):
+    a, _ = two_versions(tmp_path, "qwen3_moe")
+    whole = tensors_of(a)
+    lacking = {name: tensor for name, tensor in whole.items() if "layers.1.mlp.experts.2.down_proj" not in name}
+    with_bias = whole | {"model.layers.0.self_attn.o_proj.bias": whole["model.norm.weight"]}
+    tiny.write(tmp_path / "other", "qwen3_moe", rms_norm_eps=1e-3)
+    with Server(tmp_path / "bf16") as server:
+        for source, cause in (
+            (TensorSource(lacking), r"experts\.2\.down_proj is missing"),
+            (TensorSource(with_bias), r"o_proj\.bias"),
+            (CheckpointSource(tmp_path / "other"), "rms_norm_eps"),
+        ):
+            with pytest.raises(RefusedError, match=cause), Bridge(source, [SglangServer(server.url)]):
+                pytest.fail(f"no refusal for {cause}")
+        assert server.get("/ready").status_code == 503
+
+
+def test_a_setting_that_no_sync_works_with_keeps_the_engine_from_starting(tmp_path):
+    tiny.write(tmp_path, "qwen3")
+    with pytest.raises(AssertionError, match="does not work with --enable-streaming-session"):
+        Server(tmp_path, enable_streaming_session=True).__enter__()

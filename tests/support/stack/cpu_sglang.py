@@ -1,0 +1,68 @@
+"""Importing this lets SGLang run on a CPU: stand-ins for its GPU kernels, and processes that fork instead of importing.
+
+Its models, loaders, post-processing, scheduler and server are the real ones.
+"""
+
+import gc
+import importlib.abc
+import importlib.machinery
+import multiprocessing
+import os
+import sys
+from unittest import mock
+
+os.environ.update(OMP_NUM_THREADS="1", TORCHDYNAMO_DISABLE="1", SGLANG_HOST_IP="127.0.0.1")
+os.environ.update(SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND="python", SGLANG_NCCL_SO_PATH=os.devnull)
+
+import torch
+
+from tests.support import oracle
+
+
+class _Kernels(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """Modules of compiled kernels that SGLang imports even on a CPU. Calling one of them raises."""
+
+    def find_spec(self, name, path, target=None):
+        if name.partition(".")[0] == "sgl_kernel" or name == "vllm._custom_ops":
+            return importlib.machinery.ModuleSpec(name, self, is_package=True)
+        if name == "vllm" and not importlib.machinery.PathFinder.find_spec(name):
+            return importlib.machinery.ModuleSpec(name, None, is_package=True)
+        return None
+
+    def exec_module(self, module):
+        def kernel(name):
+            if name.startswith("__"):
+                raise AttributeError(name)
+            return mock.Mock(side_effect=NotImplementedError(f"{name} needs a GPU"))
+
+        module.__getattr__ = kernel
+
+
+sys.meta_path.insert(0, _Kernels())
+
+import sglang.srt.entrypoints.http_server  # noqa: E402, F401
+from sglang.srt.layers.quantization import fp8, utils  # noqa: E402
+from sglang.srt.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsConfig  # noqa: E402
+from sglang.srt.layers.quantization.fp8 import Fp8LinearMethod  # noqa: E402
+from sglang.srt.layers.rotary_embedding.base import RotaryEmbedding  # noqa: E402
+from sglang.srt.models import registry  # noqa: E402, F401
+
+
+def _blockwise_linear(method, layer, x, bias=None):
+    weight = oracle.dequantize(layer.weight.data, layer.weight_scale_inv.data)
+    return torch.nn.functional.linear(x.float(), weight.float(), None if bias is None else bias.float()).to(x.dtype)
+
+
+def _quantize(values, scale, **_):
+    return (values.float() / scale).clamp(-448, 448).to(torch.float8_e4m3fn), scale
+
+
+fp8.scaled_fp8_quant = utils.scaled_fp8_quant = _quantize
+CompressedTensorsConfig._check_scheme_supported = lambda _, least, *__, **___: least <= 90  # as on Hopper
+Fp8LinearMethod.apply = _blockwise_linear
+RotaryEmbedding.forward_cpu = RotaryEmbedding.forward_native
+_tensor = torch.tensor
+torch.tensor = lambda *arguments, pin_memory=False, **keywords: _tensor(*arguments, **keywords)
+_set_start_method = multiprocessing.set_start_method
+multiprocessing.set_start_method = lambda method, force=False: _set_start_method("fork", force)
+gc.freeze()
