@@ -64,7 +64,7 @@ def conclude(row: Row, route: str, steps: int) -> Row:
     syncs = row["syncs_by_fp8sync"]
     if len(row["steps"]) != steps:
         return {"failed": f"{len(row['steps'])} of {steps} steps were logged"}
-    took_its_route = not syncs if route == "stock" else len(syncs) >= steps
+    took_its_route = not syncs if route.startswith("stock") else len(syncs) >= steps
     if not took_its_route:
         return {"failed": f"fp8sync made {len(syncs)} syncs in {steps} steps of the route {route}"}
     figures = summary([step["update_seconds"] for step in row["steps"]])
@@ -76,24 +76,26 @@ def conclude(row: Row, route: str, steps: int) -> Row:
 
 
 def compare(rows: Rows) -> Rows:
+    """Each of fp8sync's routes against the stock route of the same setting."""
+    peers = {route: route.replace("fp8sync", "stock").removesuffix("-bf16") for route in rows if "fp8sync" in route}
+    return {route: _ratios(rows[route], rows[peer]) for route, peer in peers.items() if peer in rows}
+
+
+def _ratios(ours: Row, stock: Row) -> Row:
     """The targets are judged only against a stock route whose engine is FP8 too."""
-    if "stock" not in rows or "fp8sync" not in rows:
-        return {}
-    stock = rows["stock"]
-    ours = rows["fp8sync"]
     speedup = stock["median_seconds"] / ours["median_seconds"]
     kl_ratios = [step["kl"] / stock["mean_kl"] for step in ours["steps"]]
     ratios: Row = {"stock_engine": stock["engine"], "times_faster": speedup, "kl_over_stock_mean": kl_ratios}
     if stock["engine"] == "fp8":
         ratios |= {f"at least {wanted} times faster": speedup >= wanted for wanted in SPEEDUPS_WANTED}
         ratios[f"every KL at most {KL_ALLOWED} times stock's mean"] = all(each <= KL_ALLOWED for each in kl_ratios)
-    return {"fp8sync": ratios}
+    return ratios
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("framework", choices=FRAMEWORKS)
-    more_routes = "verl also has megatron-fp8 and nvfp4-experts"
+    more_routes = "; ".join(f"{name} has {', '.join(each.ENGINES)}" for name, each in FRAMEWORKS.items())
     parser.add_argument("--routes", nargs="+", default=["stock", "fp8sync"], help=more_routes)
     parser.add_argument("--shape", choices=full_size.SHAPES, default="qwen3-30b-a3b")
     parser.add_argument("--layers", type=at_least(1), default=4)

@@ -11,10 +11,12 @@ import torch.distributed as dist
 
 import fp8sync.adapters.trl
 from benchmarks.common import timed
+from benchmarks.trainers import LORA_RANK
 from tests.support.stack import engines
 from tests.support.stack.processes import GPU, Ranks
 
-ENGINES = {"stock": "bf16", "fp8sync": "fp8"}  # by route: TRL has no sync of its own into an FP8 engine
+# By route. TRL has no sync of its own into an FP8 engine.
+ENGINES = {"stock": "bf16", "fp8sync": "fp8", "fp8sync-bf16": "bf16", "stock-lora": "bf16", "fp8sync-lora": "fp8"}
 SET_BY_TRL = (
     "skip_tokenizer_init",
     "max_model_len",
@@ -73,6 +75,7 @@ def _kl(trainer: Any, model: Any, batch: dict[str, Any]) -> float:
 
 def _train(route: str, model: Path, steps: int, step_log: Path) -> None:
     from datasets import Dataset
+    from peft import LoraConfig
     from trl import GRPOConfig, GRPOTrainer
     from trl.generation import vllm_generation
 
@@ -83,10 +86,12 @@ def _train(route: str, model: Path, steps: int, step_log: Path) -> None:
     engine = {key: value for key, value in engine.items() if key not in SET_BY_TRL}
     if GPU:
         engine |= {"compilation_config": {"mode": 0}, "moe_backend": "triton"}
-    if route == "stock":
+    if route.startswith("stock"):
         vllm_generation.LLM = functools.partial(vllm_generation.LLM, **engine)  # TRL takes no keywords for it
     else:
-        fp8sync.adapters.trl.install(engine=engine | engines.CUTLASS, timeout=300)
+        is_fp8 = ENGINES[route] == "fp8"
+        engine |= engines.CUTLASS if is_fp8 else {}
+        fp8sync.adapters.trl.install(format=None if is_fp8 else "bf16", engine=engine, timeout=300)
     update_times: list[float] = []
 
     class Measured(GRPOTrainer):
@@ -99,7 +104,9 @@ def _train(route: str, model: Path, steps: int, step_log: Path) -> None:
 
     prompts = [[{"role": "user", "content": f"w{10 + number} w{400 + number}"}] for number in range(256)]
     config = GRPOConfig(str(step_log.parent / "out"), max_steps=steps, **TRAINING)
-    trainer = Measured(str(model), reward, args=config, train_dataset=Dataset.from_dict({"prompt": prompts}))
+    lora = LoraConfig(r=LORA_RANK, target_modules="all-linear") if route.endswith("lora") else None
+    dataset = Dataset.from_dict({"prompt": prompts})
+    trainer = Measured(str(model), reward, args=config, train_dataset=dataset, peft_config=lora)
     sync_weights = trainer.vllm_generation.sync_weights
     trainer.vllm_generation.sync_weights = lambda: update_times.extend(timed(sync_weights, 1))
     trainer.train()

@@ -12,8 +12,6 @@ from examples import verl_grpo
 from tests.support.stack.engines import ROOT
 from tests.support.stack.processes import GPU
 
-ENGINES = {"stock": "fp8", "fp8sync": "fp8", "megatron-fp8": "fp8", "nvfp4-experts": "nvfp4"}  # by route
-
 # These overrides all go under actor_rollout_ref.
 EVERY_ROUTE = [
     "rollout.quantization=fp8",
@@ -55,12 +53,22 @@ NVFP4_EXPERTS = [
     "rollout.checkpoint_engine.engine_kwargs.fp8sync={format:nvfp4,only:experts}",
     *(["rollout.engine_kwargs.vllm.moe_backend=marlin"] if GPU else []),
 ]
+STOCK = [*FSDP2, "rollout.checkpoint_engine.backend=naive"]  # the example has the switch on
+OFFLOAD = ["actor.fsdp_config.param_offload=True", "actor.fsdp_config.optimizer_offload=True"]
+_SMALL_SGLANG = {"attention_backend": "triton", "sampling_backend": "pytorch", "grammar_backend": "none"}
+_SMALL_SGLANG |= {"max_total_tokens": "8192", "disable_piecewise_cuda_graph": "True", "mem_fraction_static": "0.9"}
+SGLANG = ["rollout.name=sglang", *(f"rollout.engine_kwargs.sglang.{k}={v}" for k, v in _SMALL_SGLANG.items())]
 BY_ROUTE = {
-    "stock": [*FSDP2, "rollout.checkpoint_engine.backend=naive"],  # the example has the switch on
+    "stock": STOCK,
     "fp8sync": FSDP2,
+    "stock-offload": [*STOCK, *OFFLOAD],
+    "fp8sync-offload": [*FSDP2, *OFFLOAD],
+    "stock-sglang": [*STOCK, *SGLANG],
+    "fp8sync-sglang": [*FSDP2, *SGLANG],
     "megatron-fp8": MEGATRON_FP8,
     "nvfp4-experts": [*FSDP2, *NVFP4_EXPERTS],
 }
+ENGINES = dict.fromkeys(BY_ROUTE, "fp8") | {"nvfp4-experts": "nvfp4"}  # by route
 
 
 def overrides(route: str, steps: int, scratch: Path) -> list[str]:
@@ -91,7 +99,7 @@ def _environment(route: str, step_log: Path, sync_log: Path) -> dict[str, str]:
 
     environment = os.environ | ray_cluster.ENVIRONMENT | PATIENT_RAY
     environment |= {"VERL_FILE_LOGGER_PATH": str(step_log), "BENCHMARK_SYNC_LOG": str(sync_log)}
-    environment |= {"TORCHDYNAMO_DISABLE": "1", "NVTE_TORCH_COMPILE": "0"}
+    environment |= {"TORCHDYNAMO_DISABLE": "1", "NVTE_TORCH_COMPILE": "0", "SGLANG_HOST_IP": "127.0.0.1"}
     # The checkout comes first, since verl's wheel also has a package called `tests`.
     path = [str(ROOT), os.environ.get("FP8SYNC_VERL"), os.environ.get("PYTHONPATH")]
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, path))
@@ -110,7 +118,7 @@ def run(route: str, model: Path, steps: int, step_log: Path, sync_log: Path) -> 
     """Train in a process that has a Ray cluster of its own, and reaches no other machine."""
     from tests.support.stack import ray_cluster
 
-    if not GPU and route in ("stock", "megatron-fp8"):
+    if not GPU and route not in ("fp8sync", "fp8sync-offload", "nvfp4-experts"):
         raise RuntimeError(f"verl's route {route} needs a GPU")
     command = [*ray_cluster.loopback_only(), sys.executable, "-m", __name__, route, model, str(steps), step_log.parent]
     environment = _environment(route, step_log, sync_log)

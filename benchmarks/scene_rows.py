@@ -14,7 +14,6 @@ from benchmarks.common import Around, median_phases, summary, timed
 from benchmarks.memory import DriverPeak, PeakMemory
 from benchmarks.offload import colocated_step
 from benchmarks.rows import Row
-from fp8sync.adapters.vllm import VllmServer
 from fp8sync.bridge import Bridge, Source, SyncReport
 from tests.support.stack.engines import Server
 from tests.support.stack.processes import GPU
@@ -38,7 +37,7 @@ class Stage:
     peers_output: object = None  # what the engine generated after the first of the other routes
 
     def bridge(self, **options: Any) -> Bridge:
-        engines = [VllmServer(server.url) for server in (self.server, *self.replicas)]
+        engines = [server.handle() for server in (self.server, *self.replicas)]
         return Bridge(self.source, engines, timeout=120, **options)
 
 
@@ -238,3 +237,17 @@ def verl_transfer(stage: Stage, offload: bool) -> Row:
         tensors.update(Fp8WeightSource(stage.source).iter_full())
 
     return _time_peer(stage, peers.verl(stage.server, tensors), offload, export)
+
+
+def sglangs_own(stage: Stage) -> Row:
+    """It is handed tensors that were exported beforehand, and must end with the output that a sync gives."""
+    from benchmarks import flattened_buckets
+    from fp8sync.adapters.tensors import named_tensors
+
+    with stage.bridge() as bridge:
+        bridge.sync()
+    expected = stage.server.generate(PROMPT)
+    tensors = [(name, tensor.contiguous()) for name, tensor in named_tensors(stage.source.layout())]
+    stage.server.inspect("poison_weights")
+    times = timed(lambda: flattened_buckets.update(stage.server, tensors), PEER_REPEATS + 1)
+    return summary(times) | check_output(stage.server.generate(PROMPT), expected)

@@ -23,7 +23,7 @@ from benchmarks.scene_rows import Stage
 from fp8sync.adapters.megatron import MegatronSource
 from fp8sync.adapters.torch import ModuleSource
 from fp8sync.adapters.vllm import engine_settings
-from tests.support.stack import tiny
+from tests.support.stack import sglang_engines, tiny
 from tests.support.stack.engines import Server
 from tests.support.stack.processes import GPU, Ranks, alone
 from tests.support.stack.trainer import Trainer
@@ -64,15 +64,20 @@ SCENES = {
     "stock-packed": Scene("stock", "fp8", partial(scene_rows.stock_fp8, offload=False, packed=True)),
     "stock-bf16": Scene("stock", "fp8", scene_rows.stock_bf16),
     "checkpoint-engine": Scene("stock", "fp8", scene_rows.checkpoint_engine),
+    "sglang-idle": Scene("sglang", "fp8", scene_rows.idle),
+    "sglang-own": Scene("sglang", "fp8", scene_rows.sglangs_own),
     "idle-defaults": Scene("defaults", "fp8", scene_rows.idle),
 }
 FLOOR = "copy floor"
-PEERS = {"verl-": "verl==0.9.1", "checkpoint-engine": "checkpoint_engine==0.4.2"}  # by the start of their scenes' names
+# By the start of their scenes' names.
+PEERS = {"verl-": "verl==0.9.1", "checkpoint-engine": "checkpoint_engine==0.4.2", "sglang-": "sglang==0.5.12"}
 COMPARED_WITH = {
     "expandable": "idle",
     "bf16": "idle",
     "fsdp2": "idle",
     "idle-defaults": "idle",
+    "sglang-idle": "idle",
+    "sglang-own": "sglang-idle",
     "stock-idle": "idle",
     "verl-idle": "idle",
     "stock-offload": "offload",
@@ -113,7 +118,9 @@ def _room_for_load(shape: str) -> dict[str, int]:
     }
 
 
-def start_server(kind: str, shape: str, folder: Path, names: list[str]) -> Server:
+def start_server(kind: str, shape: str, folder: Path, names: list[str]) -> Any:
+    if kind == "sglang":
+        return sglang_engines.Server(folder, enable_memory_saver=True, **sglang_engines.ADMIN)
     changes: dict[str, Any] = {"enable_sleep_mode": GPU or None}
     if kind == "stock":
         from benchmarks import stock
@@ -185,7 +192,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=at_least(1), default=40)
     parser.add_argument("--out", type=Path, required=True, help="gains rows if it exists")
     arguments = parser.parse_args()
-    possible = [name for name, scene in SCENES.items() if GPU or scene.server != "stock"]
+    possible = [name for name, scene in SCENES.items() if GPU or scene.server not in ("stock", "sglang")]
     if impossible := [name for name in arguments.scenes or () if name not in possible]:
         parser.error(f"{impossible[0]} needs a GPU")
     names = [name for name in possible if name in (arguments.scenes or possible)]

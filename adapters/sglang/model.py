@@ -14,6 +14,8 @@ from fp8sync.adapters.serving.model import Built, Kernel
 from fp8sync.adapters.serving.twins import twin_of
 from fp8sync.adapters.sglang.kernels import kernel_of
 
+_CONSTANTS = {"normalizer"}  # buffers that follow from the config, and that no checkpoint has
+
 
 class SglangModel:
     """An `EngineModel`. Make it when `root` is built, before it is loaded."""
@@ -25,6 +27,8 @@ class SglangModel:
             Any, dict[str, Any]
         ] = {}  # the modules whose loaders end with that step, and its keywords
         self._names = {module: name for name, module in root.named_modules()}
+        for module in self._names:  # else the dummy loader would make them random
+            module._non_persistent_buffers_set.update(module._buffers.keys() & _CONSTANTS)
         self._built = {module: _record(module) for module in self._names}
         layers = [module for module in self._names if getattr(module, "quant_method", None) is not None]
         held = [item for module in layers for item in (vars(module) | module._buffers).items()]

@@ -21,7 +21,8 @@ def _register() -> None:
     from fp8sync.adapters.verl import checkpoint_engine, patches
 
     CheckpointEngineRegistry.register(BACKEND)(checkpoint_engine.Fp8SyncCheckpointEngine)
-    patches.extend_vllm_replicas()
+    for engine in patches.SERVERS:
+        patches.extend_replicas(engine)
     patches.update_colocated_replicas_as_such()
 
 

@@ -17,8 +17,8 @@ from verl.utils.device import get_device_name, get_torch_device
 from fp8sync.adapters.models.choice import Choice
 from fp8sync.adapters.torch import ModuleSource
 from fp8sync.adapters.verl import BACKEND, patches
-from fp8sync.adapters.verl.replica import Replica
-from fp8sync.bridge import Bridge, InputError, Options, Source, SyncReport
+from fp8sync.adapters.verl.replica import replica_of, servers_of
+from fp8sync.bridge import Bridge, Engine, InputError, Options, Source, SyncReport
 from fp8sync.transport.address import LOOPBACK, Network
 
 # verl stops and resumes the replicas itself, and resumes them all, updated or not.
@@ -27,7 +27,7 @@ _USABLE_SHARE = 0.9  # of a GPU's memory; the rest is for contexts and NCCL
 
 
 class Fp8SyncCheckpointEngine(CheckpointEngine):
-    """The trainer's workers write straight into vLLM's.
+    """The trainer's workers write straight into the engines'.
 
     `format`, `only` and `ignore` are for the server. The other `options` are the bridge's.
     """
@@ -67,14 +67,9 @@ class Fp8SyncCheckpointEngine(CheckpointEngine):
             patches.around_offload_after_a_step(worker.actor.engine, self._keeping_weights, self._let_go)
 
     @functools.cached_property
-    def _colocated_replicas(self) -> list[Replica]:
-        """The replica on this worker's GPU, or none if another worker calls it."""
-        return self._replicas_of(_servers_of(self._worker.rollout))
-
-    def _replicas_of(self, servers: list[Any]) -> list[Replica]:
-        config = self._worker.config.rollout
-        workers = config.tensor_model_parallel_size * config.pipeline_model_parallel_size * config.data_parallel_size
-        return [Replica(server, workers) for server in servers]
+    def _colocated_servers(self) -> list[Any]:
+        """The server on this worker's GPU, or none if another worker calls it."""
+        return servers_of(self._worker.rollout)
 
     @contextlib.contextmanager
     def _keeping_weights(self) -> Iterator[None]:
@@ -100,7 +95,7 @@ class Fp8SyncCheckpointEngine(CheckpointEngine):
 
     async def _update_colocated(self, global_steps: int | None) -> None:
         """The weights are awake. After this, verl offloads the trainer and wakes the KV cache."""
-        await self._sync(self._colocated, self._colocated_replicas, global_steps)
+        await self._sync(self._colocated, self._colocated_servers, global_steps)
 
     def prepare(self) -> dict[str, Any]:
         """verl calls this and the next three before and after each update of a separate rollout."""
@@ -108,7 +103,7 @@ class Fp8SyncCheckpointEngine(CheckpointEngine):
         if adapter is None:
             return {"servers": []}
         patches.replace_update(adapter, lambda _: asyncio.sleep(0))  # no weight passes through this worker
-        return {"servers": _servers_of(adapter)}
+        return {"servers": servers_of(adapter)}
 
     @classmethod
     def build_topology(
@@ -125,7 +120,7 @@ class Fp8SyncCheckpointEngine(CheckpointEngine):
         """The bridge stays connected."""
 
     async def send_weights(self, weights: object, global_steps: int | None = None) -> dict[str, float]:
-        report = await self._sync(self._separate, self._replicas_of(self._separate_servers), global_steps)
+        report = await self._sync(self._separate, self._separate_servers, global_steps)
         trainer = self._worker.actor.engine
         if trainer.is_param_offload_enabled:
             trainer.to("cpu", model=True, optimizer=False, grad=False)
@@ -136,15 +131,16 @@ class Fp8SyncCheckpointEngine(CheckpointEngine):
         return
         yield  # makes this a generator
 
-    async def _sync(self, rollout: "_Rollout", replicas: list[Replica], global_steps: int | None) -> SyncReport:
-        """Collective. `replicas` are those that this rank calls."""
+    async def _sync(self, rollout: "_Rollout", servers: list[Any], global_steps: int | None) -> SyncReport:
+        """Collective. `servers` are those that this rank calls."""
         trainer = self._worker.actor.engine
         if _is_megatron(trainer) and trainer.is_param_offload_enabled:  # FSDP's shards are read where they are
             trainer.to(get_device_name(), model=True, optimizer=False, grad=False)
         self._source = self._source or _source_of(trainer)
+        replicas = [replica_of(server, self._worker.config.rollout) for server in servers]
         bridge = rollout.bridge(self._source, replicas, self._options)
         # The replicas serve nothing until this returns, so they can learn the step meanwhile.
-        told = [] if global_steps is None else [replica.set_step(global_steps) for replica in replicas]
+        told = [] if global_steps is None else [server.set_global_steps.remote(global_steps) for server in servers]
         try:
             self.report = bridge.sync(step=global_steps)
         finally:
@@ -162,7 +158,7 @@ class _Rollout:
         self._bridge: Bridge | None = None
         self._names: set[str] = set()
 
-    def bridge(self, source: Source, replicas: list[Replica], options: dict[str, Any]) -> Bridge:
+    def bridge(self, source: Source, replicas: list[Engine], options: dict[str, Any]) -> Bridge:
         if self._bridge is None:
             options = options | {"network": _on_this_node(Options.of(options).network)}
             self._bridge = Bridge(source, [], **options)
@@ -188,11 +184,6 @@ def _on_this_node(network: Network) -> Network:
     return dataclasses.replace(network, host=ray.util.get_node_ip_address().strip("[]"))
 
 
-def _servers_of(adapter: Any) -> list[Any]:
-    """Of a replica's workers, verl gives only the first a handle on the server."""
-    return [adapter.server_handle] if adapter._ensure_server_handle() else []
-
-
 def _is_megatron(trainer: Any) -> bool:
     return trainer.engine_config.strategy == "megatron"
 
@@ -208,7 +199,7 @@ def _source_of(trainer: Any) -> Source:
 def _require_supported(rollout: Any, trainer: Any) -> None:
     strategy = trainer.engine_config.strategy
     unsupported = {
-        f"rollout.name={rollout.name}": rollout.name != "vllm",
+        f"rollout.name={rollout.name}": rollout.name not in patches.SERVERS,
         f"rollout.quantization={rollout.quantization}": rollout.quantization not in (None, "fp8"),
         "rollout.disaggregation": (rollout.get("disaggregation") or {}).get("enabled"),
         f"actor.strategy={strategy}": strategy not in ("fsdp", "fsdp2", "megatron"),

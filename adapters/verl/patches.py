@@ -1,5 +1,6 @@
 """All that fp8sync changes in verl where verl has no extension point."""
 
+import importlib
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -10,6 +11,7 @@ from verl.workers.rollout.replica import RolloutMode, RolloutReplicaRegistry
 
 from fp8sync.adapters.verl import BACKEND
 
+SERVERS = {"vllm": "fp8sync.adapters.verl.vllm_server", "sglang": "fp8sync.adapters.verl.sglang_server"}
 _ATTRIBUTE = "checkpoint_engine"
 
 
@@ -36,7 +38,7 @@ def skip_gather(trainer: Any) -> None:
 
 
 def replace_update(adapter: Any, update: Callable[[int | None], Awaitable[object]]) -> None:
-    """Have a worker's adapter for its vLLM server call `update(global_steps)`, in place of sending tensors."""
+    """Have a worker's adapter for its server call `update(global_steps)`, in place of sending tensors."""
 
     async def update_weights(weights: object, global_steps: int | None = None, **_: Any) -> None:
         await update(global_steps)
@@ -86,9 +88,9 @@ def update_colocated_replicas_as_such() -> None:
     CheckpointEngineManager.__init__ = init
 
 
-def extend_vllm_replicas() -> None:
-    """Have replicas with this back end start servers that take syncs. vLLM is imported only when one is made."""
-    load_stock = RolloutReplicaRegistry._registry["vllm"]
+def extend_replicas(engine: str) -> None:
+    """Have replicas with this back end start servers that take syncs. The engine is imported only when one is made."""
+    load_stock = RolloutReplicaRegistry._registry[engine]
 
     def load() -> type:
         class StartedForSyncs(load_stock()):  # type: ignore[misc]
@@ -98,10 +100,8 @@ def extend_vllm_replicas() -> None:
                 if takes_syncs and self.config.checkpoint_engine.backend == BACKEND:
                     import ray
 
-                    from fp8sync.adapters.verl.server import Fp8SyncServer
-
-                    self.server_class = ray.remote(Fp8SyncServer)
+                    self.server_class = ray.remote(importlib.import_module(SERVERS[engine]).Fp8SyncServer)
 
         return StartedForSyncs
 
-    RolloutReplicaRegistry.register("vllm", load)
+    RolloutReplicaRegistry.register(engine, load)

@@ -8,7 +8,7 @@ from tests.support.stack import architectures, tiny
 from tests.support.stack.engines import assert_same_ranks
 from tests.support.stack.format_syncs import Versions
 from tests.support.stack.sglang_engines import FOR_MLA, Server, cold_loads, equals_cold_loads
-from tests.support.stack.versions import tensors_of, two_versions
+from tests.support.stack.versions import kv_scales, tensors_of, two_versions
 
 pytestmark = pytest.mark.sglang
 CHANGES = {"deepseek_v3": FOR_MLA, "qwen3_moe": {"mlp_only_layers": [], "attention_bias": False}}
@@ -77,3 +77,9 @@ def test_a_setting_that_no_sync_works_with_keeps_the_engine_from_starting(tmp_pa
     tiny.write(tmp_path, "qwen3")
     with pytest.raises(AssertionError, match="does not work with --enable-streaming-session"):
         Server(tmp_path, enable_streaming_session=True).__enter__()
+
+
+def test_new_scales_of_the_kv_cache_are_refused(tmp_path):
+    a, _ = two_versions(tmp_path, "llama")
+    with Server(tmp_path / "bf16") as server, pytest.raises(RefusedError, match="KV-cache scales"):
+        Bridge(TensorSource(tensors_of(a) | kv_scales(0.5, 0.25)), [server.handle()]).sync()

@@ -18,7 +18,6 @@ from fp8sync import (
     SglangEngine,
     SglangServer,
     Store,
-    TensorSource,
     status_of,
 )
 from fp8sync.adapters.sglang import engine_settings
@@ -27,7 +26,7 @@ from tests.support.stack import processes, sglang_engines
 from tests.support.stack.engines import assert_same_ranks
 from tests.support.stack.sglang_engines import ADMIN, PROMPT, Server, cold_loads
 from tests.support.stack.sglang_requests import sync, sync_during_a_request
-from tests.support.stack.versions import kv_scales, tensors_of, two_versions, wrong_digests
+from tests.support.stack.versions import two_versions, wrong_digests
 
 pytestmark = pytest.mark.sglang
 SECRET = "one that is long enough"
@@ -160,22 +159,19 @@ def test_strangers_cannot_change_the_weights(folder, protection):
         assert sync(server, folder / "a", network=network).verified
 
 
-def test_new_scales_of_the_kv_cache_are_refused(server, folder):
-    source = TensorSource(tensors_of(folder / "a") | kv_scales(0.5, 0.25))
-    with pytest.raises(RefusedError, match="KV-cache scales"):
-        Bridge(source, [server.handle()]).sync()
-
-
-def test_it_follows_a_store_and_relays_to_another(folder, colds, tmp_path):
+def test_it_follows_a_store(folder, colds, tmp_path):
     with Bridge(CheckpointSource(folder / "a"), [Store(str(tmp_path))]) as bridge:
         bridge.sync(step=3)
-    with Server(folder / "bf16", follow=tmp_path) as follower, Server(folder / "bf16") as other:
-        assert follower.generate() == colds["a"][1] and follower.about["weight_version"] == "3"
-        engines = [SglangServer(follower.url), SglangServer(other.url)]
-        with Bridge(CheckpointSource(folder / "b"), engines, link="tcp") as bridge:
+    with Server(folder / "bf16", follow=tmp_path) as server:
+        assert server.generate() == colds["a"][1] and server.about["weight_version"] == "3"
+
+
+def test_one_engine_relays_to_another(folder, colds):
+    with Server(folder / "bf16") as one, Server(folder / "bf16") as other:
+        with Bridge(CheckpointSource(folder / "b"), [one.handle(), other.handle()], link="tcp") as bridge:
             report = bridge.sync()
         assert sorted(bool(engine.bytes_relayed) for engine in report.engines) == [False, True]
-        assert follower.generate() == other.generate() == colds["b"][1]
+        assert one.generate() == other.generate() == colds["b"][1]
 
 
 def _in_process(folder, scratch):

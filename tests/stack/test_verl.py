@@ -1,32 +1,12 @@
 """verl's real workers, on the versions that it pins. After each update, every engine is held against verl's export."""
 
 import json
-import os
 import re
-import subprocess
-import sys
 
 import pytest
 
-from tests.support.snippets import ROOT
 from tests.support.stack import rl
-from tests.support.stack.verl_environment import ON_A_CPU, PATIENT_RAY
-
-
-def with_verl(*arguments, **more):
-    """Run Python with verl's pins on the path, behind the checkout: verl's wheel has a package called `tests`."""
-    from tests.support.stack import ray_cluster
-
-    environment = os.environ | ray_cluster.ENVIRONMENT | PATIENT_RAY | more
-    environment |= {"PYTHONPATH": os.pathsep.join([str(ROOT), os.environ["FP8SYNC_VERL"]])}
-    environment |= {"HF_HUB_OFFLINE": "1", "TORCHDYNAMO_DISABLE": "1", "OMP_NUM_THREADS": "1"}
-    del environment["CUDA_VISIBLE_DEVICES"]
-    command = [*ray_cluster.loopback_only(), sys.executable, *map(str, arguments)]
-    done = subprocess.run(
-        command, env=environment, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=560
-    )
-    assert done.returncode == 0, done.stdout[-20000:]
-    return done.stdout
+from tests.support.stack.verl_environment import ON_A_CPU, with_verl
 
 
 def run(folder, ranks, modes, *overrides, converted="quantized", family="qwen3", **environment):

@@ -8,6 +8,7 @@ It prints a line for each, and exits with 1 if any is wrong. It needs the enviro
 import argparse
 import contextlib
 import functools
+import importlib.util
 import io
 import json
 import multiprocessing
@@ -73,15 +74,15 @@ def judge(model_type, source="module", engine=None, quiet=False, format=None, **
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, "model")
         reference = Path(scratch, "reference.pt")
-        if failure := _apart(quiet, _prepare, folder, reference, model_type, changes):
+        if failure := apart(quiet, _prepare, folder, reference, model_type, changes):
             return Verdict(SKIPPED, failure.why)
-        verdict = _apart(quiet, _sync, folder, reference, source, engine or {}, format)
-        if verdict.outcome == SKIPPED and _apart(quiet, _starts_plainly, folder, engine or {}) is True:
+        verdict = apart(quiet, _sync, folder, reference, source, engine or {}, format)
+        if verdict.outcome == SKIPPED and apart(quiet, _starts_plainly, folder, engine or {}) is True:
             return Verdict(REFUSED, f"with fp8sync's settings, {verdict.why}")
         return verdict
 
 
-def _apart(quiet, step, *arguments):
+def apart(quiet, step, *arguments):
     """`step(*arguments)` in a new process. An error that nobody foresaw counts as wrong."""
     try:
         return processes.Ranks(1, _run_step, quiet, step, arguments).results(_SECONDS)[0]
@@ -99,7 +100,8 @@ def _run_step(quiet, step, arguments):
         os.dup2(nowhere, 1)
         os.dup2(nowhere, 2)
     os.environ["HF_HUB_OFFLINE"] = "1"
-    allow_on_cpu()
+    if importlib.util.find_spec("sglang") is None:
+        allow_on_cpu()
     return step(*arguments)
 
 
@@ -113,11 +115,11 @@ def _prepare(folder, reference, model_type, changes):
     try:
         architectures.write(folder, model_type, **changes)
     except Exception as error:
-        return Verdict(SKIPPED, f"transformers does not build it: {_brief(error)}")
+        return Verdict(SKIPPED, f"transformers does not build it: {brief(error)}")
     try:
         torch.save(load_reference(folder), reference)
     except Exception as error:
-        return Verdict(SKIPPED, f"vLLM does not load it: {_brief(error)}")
+        return Verdict(SKIPPED, f"vLLM does not load it: {brief(error)}")
     return None
 
 
@@ -140,7 +142,7 @@ def _sync(folder, reference, source, options, format):
     try:
         engine = start_engine(folder, quantization, all_formats=bool(format), **options)
     except Exception as error:
-        return Verdict(SKIPPED, f"the engine does not start: {_brief(error)}")
+        return Verdict(SKIPPED, f"the engine does not start: {brief(error)}")
     try:
         weights = CheckpointSource(folder) if model is None else ModuleSource(model)
         with Bridge(weights, [VllmLLM(engine.llm)]) as bridge:
@@ -162,7 +164,7 @@ def _starts_plainly(folder, options):
     return False
 
 
-def _brief(error):
+def brief(error):
     """The error in one line. Its traceback goes to the error output."""
     traceback.print_exception(error)
     return f"{type(error).__name__}: {error}"

@@ -1,12 +1,11 @@
 """The handle on a vLLM engine inside a Ray actor."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
+from fp8sync.adapters.serving.actors import result_of
 from fp8sync.adapters.serving.discovery import Announcement
 from fp8sync.adapters.vllm.client.base import RPC, VllmEngine
-from fp8sync.bridge.errors import InputError, PeerError, SyncTimeout
+from fp8sync.bridge.errors import InputError
 from fp8sync.bridge.interfaces import InFlight
 from fp8sync.bridge.protocol.messages import Link
 from fp8sync.transport.address import Network
@@ -81,19 +80,4 @@ class VllmActor(VllmEngine, stock=True):
 
     def _call(self, method: str, timeout: float, *arguments: object, **keywords: object) -> Any:
         """Call a method of the actor, and wait for its result."""
-        import ray
-
-        with self._explaining_errors(method, timeout):
-            return ray.get(getattr(self._actor, method).remote(*arguments, **keywords), timeout=timeout)
-
-    @contextlib.contextmanager
-    def _explaining_errors(self, method: str, timeout: float) -> Iterator[None]:
-        """Turn Ray's errors into fp8sync's, which name the engine and the method."""
-        import ray
-
-        try:
-            yield
-        except ray.exceptions.GetTimeoutError:
-            raise SyncTimeout(f"{self.name} timed out: no answer to {method} for {timeout:g} s") from None
-        except ray.exceptions.RayError as error:
-            raise PeerError(f"{self.name} failed in {method}: {error}") from None
+        return result_of(getattr(self._actor, method).remote(*arguments, **keywords), self.name, method, timeout)

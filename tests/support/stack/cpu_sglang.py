@@ -4,12 +4,8 @@ Its models, loaders, post-processing, scheduler and server are the real ones.
 """
 
 import gc
-import importlib.abc
-import importlib.machinery
 import multiprocessing
 import os
-import sys
-from unittest import mock
 
 os.environ.update(OMP_NUM_THREADS="1", TORCHDYNAMO_DISABLE="1", SGLANG_HOST_IP="127.0.0.1")
 os.environ.update(SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND="python", SGLANG_NCCL_SO_PATH=os.devnull)
@@ -17,35 +13,15 @@ os.environ.update(SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND="python", SGLANG_NCCL_S
 import torch
 
 from tests.support import oracle
+from tests.support.stack import absent_kernels  # noqa: F401
 
-
-class _Kernels(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    """Modules of compiled kernels that SGLang imports even on a CPU. Calling one of them raises."""
-
-    def find_spec(self, name, path, target=None):
-        if name.partition(".")[0] == "sgl_kernel" or name == "vllm._custom_ops":
-            return importlib.machinery.ModuleSpec(name, self, is_package=True)
-        if name == "vllm" and not importlib.machinery.PathFinder.find_spec(name):
-            return importlib.machinery.ModuleSpec(name, None, is_package=True)
-        return None
-
-    def exec_module(self, module):
-        def kernel(name):
-            if name.startswith("__"):
-                raise AttributeError(name)
-            return mock.Mock(side_effect=NotImplementedError(f"{name} needs a GPU"))
-
-        module.__getattr__ = kernel
-
-
-sys.meta_path.insert(0, _Kernels())
-
-import sglang.srt.entrypoints.http_server  # noqa: E402, F401
-from sglang.srt.layers.quantization import fp8, utils  # noqa: E402
-from sglang.srt.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsConfig  # noqa: E402
-from sglang.srt.layers.quantization.fp8 import Fp8LinearMethod  # noqa: E402
-from sglang.srt.layers.rotary_embedding.base import RotaryEmbedding  # noqa: E402
-from sglang.srt.models import registry  # noqa: E402, F401
+# isort: split
+import sglang.srt.entrypoints.http_server  # noqa: F401
+from sglang.srt.layers.quantization import fp8, utils
+from sglang.srt.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsConfig
+from sglang.srt.layers.quantization.fp8 import Fp8LinearMethod
+from sglang.srt.layers.rotary_embedding.base import RotaryEmbedding
+from sglang.srt.models import registry  # noqa: F401
 
 
 def _blockwise_linear(method, layer, x, bias=None):

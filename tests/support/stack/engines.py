@@ -152,6 +152,9 @@ class Server:
             time.sleep(0.3)
         raise AssertionError("the server did not start")
 
+    def handle(self):
+        return VllmServer(self.url)
+
     def post(self, route, body=None, timeout=120):
         response = requests.post(self.url + route, json=body, headers=self.headers, timeout=timeout)
         assert response.ok, response.text

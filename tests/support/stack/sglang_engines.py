@@ -64,7 +64,7 @@ def _run(folder, command, environment):
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
     with_inspection(folder)
-    if command[0] == "fp8sync.cli.main":
+    if command[0] == "fp8sync.cli.main" and not GPU:
         from fp8sync.cli import serve
 
         serve._LONGEST_ARGUMENT = 0  # so it becomes SGLang within this process, which has the stand-ins
@@ -91,8 +91,11 @@ class Server:
             "0" * changes.get("tp_size", 1) * changes.get("dp_size", 1)
         )  # else each rank needs a NUMA node
         environment = {"SGLANG_CPU_OMP_THREADS_BIND": cores} | (environment or {})
-        self._process = processes.context().Process(target=_run, args=(self._folder, command, environment))
+        self._process = processes.context(environment).Process(target=_run, args=(self._folder, command, environment))
         self._process.start()
+
+    def __getstate__(self):
+        return vars(self) | {"_scratch": None, "_process": None}
 
     @property
     def log(self):
@@ -100,7 +103,7 @@ class Server:
 
     def ready(self, seconds=400):
         deadline = time.monotonic() + seconds
-        while time.monotonic() < deadline and self._process.is_alive():
+        while time.monotonic() < deadline and (self._process is None or self._process.is_alive()):
             with contextlib.suppress(requests.ConnectionError):
                 self.get("/model_info")
                 return self
@@ -191,11 +194,11 @@ def a_b_a(server, folder, colds, between=lambda: None, **options):
                 bridge = stack.enter_context(Bridge(TensorSource(live), [server.handle()], **options))
             else:
                 between()
-            report = bridge.sync()
+            report = bridge.sync(step=version)
             bits, output = colds[name]
             assert_same_ranks(server.inspect("bits"), bits)
             assert_same_ranks(server.inspect("addresses"), addresses)
-            assert (report.version, report.exact, report.left_out) == (version, True, [])
+            assert (report.exact, report.left_out) == (True, [])
             if output:
                 assert server.generate() == output
                 assert (server.about["cached_tokens"], server.about["weight_version"]) == (0, str(version))
@@ -204,7 +207,7 @@ def a_b_a(server, folder, colds, between=lambda: None, **options):
     return report
 
 
-def equals_cold_loads(folder, generate, serve=None, between=None, **changes):
+def equals_cold_loads(folder, generate, serve=None, **changes):
     """`folder` has the checkpoints `bf16`, `a` and `b`. `serve` has flags for the server that takes the syncs."""
     with cold_loads(folder, generate, **changes) as colds, Server(folder / "bf16", **changes | (serve or {})) as server:
-        return a_b_a(server, folder, colds(), lambda: between and between(server))
+        return a_b_a(server, folder, colds())

@@ -11,6 +11,7 @@ import torch
 
 from tests.support import oracle
 
+_KV_SCALES = (".k_scale", ".v_scale")
 _DERIVED = ("w_kc", "w_vc", "w_scale", "gemma_weight")
 
 
@@ -74,13 +75,27 @@ class Inspector:
     def bits(self):
         return {name: hashlib.sha1(oracle.raw(t).numpy()).hexdigest() for name, t in tensors_of(self._model).items()}
 
+    def save(self, path):
+        weights = {name: t.cpu() for name, t in tensors_of(self._model[0]).items() if not name.endswith(_KV_SCALES)}
+        torch.save(weights, path)
+
+    def kernels(self):
+        methods = [getattr(module, "quant_method", None) for module in self._model.modules()]
+        return sorted({type(method).__name__ for method in methods if method is not None})
+
     def addresses(self):
         return {name: tensor.data_ptr() for name, tensor in tensors_of(self._model).items()}
 
-    def poison(self):
+    def poison(self, spared=()):
         with torch.inference_mode():
-            for tensor in tensors_of(self._model).values():
-                tensor.copy_(torch.full_like(tensor, 123, dtype=torch.float32))
+            for name, tensor in tensors_of(self._model).items():
+                if not name.endswith(spared):
+                    tensor.fill_(120)
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+
+    def poison_weights(self):
+        self.poison(_KV_SCALES)
 
     def checksum(self):
         return float(self._model[0].lm_head.weight.sum(dtype=torch.float32))

@@ -1,5 +1,6 @@
 """Lets verl run on a CPU. Each of its processes imports this, through VERL_USE_EXTERNAL_MODULES."""
 
+import importlib.util
 import os
 from unittest import mock
 
@@ -88,5 +89,7 @@ def allow_megatron(_worker):
 platform_manager.set_platform(CpuPlatform())
 _use_gloo()
 mock.patch("torch.distributed.fsdp._init_utils._check_module_states_for_sync_module_states").start()  # it wants a GPU
-if os.environ.get(IN_SERVER):
+if importlib.util.find_spec("sglang"):
+    importlib.import_module(f"tests.support.stack.{'cpu_sglang' if os.environ.get(IN_SERVER) else 'absent_kernels'}")
+elif os.environ.get(IN_SERVER):
     _prepare_server()

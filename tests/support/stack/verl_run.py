@@ -130,7 +130,8 @@ async def fail_to_wake(folder, manager):
 async def start_replicas(config, trainer, mode):
     ranks = range(trainer.world_size) if mode == "colocated" else [trainer.world_size]
     replicas = [
-        get_rollout_replica_class("vllm")(rank, config.rollout, config.model, gpus_per_node=1) for rank in ranks
+        get_rollout_replica_class(config.rollout.name)(rank, config.rollout, config.model, gpus_per_node=1)
+        for rank in ranks
     ]
     await asyncio.gather(
         *(each.init_hybrid(trainer) if mode == "colocated" else each.init_standalone() for each in replicas)
@@ -163,14 +164,19 @@ async def update_and_check(folder, manager, trainer, step):
     return facts | {"verified": report.verified, "bytes": rl.fingerprint(due), "metrics": metrics}
 
 
-async def main(folder, ranks, modes, overrides):
-    config = configure(folder, overrides)
+def start_trainer(config, ranks):
     worker = create_colocated_worker_cls({ROLE: RayClassWithInitArgs(ray.remote(ActorRolloutRefWorker), config, ROLE)})
     pool = RayResourcePool([ranks], max_colocate_count=1)
     trainer = RayWorkerGroup(pool, worker, device_name="cpu").spawn([ROLE])[ROLE]
     if config.actor.strategy == "megatron":
         ray.get([each.__ray_call__.remote(verl_on_cpu.allow_megatron) for each in trainer.workers])
     trainer.init_model()
+    return trainer
+
+
+async def main(folder, ranks, modes, overrides):
+    config = configure(folder, overrides)
+    trainer = start_trainer(config, ranks)
     ray.get([each.__ray_call__.remote(announce_syncs, folder) for each in trainer.workers])
     started = await asyncio.gather(*(start_replicas(config, trainer, mode) for mode in modes))
     results = {}

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from verl.utils.config import omega_conf_to_dataclass
 
-from fp8sync.adapters.verl.server import Fp8SyncServer
+from fp8sync.adapters.verl.vllm_server import Fp8SyncServer
 from tests.support.stack.verl_run import configure
 
 
