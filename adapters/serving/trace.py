@@ -84,6 +84,7 @@ class Trace(TorchDispatchMode):
         self._constants: dict[int, tuple[float, torch.Tensor]] = {}
         self._joins: dict[int, _Join] = {}
         self._current: TensorSpec | None = None
+        self._has_read_a_number = False  # of a weight, since the loader was given the current one
         with twins_installed(model, self.rebound) as self.targets:
             with torch._C.DisableTorchFunction():
                 self._by_storage = {_storage(target.twin): target for target in self.targets}
@@ -146,7 +147,7 @@ class Trace(TorchDispatchMode):
                 spec = packing.packed
             elif spec.format.dtype == E2M1:  # the engine takes it in another format, so one element for each value
                 spec = TensorSpec(spec.name, spec.shape, BF16)
-            self._current = spec
+            self._current, self._has_read_a_number = spec, False
             tensor = torch.empty(spec.shape, dtype=DTYPES[spec.format.dtype], device="meta")
             self._origins[_storage(tensor)] = _Origin(spec, tensor)
             self._pulse()
@@ -179,7 +180,10 @@ class Trace(TorchDispatchMode):
         targets = [self._by_storage[key] for key in map(_storage, tensors) if key in self._by_storage]
         sources = [tensor for tensor in tensors if _storage(tensor) in self._origins]
         if targets and func in (_aten.fill_.Scalar, _aten.zero_.default):
-            targets[0].fills.append(Fill(View.of(args[0]), args[1] if len(args) > 1 else 0))
+            if self._has_read_a_number:  # the value may come from the weight
+                self._note_computed(targets[0])
+            else:
+                targets[0].fills.append(Fill(View.of(args[0]), args[1] if len(args) > 1 else 0))
             return args[0]
         if func in _CONSTANTS:
             if func is _aten.zeros_like.default:
@@ -257,6 +261,7 @@ class Trace(TorchDispatchMode):
         for target in targets:
             self._note_computed(target)
         if func is _aten._local_scalar_dense.default:
+            self._has_read_a_number = True
             return 1.0
         if func is _aten.copy_.default and not args[0].is_meta:  # into a tensor that the loader has just made
             return args[0]

@@ -34,8 +34,8 @@ class Derived:
 
     def __init__(self, models: Sequence[SglangModel], kv_scales: KvScales) -> None:
         modules = [module for model in models for module in model.root.modules()]
-        self._post_loads = [item for model in models for item in model.post_loads.items()]
-        self._owners = modules if self._post_loads else []
+        self._with_post_load = [model for model in models if model.post_loads]
+        self._modules = modules
         self._norms = [module for module in modules if hasattr(module, "gemma_weight")]
         scales = [(each.live, getattr(each.module, f"{each.key}_float")) for each in kv_scales.targets]
         self._kv_scales = [(live.data, value) for live, value in scales if live is not None and value is not None]
@@ -50,18 +50,18 @@ class Derived:
             scales, values = zip(*self._kv_scales, strict=True)
             torch._foreach_zero_(scales)
             torch._foreach_add_(scales, values)
-        if self._post_loads:
+        if self._with_post_load:
             with layers.in_loaded_form():
                 self._run_post_loads()
 
     def _run_post_loads(self) -> None:
         """MLA's makes `w_kc` and `w_vc`. Whatever one binds anew is copied into the tensor that was there."""
-        stores = [store for each in self._owners for store in (vars(each), each._parameters, each._buffers)]
+        stores = [store for each in self._modules for store in (vars(each), each._parameters, each._buffers)]
         before = [
             (store, key, old, old.detach()) for store in stores for key, old in store.items() if torch.is_tensor(old)
         ]
-        for module, keywords in self._post_loads:
-            module.post_load_weights(**keywords)
+        for model in self._with_post_load:
+            model.post_load()
         for store, key, old, memory in before:
             new: Any = store.get(key)
             if new is old and new.data_ptr() == memory.data_ptr():

@@ -43,13 +43,13 @@ def loader_for(stock: Callable[..., Any], load_config: Any, model_config: Any) -
     built: list[SglangModel] = []
 
     def build_and_record(*arguments: Any, **keywords: Any) -> Any:
-        built.append(SglangModel(build(*arguments, **keywords), model_config.dtype))
+        built.append(SglangModel(build(*arguments, **keywords), model_config))
         return built[-1].root
 
     def load_and_note(**keywords: Any) -> Any:
         with replaced(loaders, _initialize_model=build_and_record):
             root = load_model(**keywords)
-        model = next((each for each in built if each.root is root), None) or SglangModel(root, model_config.dtype)
+        model = next((each for each in built if each.root is root), None) or SglangModel(root, model_config)
         loose = Loose(root, with_buffers=model_config.is_draft_model)
         loaded.append(Loaded(model, model_config, on_dummy_weights, to_convert, loose))
         return root

@@ -7,22 +7,25 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import torch
+from sglang.srt.layers import parameter
 from sglang.srt.model_loader.utils import set_default_torch_dtype
 
 from fp8sync.adapters.replacing import replaced
 from fp8sync.adapters.serving.model import Built, Kernel
 from fp8sync.adapters.serving.twins import twin_of
+from fp8sync.adapters.sglang import releases
 from fp8sync.adapters.sglang.kernels import kernel_of
 
 _CONSTANTS = {"normalizer"}  # buffers that follow from the config, and that no checkpoint has
 
 
 class SglangModel:
-    """An `EngineModel`. Make it when `root` is built, before it is loaded."""
+    """An `EngineModel`. Make it when `root` is built, before it is loaded. `config` is SGLang's `ModelConfig`."""
 
-    def __init__(self, root: Any, dtype: torch.dtype) -> None:
+    def __init__(self, root: Any, config: Any) -> None:
         self.root = root
-        self.dtype = dtype
+        self.dtype = config.dtype
+        self.scope = releases.draft_scope if config.is_draft_model else contextlib.nullcontext
         self.post_loads: dict[
             Any, dict[str, Any]
         ] = {}  # the modules whose loaders end with that step, and its keywords
@@ -40,7 +43,9 @@ class SglangModel:
     def load(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
         """Leaves out `post_load_weights`, which needs all the weights, and writes to tensors that have no twins."""
         with contextlib.ExitStack() as stack:
+            stack.enter_context(self.scope())
             stack.enter_context(_without_warnings())
+            stack.enter_context(replaced(parameter, copy_with_check=torch.Tensor.copy_))  # the plan converts types
             for module in self._names:
                 if hasattr(module, "post_load_weights"):
                     stack.enter_context(replaced(module, post_load_weights=functools.partial(self._put_off, module)))
@@ -50,8 +55,14 @@ class SglangModel:
     def _put_off(self, module: Any, *_: Any, **keywords: Any) -> None:
         self.post_loads[module] = {key: value for key, value in keywords.items() if key != "weight_names"}
 
+    def post_load(self) -> None:
+        """Take the step that `load` has left out."""
+        with self.scope():
+            for module, keywords in self.post_loads.items():
+                module.post_load_weights(**keywords)
+
     def post_process(self, module: Any) -> None:
-        with set_default_torch_dtype(self.dtype):
+        with self.scope(), set_default_torch_dtype(self.dtype):
             module.quant_method.process_weights_after_loading(module)
 
     def kernel_of(self, module: Any) -> Kernel | None:

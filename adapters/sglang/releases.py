@@ -41,3 +41,9 @@ def why_no_updates(model: Any) -> str | None:
     """Some optimizations of 1.0 keep copies of weights that nothing refreshes."""
     updater = "sglang.srt.model_executor.model_runner_components.weight_updater"
     return pkgutil.resolve_name(updater)._unsupported_derived_weight_cache_error(model) if _IS_1 else None
+
+
+def draft_scope() -> Any:
+    """A context in which SGLang's settings are those of the draft, which may have other kernels than its target."""
+    name = "configs.model_execution:draft_model_scope" if _IS_1 else "layers.moe.utils:speculative_moe_backend_context"
+    return pkgutil.resolve_name(f"sglang.srt.{name}")()

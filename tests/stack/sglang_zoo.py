@@ -29,6 +29,11 @@ from tests.support.stack import architectures, processes, sglang_engines
 # What SGLang reads from published configs, and transformers' defaults lack.
 _ADDITIONS = dict.fromkeys(("deepseek_v2", "deepseek_v3", "deepseek_v32", "glm_moe_dsa"), sglang_engines.FOR_MLA)
 _ADDITIONS |= dict.fromkeys(("gemma", "gemma2"), {"hidden_act": "gelu_pytorch_tanh"})  # noqa: RUF024
+_NO_ATTENTION = {
+    "attention_backend": "triton",
+    "disable_cuda_graph": True,
+}  # which every model takes; it is never built
+_SCHEDULERS = []  # each holds the scope in which its model's settings apply
 
 
 def model_types():
@@ -53,13 +58,20 @@ def _build(folder, **settings):
         load_model(runner, *arguments, **keywords)
         raise Loaded(runner.model)
 
-    def fail(*_):
-        raise RuntimeError(sys.exc_info()[1])
+    def build_or_stop(*arguments, **keywords):
+        _SCHEDULERS.append(arguments[0])
+        try:
+            build(*arguments, **keywords)
+        except Exception as error:  # SGLang would signal this process's parent
+            raise Loaded(error) from error
 
+    torch.cuda.get_device_capability = lambda *_: (9, 0)
     load_model, ModelRunner.load_model = ModelRunner.load_model, load_and_stop
-    scheduler.get_exception_traceback = fail  # else it would signal the parent
+    build, scheduler.Scheduler.__init__ = scheduler.Scheduler.__init__, build_or_stop
     scheduler.kill_itself_when_parent_died = lambda: None
-    arguments = ServerArgs(model_path=str(folder), **sglang_engines.settings(port=free_port(), **settings))
+    arguments = ServerArgs(
+        model_path=str(folder), **sglang_engines.settings(port=free_port(), **settings) | _NO_ATTENTION
+    )
     getattr(arguments, "resolve_once", lambda: None)()
     ranks = {"gpu_id": 0, "dp_rank": None, "pipe_writer": None}
     names = list(inspect.signature(scheduler.run_scheduler_process).parameters.values())[2:]
@@ -67,6 +79,8 @@ def _build(folder, **settings):
     try:
         scheduler.run_scheduler_process(arguments, PortArgs.init_new(arguments), **ranks)
     except Loaded as stop:
+        if isinstance(stop.args[0], Exception):
+            raise stop.args[0] from None
         return stop.args[0]
     raise RuntimeError("SGLang loaded no model")
 
@@ -137,6 +151,7 @@ def main():
     forking = multiprocessing.get_context("fork")
     processes.context = lambda environment=None: forking
     chosen = arguments.model_types or model_types()
+    from transformers import AutoModelForCausalLM, AutoProcessor, modeling_utils  # noqa: F401  once, for all forks
     counts = Counter()
     with ProcessPoolExecutor(arguments.jobs, forking) as pool:
         verdicts = pool.map(functools.partial(judge, quiet=not arguments.verbose), chosen)

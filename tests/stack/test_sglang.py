@@ -3,6 +3,7 @@
 import pytest
 
 from fp8sync import Bridge, CheckpointSource, RefusedError, SglangServer, TensorSource
+from tests.stack import sglang_zoo
 from tests.support import oracle
 from tests.support.stack import architectures, tiny
 from tests.support.stack.engines import assert_same_ranks
@@ -83,3 +84,9 @@ def test_new_scales_of_the_kv_cache_are_refused(tmp_path):
     a, _ = two_versions(tmp_path, "llama")
     with Server(tmp_path / "bf16") as server, pytest.raises(RefusedError, match="KV-cache scales"):
         Bridge(TensorSource(tensors_of(a) | kv_scales(0.5, 0.25)), [server.handle()]).sync()
+
+
+@pytest.mark.parametrize("model_type", ["apertus", "deepseek_v3"])
+def test_a_transformers_model_equals_sglangs_own_load(model_type):
+    """Apertus has parameters of one number, which its loader reads as such. DeepSeek's loader joins two weights."""
+    assert str(sglang_zoo.judge(model_type)) == sglang_zoo.IN_PLACE
