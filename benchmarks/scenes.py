@@ -120,7 +120,8 @@ def _room_for_load(shape: str) -> dict[str, int]:
 
 def start_server(kind: str, shape: str, folder: Path, names: list[str]) -> Any:
     if kind == "sglang":
-        return sglang_engines.Server(folder, enable_memory_saver=True, **sglang_engines.ADMIN)
+        on_triton = {"fp8_gemm_backend": "triton", "environment": {"SGLANG_ENABLE_JIT_DEEPGEMM": "0"}}
+        return sglang_engines.Server(folder, enable_memory_saver=True, **on_triton, **sglang_engines.ADMIN)
     changes: dict[str, Any] = {"enable_sleep_mode": GPU or None}
     if kind == "stock":
         from benchmarks import stock

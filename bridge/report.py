@@ -24,6 +24,7 @@ class EngineReport:
     verified: bool = False  # whether all that the engine now serves of the trainer's was read back
     still_paused: bool = False  # it was updated, but could not be resumed; the next sync tries again
     bytes_relayed: int = 0  # those of `bytes_received` that came over TCP from another receiver
+    quantization_error: float = 0.0  # relative, in a sample of the weights that this sync quantized
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,11 @@ class SyncReport:
         """Whether the engines that were updated serve the very bytes that were read back."""
         return all(engine.verified for engine in self.engines if engine.error is None)
 
+    @property
+    def quantization_error(self) -> float:
+        """The norm of what quantizing changed, over that of the weights, for the engine where that is largest."""
+        return max(engine.quantization_error for engine in self.engines)
+
     def metrics(self, prefix: str = "fp8sync/") -> dict[str, float]:
         """Flat numbers, for Weights & Biases or TensorBoard."""
         errors = [error for engine in self.engines for error in engine.max_errors.values()]
@@ -83,6 +89,7 @@ class SyncReport:
             "engines_failed": len(self.failed),
             "tensors_converted": len(self.converted),
             "tensors_left_out": len(self.left_out),
+            "quantization_error": self.quantization_error,
             "max_regrid_error": max(errors, default=0.0),
             "verified": float(self.verified),
             **{f"{phase}_seconds": seconds for phase, seconds in self.phases.items()},

@@ -85,7 +85,7 @@ def _refuse_adapter(folder: Path) -> None:
     if adapters and os.path.lexists(folder / "adapter_config.json"):
         raise InputError(
             f"{folder} holds an adapter (adapter_config.json, {some(adapters)}), which transformers would apply: "
-            "merge it into the weights and save them, or move it away"
+            "merge it into the weights, as `fp8sync export` does, or move it away"
         )
 
 

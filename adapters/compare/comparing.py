@@ -135,7 +135,7 @@ def _compare(source: CheckpointSource, request: _Request) -> Comparison:
         advised = _most_harmful(layers, harms.get(name, {}))
         rest = _by_tensor(layers, without=advised)
         own_kl = kl(formats)
-        for unused in formats.keys() - model.saved_names:  # such as an MTP layer
+        for unused, _ in formats.items() - weights.errors.keys():  # such as an MTP layer
             weights.read(unused, formats)
         return FormatCost(
             quantized_share=_values(source.specs, formats) / _values(source.specs, weights.specs),

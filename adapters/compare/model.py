@@ -55,9 +55,8 @@ class StreamedModel:
         if saved.operands:
             raise InputError(f"transformers computes {some(saved.operands)} on loading, which cannot be done by layers")
         stored = {name: spec.shape for name, spec in weights.specs.items()}
-        if lacking := [spec.name for spec in saved.specs if stored.get(spec.name) != spec.shape]:
-            raise InputError(f"{folder} lacks {some(lacking)}, in the shape that its config.json gives")
-        self.saved_names = {spec.name for spec in saved.specs}
+        self._folder = folder
+        self._lacking = [spec.name for spec in saved.specs if stored.get(spec.name) != spec.shape]  # a tower's may be
         self._shapes = {name: tuple(tensor.shape) for name, tensor in own.items()}
         self._size = sum(tensor.shape.numel() for tensor in own.values())
         self._moves: dict[str, list[tuple[str, RectangleMove]]] = defaultdict(list)
@@ -82,6 +81,8 @@ class StreamedModel:
 
     def _assemble(self, name: str) -> torch.Tensor:
         """One of the model's own tensors, from the rectangles that it is saved in."""
+        if any(saved_name in self._lacking for saved_name, _ in self._moves[name]):
+            raise InputError(f"{self._folder} lacks {some(self._lacking)}, in the shape that its config.json gives")
         whole = matrix(self._shapes[name])
         values = torch.empty(whole.rows, whole.cols, device=self._weights.device)
         read = functools.lru_cache(1)(functools.partial(self._weights.read, formats=self._formats))
@@ -171,12 +172,18 @@ def _first(output: Any) -> torch.Tensor:
 def _empty_model(folder: Path) -> Any:
     """Its parameters are on the meta device. Its buffers, such as rope's frequencies, are real."""
     from accelerate import init_empty_weights
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import (
+        MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+        AutoConfig,
+        AutoModelForCausalLM,
+        AutoModelForImageTextToText,
+    )
 
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        has_tower = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
         with init_empty_weights(include_buffers=False):
-            model = AutoModelForCausalLM.from_config(
+            model = (AutoModelForImageTextToText if has_tower else AutoModelForCausalLM).from_config(
                 config, dtype=torch.float32, experts_implementation="eager", trust_remote_code=False
             )
     except Exception as error:  # each architecture raises its own

@@ -10,8 +10,7 @@ from fp8sync.adapters.checkpoint import CheckpointSource
 from fp8sync.adapters.models.fusion import sharing_a_scale
 from fp8sync.bridge.errors import InputError
 from fp8sync.bridge.formats import Format, forward_dtype
-from fp8sync.bridge.formats.scheme import Context
-from fp8sync.bridge.kernels.values import decode, largest_magnitudes
+from fp8sync.bridge.kernels.values import decode, largest_magnitudes, round_trip
 
 
 class Weights:
@@ -61,11 +60,7 @@ class Weights:
             is_for_the_matrix = not any(format.planes[format.shared_plane].block)
             if is_for_the_matrix and name in self._fused:
                 amax = self._fused_amax(self._fused[name])
-            amax = amax[:, None]
-        context = Context(amax, self._power_of_two)
-        planes = format.scheme.quantize(matrix.T if format.columnwise else matrix, context)
-        values = format.scheme.dequantize(list(planes), context)
-        return values.T if format.columnwise else values
+        return round_trip(matrix, format, amax, self._power_of_two)
 
     def _amax_of(self, names: tuple[str, ...]) -> torch.Tensor:
         matrices = (each for name in names for each in self._matrices(name, self._stored(name)))

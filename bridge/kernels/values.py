@@ -73,6 +73,13 @@ def encode(
         _along_rows(view, format).copy_(plane)
 
 
+def round_trip(matrix: torch.Tensor, format: Format, amax: torch.Tensor | None, power_of_two: bool) -> torch.Tensor:
+    """What an engine computes with once `matrix` is quantized, in FP32. `amax` is as for `encode`."""
+    context = Context(None if amax is None else amax[:, None], power_of_two)
+    planes = format.scheme.quantize(_along_rows(matrix, format), context)
+    return _along_rows(format.scheme.dequantize(list(planes), context), format)
+
+
 def largest_magnitudes(values: torch.Tensor, format: Format) -> torch.Tensor:
     """The FP32 amax of a rectangle of one matrix under each shared scale of `format`. A NaN counts as infinity."""
     by_row = _along_rows(values, format).abs().amax(1).float().nan_to_num_(torch.inf, torch.inf)

@@ -20,6 +20,7 @@ from fp8sync.bridge.payload.in_slots import SlotFiller
 from fp8sync.bridge.payload.infinities import FirstReads, Infinities
 from fp8sync.bridge.payload.maker import Maker
 from fp8sync.bridge.payload.placing import Placing
+from fp8sync.bridge.payload.rounding import Rounding
 from fp8sync.bridge.payload.scale_reader import ScaleReader
 from fp8sync.bridge.payload.screen import Screen, require_none_diverged
 from fp8sync.bridge.payload.steps import steps_for
@@ -61,6 +62,7 @@ class Route:
 
         # These serve one sync.
         self.compared_scales = b""  # as in `Scales`
+        self.squares = 0.0, 0.0  # as `Rounding` sums them
         self.basis: bytes | None = None  # the digests of the version that `changes` start from
         self.changes: list[Change] = []
         self._snapshot: Snapshot | None = None
@@ -79,6 +81,8 @@ class Route:
         pool = self.amaxes.vector if self.amaxes else None
         self._kept = Maker(placing.kept_jobs, layout, self._recipe, pool)
         makers = [Maker(list(jobs.values()), layout, self._recipe, pool) for jobs in placing.bucket_jobs]
+        jobs = [*placing.kept_jobs, *(job for jobs in placing.bucket_jobs for job in jobs.values())]
+        self._rounding = Rounding(jobs, layout, self._recipe, pool)
         stops = self.tiles.first_of(np.array([*(min(jobs) for jobs in placing.bucket_jobs[1:]), len(steps)]))
         self._buckets = list(map(BucketWork, stops.tolist(), makers))
         is_fed_again = any(maker.fed_buffers for maker in makers)
@@ -126,13 +130,14 @@ class Route:
             self._attach(layout)
         self._is_made_ahead = self._snapshot is not None or self._outgrows_screen or not self.is_bucketed
         self._screen = self._screen_that(reads_all=not self._is_made_ahead)
-        return {*self._kept.fed_buffers, *self._screen.passes}
+        return {*self._kept.fed_buffers, *self._screen.passes, *self._rounding.passes}
 
     def read(self, which: Pass, memory: Memory, pulse: Pulse) -> None:
         memory = joined(memory, self._own)
         self._kept.run(which, memory, pulse)
         self._screen.read(which, memory, pulse)
         self._infinities.read(which, memory.buffers)
+        self._rounding.read(which, memory)
         if which is None:
             self.compared_scales = self._compared.read(memory)
             self._payload = self._make_payload(memory, pulse)
@@ -173,11 +178,13 @@ class Route:
             self.digests()
             invalid += made.not_finite() if isinstance(made, Bucketed) else self._buckets[0].maker.not_finite()
         require_none_diverged(name for name in invalid if name not in self._excused)
+        self.squares = self._rounding.conclude()
         kernels.synchronize(self._layout.device)
 
     def follow(self, twin: "Route") -> None:
         """In place of reading the weights: send the snapshot that `twin` has taken in this sync."""
         self._payload, self._excused, self.compared_scales = twin.payload, twin._excused, twin.compared_scales
+        self.squares = twin.squares
 
     def warm_up(self, layout: Layout, memory: Memory) -> None:
         """Run the kernels of a sync. That leaves a `payload` for links to look at, and not to send."""
@@ -185,6 +192,7 @@ class Route:
         memory = joined(memory, self._own)
         self._kept.run(None, memory, lambda: None)
         self._screen.read(None, memory, lambda: None)
+        self._rounding.read(None, memory)
         self._payload = self._make_payload(memory, lambda: None)
         for _ in self._payload.parts(range(len(self.tiles))):
             pass

@@ -90,6 +90,7 @@ class Call:
             paused_seconds=committed.paused_seconds,
             converted=wiring.converted | dict.fromkeys(committed.rewritten, "post-processed"),
             max_errors=committed.max_errors,
+            quantization_error=committed.quantization_error,
             left_out=wiring.left_out,
             notes=tuple(notes),
             unverified=unverified,

@@ -148,7 +148,8 @@ class EngineUpdate:
         sent = {name: sum(outlet.sent_bytes for outlet in own) for name, own in outlets.items()}
         relayed = {name: sum(outlet.relayed_bytes for outlet in own) for name, own in outlets.items()}
         left += sum(outlet.sent_bytes for own in outlets.values() for outlet in own if outlet.end)
-        verdict = await engines.vote(engines.leader.commit, Tally({}, sent, relayed, left))
+        squares = {name: [outlet.route.squares for outlet in own] for name, own in outlets.items()}
+        verdict = await engines.vote(engines.leader.commit, Tally({}, sent, relayed, left, squares))
         call.bytes_by_rank = [a + b for a, b in zip(call.bytes_by_rank, verdict.bytes_by_rank, strict=True)]
         for name, committed in verdict.committed.items():
             call.record(name, self._connections[name].wiring, committed, verdict.received[name], verdict.relayed[name])

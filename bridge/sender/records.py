@@ -83,6 +83,7 @@ class Tally(msgspec.Struct):
     sent: dict[str, int] = {}  # payload by engine
     relayed: dict[str, int] = {}  # likewise, of what other receivers have handed on for this rank
     left: int = 0  # the bytes that left this rank
+    squares: dict[str, list[tuple[float, float]]] = {}  # by engine: those of each route
     needs_rendezvous: bool = False  # it has no communicator for these engines
 
 
@@ -92,6 +93,7 @@ class Committed(msgspec.Struct, frozen=True):
     max_errors: dict[str, float]
     rewritten: list[str]
     resume_failure: Failure | None = None
+    quantization_error: float = 0.0
 
 
 class Outcome(msgspec.Struct):

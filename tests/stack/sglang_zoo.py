@@ -152,6 +152,7 @@ def main():
     processes.context = lambda environment=None: forking
     chosen = arguments.model_types or model_types()
     from transformers import AutoModelForCausalLM, AutoProcessor, modeling_utils  # noqa: F401  once, for all forks
+
     counts = Counter()
     with ProcessPoolExecutor(arguments.jobs, forking) as pool:
         verdicts = pool.map(functools.partial(judge, quiet=not arguments.verbose), chosen)

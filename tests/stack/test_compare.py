@@ -166,3 +166,13 @@ def test_the_kl_of_a_real_model_is_vllms_and_the_advice_lowers_it(tmp_path):
     print(f"compare: {cost.kl:.4f}, {cost.kl_with_ignore:.4f}; vLLM: {whole:.4f}, {advised:.4f}")
     assert (cost.kl, cost.kl_with_ignore) == pytest.approx((whole, advised), rel=0.2)
     assert advised < 0.9 * whole
+
+
+def test_a_vision_language_model_is_measured_by_its_text(tmp_path):
+    from tests.support.stack import architectures, rl
+
+    rl.write_model(tmp_path)  # for its tokenizer
+    architectures.write(tmp_path, "gemma3")
+    costs = compare_formats(tmp_path, ["fp8-block", "nvfp4"], text=" ".join(f"w{n}" for n in range(20, 60))).formats
+    assert 0 < costs["fp8-block"].kl < costs["nvfp4"].kl
+    assert costs["nvfp4"].layers and not any("vision" in name for name in costs["nvfp4"].layers)

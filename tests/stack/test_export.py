@@ -14,6 +14,7 @@ from fp8sync.adapters.vllm import VllmLLM, engine_settings
 from fp8sync.bridge import Bridge
 from tests.stack import zoo
 from tests.support import oracle_formats
+from tests.support.commands import fp8sync
 from tests.support.stack import architectures, cpu_formats, cpu_vllm, engines, gpu_only, processes, tiny
 from tests.support.stack.exports import write_decoded
 
@@ -218,3 +219,24 @@ def _export_a_changed_model_and_load_it(folder):
 @pytest.mark.oldest_versions
 def test_vllm_loads_a_hub_model_that_gained_tokens_and_a_head_of_its_own(tmp_path):
     processes.alone(_export_a_changed_model_and_load_it, tmp_path)
+
+
+def test_the_command_merges_a_saved_adapter_into_its_base(tmp_path):
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForCausalLM
+
+    tiny.write(tmp_path / "base", "qwen3")
+    tiny.write(tmp_path / "shallow", "qwen3", num_hidden_layers=1)
+    lora = LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
+    model = get_peft_model(AutoModelForCausalLM.from_pretrained(tmp_path / "base"), lora)
+    model.save_pretrained(tmp_path / "adapter")
+    fp8sync("export", tmp_path / "adapter", "--out", tmp_path / "out", "--format", "bf16")
+    exported = load_file(tmp_path / "out/model.safetensors")
+    merged = model.merge_and_unload().state_dict()
+    assert exported.keys() == merged.keys()
+    for name, tensor in merged.items():
+        torch.testing.assert_close(exported[name], tensor, atol=2e-3, rtol=2e-2)
+    refusal = fp8sync(
+        "export", tmp_path / "adapter", "--out", tmp_path / "no", "--base", tmp_path / "shallow", status=2
+    )
+    assert "right base" in refusal.err and not (tmp_path / "no").exists()

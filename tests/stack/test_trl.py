@@ -1,6 +1,7 @@
 """TRL's real trainers with `install()`. After each sync, the engine is held against the weights that TRL would send."""
 
 import contextlib
+import functools
 import itertools
 import os
 import shutil
@@ -384,3 +385,32 @@ def _train_on_four_bits(folder):
 def test_qlora_into_a_bf16_engine(tmp_path):
     rl.write_model(tmp_path)
     alone(_train_on_four_bits, tmp_path, environment=_rendezvous())
+
+
+def _train_in_bf16(folder):
+    _be_the_only_rank()
+    integration.install(CPU_ENGINE, format="bf16")
+    trainer = _make_trainer(folder, "GRPO", {}, lora=False)
+    trainer.train()
+    trainer.vllm_generation.sync_weights()
+    torch.save(trainer.model.state_dict(), folder / "trained.pt")
+    return trainer.vllm_generation.llm.collective_rpc("inspect_bits")
+
+
+def _send_as_trl_does(folder):
+    from trl.generation import vllm_generation
+
+    _be_the_only_rank()
+    vllm_generation.LLM = functools.partial(vllm_generation.LLM, **CPU_ENGINE)
+    trainer = _make_trainer(folder, "GRPO", {}, lora=False)
+    untrained = trainer.vllm_generation.llm.collective_rpc("inspect_bits")
+    trainer.model.load_state_dict(torch.load(folder / "trained.pt"))
+    trainer.vllm_generation.sync_weights()
+    return untrained, trainer.vllm_generation.llm.collective_rpc("inspect_bits")
+
+
+def test_in_bf16_the_engine_gets_the_bits_that_trls_own_sync_gives(tmp_path):
+    rl.write_model(tmp_path)
+    ours = alone(_train_in_bf16, tmp_path, environment=_rendezvous())
+    untrained, trls = alone(_send_as_trl_does, tmp_path, environment=_rendezvous())
+    assert ours == trls != untrained

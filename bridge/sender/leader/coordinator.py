@@ -1,10 +1,13 @@
 """The decisions that the first trainer rank takes for all: one for each step of each engine's update."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
+
+from msgspec.structs import replace
 
 from fp8sync.bridge.errors import Failure, InputError, PeerError, some
 from fp8sync.bridge.formats import Recipe
@@ -237,6 +240,11 @@ class Coordinator:
         verdict.received = {name: sum(tally.sent.get(name, 0) for tally in tallies) for name in verdict.committed}
         verdict.relayed = {name: sum(tally.relayed.get(name, 0) for tally in tallies) for name in verdict.committed}
         verdict.bytes_by_rank = [tally.left for tally in tallies]
+        for name, committed in verdict.committed.items():
+            squares = [each for tally in tallies for each in tally.squares.get(name, ())]
+            if size := sum(values for _, values in squares):
+                error = math.sqrt(sum(errors for errors, _ in squares) / size)
+                verdict.committed[name] = replace(committed, quantization_error=error)
         return await self._add_failures(verdict, failures)
 
     async def _add_failures(self, verdict: Outcome, failures: dict[str, Failure]) -> Outcome:
