@@ -1,4 +1,4 @@
-"""Draws the results of `benchmarks.scenes`: python -m benchmarks.chart OUT.png scenes.json"""
+"""Draws the results of `benchmarks.scenes`: python -m benchmarks.chart OUT.png trainers.json"""
 
 import json
 import sys
@@ -8,13 +8,13 @@ from typing import Any
 from fp8sync.cli.chart import draw
 
 SCENE_LABELS = {
-    "copy floor": "copy floor",
-    "offload": "fp8sync, after an offload",
-    "verl-offload": "verl bucketed transfer, after an offload",
-    "stock-offload": "stock FP8 export, after an offload",
-    "idle": "fp8sync, idle",
-    "verl-idle": "verl bucketed transfer, idle",
-    "stock-idle": "stock FP8 export, idle",
+    "fsdp2": "fp8sync, FSDP2 in BF16 to vLLM",
+    "masters": "fp8sync, FP32 masters to vLLM",
+    "lora": "fp8sync, LoRA to vLLM",
+    "idle": "fp8sync, Megatron FP8 to vLLM",
+    "sglang-idle": "fp8sync, Megatron FP8 to SGLang",
+    "sglang-own": "SGLang's own update",
+    "copy floor": "one plain copy of the FP8 bytes",
 }
 
 

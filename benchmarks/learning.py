@@ -1,4 +1,4 @@
-"""A run that learns: GRPO in TRL teaches SmolLM2-135M sums of two digits, with rollouts in each of some formats.
+"""A run that learns: GRPO in TRL teaches SmolLM2-135M to name the larger of two digits, in each of some formats.
 
 python -m benchmarks.learning --out learning.json --plot learning.png
 
@@ -23,19 +23,18 @@ from tests.support.stack import cpu_formats, engines
 from tests.support.stack.processes import GPU, Ranks
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
-TRAINING = {"per_device_train_batch_size": 64, "num_generations": 8, "max_completion_length": 3}
-TRAINING |= {"learning_rate": 2e-5, "lr_scheduler_type": "constant", "model_init_kwargs": {"dtype": "float32"}}
+TRAINING = {"per_device_train_batch_size": 32, "num_generations": 8, "max_completion_length": 2}
+TRAINING |= {"learning_rate": 5e-5, "lr_scheduler_type": "constant", "model_init_kwargs": {"dtype": "float32"}}
 _STEPS_AVERAGED = 5
 
 
 def is_right(completions: list[str], answer: list[str], **_: Any) -> list[float]:
-    """1 if a completion begins with the sum."""
+    """1 if a completion begins with the answer."""
     numbers = [re.match(r"\s*(\d+)", completion) for completion in completions]
     return [float(number is not None and number[1] == due) for number, due in zip(numbers, answer, strict=True)]
 
 
 def _train(format: str, steps: int) -> Row:
-    import torch
     from datasets import Dataset
     from trl import GRPOConfig, GRPOTrainer
 
@@ -46,12 +45,12 @@ def _train(format: str, steps: int) -> Row:
     engine = {key: value for key, value in engine.items() if key not in in_trl.SET_BY_TRL}
     fp8sync.adapters.trl.install(engine, format=format, timeout=300)
     draw = random.Random(0)
-    pairs = [(draw.randint(1, 9), draw.randint(1, 9)) for _ in range(8 * steps)]
-    dataset = Dataset.from_list([{"prompt": f"{a} + {b} =", "answer": str(a + b)} for a, b in pairs])
+    pairs = [draw.sample(range(1, 10), 2) for _ in range(4 * steps)]
+    rows = [{"prompt": f"Q: Which is larger, {a} or {b}?\nA:", "answer": str(max(a, b))} for a, b in pairs]
+    dataset = Dataset.from_list(rows)
     with tempfile.TemporaryDirectory() as scratch:
         config = GRPOConfig(scratch, max_steps=steps, **in_trl.TRAINING | TRAINING)
         trainer = GRPOTrainer(MODEL, is_right, args=config, train_dataset=dataset)
-        torch.set_num_threads(os.cpu_count() or 1)
         trainer.train()
     log = [entry for entry in trainer.state.log_history if "reward" in entry]
     return {
@@ -75,7 +74,7 @@ def plot(rows: Rows, path: Path) -> None:
     figure, axes = pyplot.subplots(figsize=(6, 3), layout="constrained")
     for format, row in rows.items():
         axes.plot(range(1, len(row["rewards"]) + 1), row["rewards"], label=f"rollouts in {format}")
-    axes.set(xlabel="step", ylabel="share of right sums", ylim=(0, 1), title="GRPO on SmolLM2-135M")
+    axes.set(xlabel="step", ylabel="share of right answers", ylim=(0, 1), title="GRPO on SmolLM2-135M")
     axes.legend()
     figure.savefig(path, dpi=110)
 

@@ -32,7 +32,7 @@ class Options:
     staging_bytes: int | None = None
     """Bounds the buffers through which a rank sends or receives.
 
-    By default it keeps up to 128 MiB, and CUDA IPC borrows up to 2 GiB of free memory for a sync that needs slots.
+    By default it keeps up to 128 MiB. A sync then borrows free memory: for a copy of what it quantizes, or for slots.
     """
     regrid: bool = False
     """Requantize FP8 tensors whose blocks differ between the two sides, instead of refusing them."""

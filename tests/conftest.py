@@ -8,7 +8,7 @@ pytest.register_assert_rewrite("tests.support")
 
 os.environ.update(VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1", VLLM_HOST_IP="127.0.0.1", VLLM_LOOPBACK_IP="127.0.0.1")
 os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", RAY_USAGE_STATS_ENABLED="0")
-os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", WANDB_MODE="disabled")
+os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", WANDB_MODE="disabled", SGLANG_HOST_IP="127.0.0.1")
 for name in ("FP8SYNC_SECRET", "FP8SYNC_INSECURE", "FP8SYNC_HOST"):
     os.environ.pop(name, None)
 

@@ -61,7 +61,7 @@ def loader_for(stock: Callable[..., Any], load_config: Any, model_config: Any) -
 def _checkpoint_to_convert(load_config: Any, config: Any) -> Path | None:
     """A draft with a checkpoint of its own is left to SGLang."""
     overrides = config.model_override_args
-    has_own_checkpoint = config.is_draft_model and config.model_path != loaded[0].config.model_path
+    has_own_checkpoint = any(config.model_path != target.config.model_path for target in loaded[:1])
     is_quantized = config.quantization is not None
     if load_config.load_format in _READ_NO_CHECKPOINT or has_own_checkpoint or not (is_quantized or _KEY in overrides):
         return None

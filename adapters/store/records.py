@@ -1,4 +1,4 @@
-"""The store's format, which docs/store.md describes. Whatever a release has written, every later one must read."""
+"""The store's format, as in docs/contributing/stored.md. What a release has written, every later one must read."""
 
 import hashlib
 from collections.abc import Iterator

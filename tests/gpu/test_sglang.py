@@ -8,13 +8,20 @@ from tests.support.stack import tiny
 from tests.support.stack.engines import served_tensors
 from tests.support.stack.format_syncs import Versions
 from tests.support.stack.processes import alone
-from tests.support.stack.sglang_engines import ADMIN, FOR_MLA, Server, a_b_a, cold_loads, equals_cold_loads, release
+from tests.support.stack.sglang_engines import (
+    ADMIN,
+    FOR_MLA,
+    MTP,
+    Server,
+    a_b_a,
+    cold_loads,
+    equals_cold_loads,
+    release,
+)
 from tests.support.stack.sglang_requests import sync_during_a_request
 from tests.support.stack.versions import two_versions
 
 pytestmark = pytest.mark.sglang
-MTP = {"speculative_algorithm": "EAGLE", "speculative_num_steps": 1, "speculative_eagle_topk": 1}
-MTP |= {"speculative_num_draft_tokens": 2}
 
 
 def _sleep(server):

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from tests.support.snippets import ROOT
 
-JOINED = set("megatron-bridge megatron-core peft ray torch transformers trl verl vllm".split())  # noqa: SIM905
+JOINED = set("megatron-bridge megatron-core peft ray sglang torch transformers trl verl vllm".split())  # noqa: SIM905
 
 
 def release(name, version):

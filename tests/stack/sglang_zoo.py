@@ -29,10 +29,20 @@ from tests.support.stack import architectures, processes, sglang_engines
 # What SGLang reads from published configs, and transformers' defaults lack.
 _ADDITIONS = dict.fromkeys(("deepseek_v2", "deepseek_v3", "deepseek_v32", "glm_moe_dsa"), sglang_engines.FOR_MLA)
 _ADDITIONS |= dict.fromkeys(("gemma", "gemma2"), {"hidden_act": "gelu_pytorch_tanh"})  # noqa: RUF024
+_ADDITIONS |= {name: {"num_key_value_heads": 4} for name in ("olmo", "olmoe", "phi")}
+_ADDITIONS |= {
+    f"qwen3_{name}": {"full_attention_interval": 2} for name in ("5", "5_moe", "5_text", "5_moe_text", "next")
+}
+for name in "qwen3_5", "qwen3_5_moe":
+    _ADDITIONS[name] |= {"vision_config": {"deepstack_visual_indexes": [], "intermediate_size": 256}}
+for name in "qwen3_vl", "qwen3_vl_moe":  # on a CPU, SGLang pads a narrower tower
+    _ADDITIONS[name] = {"vision_config": {"deepstack_visual_indexes": [0], "intermediate_size": 256}}
+_ADDITIONS |= {"gpt_oss": {"swiglu_limit": 7.0}, "minimax_m2": {"use_qk_norm": True, "qk_norm_type": "per_layer"}}
 _NO_ATTENTION = {
     "attention_backend": "triton",
     "disable_cuda_graph": True,
-}  # which every model takes; it is never built
+    "disable_radix_cache": True,
+}  # no attention is built
 _SCHEDULERS = []  # each holds the scope in which its model's settings apply
 
 

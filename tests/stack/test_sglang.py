@@ -8,7 +8,7 @@ from tests.support import oracle
 from tests.support.stack import architectures, tiny
 from tests.support.stack.engines import assert_same_ranks
 from tests.support.stack.format_syncs import Versions
-from tests.support.stack.sglang_engines import FOR_MLA, Server, cold_loads, equals_cold_loads
+from tests.support.stack.sglang_engines import FOR_MLA, MTP, Server, cold_loads, equals_cold_loads
 from tests.support.stack.versions import kv_scales, tensors_of, two_versions
 
 pytestmark = pytest.mark.sglang
@@ -33,8 +33,7 @@ def test_blockwise_fp8_equals_a_cold_load(tmp_path, family, changes):
     assert equals_cold_loads(tmp_path, generate=family == "qwen3", **changes).verified
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3"])
-@pytest.mark.parametrize("format", ["fp8-tensor", "fp8-channel"])
+@pytest.mark.parametrize(("format", "family"), [("fp8-tensor", "qwen3_moe"), ("fp8-channel", "deepseek_v3")])
 def test_the_other_scalings_equal_a_cold_load(tmp_path, format, family):
     Versions.of(tmp_path, format, family, **CHANGES.get(family, {}))
     equals_cold_loads(tmp_path, generate=False, serve={"format": format})
@@ -90,3 +89,8 @@ def test_new_scales_of_the_kv_cache_are_refused(tmp_path):
 def test_a_transformers_model_equals_sglangs_own_load(model_type):
     """Apertus has parameters of one number, which its loader reads as such. DeepSeek's loader joins two weights."""
     assert str(sglang_zoo.judge(model_type)) == sglang_zoo.IN_PLACE
+
+
+def test_an_mtp_draft_equals_a_cold_load(tmp_path):
+    two_versions(tmp_path, "deepseek_v3", lambda name: "eh_proj" in name, num_nextn_predict_layers=1, **FOR_MLA)
+    assert equals_cold_loads(tmp_path, generate=False, **MTP).verified

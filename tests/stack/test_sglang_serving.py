@@ -21,12 +21,13 @@ from fp8sync import (
     status_of,
 )
 from fp8sync.adapters.sglang import engine_settings
+from tests.support import oracle
 from tests.support.commands import fp8sync, free_port
 from tests.support.stack import processes, sglang_engines
 from tests.support.stack.engines import assert_same_ranks
 from tests.support.stack.sglang_engines import ADMIN, PROMPT, Server, cold_loads
 from tests.support.stack.sglang_requests import sync, sync_during_a_request
-from tests.support.stack.versions import two_versions, wrong_digests
+from tests.support.stack.versions import config_for, tensors_of, two_versions, wrong_digests
 
 pytestmark = pytest.mark.sglang
 SECRET = "one that is long enough"
@@ -199,3 +200,25 @@ def _in_process(folder, scratch):
 def test_an_engine_in_the_trainers_process(folder, colds, tmp_path):
     expected = [[token for token, _ in colds[name][1]] for name in "ab"]
     assert processes.alone(_in_process, folder, tmp_path) == expected
+
+
+@pytest.mark.exhaustive
+def test_one_bridge_feeds_vllm_and_sglang(folder, colds):
+    from tests.support.stack import engines
+
+    vllms = {"PYTHONPATH": str(Path(os.environ["FP8SYNC_VERL"]).with_name("vllm-0.35.0"))}
+    with engines.Server(folder / "bf16", config_for(folder / "a"), vllms) as vllm, Server(folder / "bf16") as sglang:
+        sent = fp8sync("send", folder / "b", "--to", vllm.ready().url, "--to", sglang.url, "--json").json()
+        assert not sent["failed"] and sglang.generate() == colds["b"][1]
+        oracle.assert_same(engines.served_tensors(vllm, folder / "bf16"), tensors_of(folder / "b"))
+
+
+def _the_example(folder):
+    from examples import sglang_loop
+
+    return sglang_loop.train(str(folder), **sglang_engines.settings(port=free_port()))
+
+
+def test_the_example(folder):
+    answers = processes.alone(_the_example, folder / "bf16")
+    assert [answer["weight_version"] for answer in answers] == ["0", "1", "2"]

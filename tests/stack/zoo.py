@@ -235,7 +235,7 @@ def differences(model, reference):
         if name not in served:
             same = False
         elif served[name].dtype == oracle.E4M3:
-            same = _is_quantized(expected, served[name], served[name + "_scale_inv"])
+            same = _is_quantized(expected, served[name], served.get(name + "_scale_inv", served.get(name + "_scale")))
         else:  # an FP8 engine may keep a tensor in a wider type
             same = torch.equal(served[name].double(), expected.double())
         if not same:

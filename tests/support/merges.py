@@ -8,7 +8,7 @@ import torch
 from fp8sync.adapters.tensors import Shard, ShardSink
 from fp8sync.bridge import Bridge, DivergedError, Format, Receiver, Remote, Source, TensorSpec
 from fp8sync.bridge.formats import BF16, dtype_name
-from fp8sync.bridge.kernels import values
+from fp8sync.bridge.kernels.quantizer import Quantizer
 from fp8sync.bridge.layout import Feed, Held, Layout, Merge, Place, Plane
 from fp8sync.bridge.low_rank import Factor, LowRank
 from fp8sync.bridge.payload import buckets
@@ -74,12 +74,13 @@ def check_syncs(device, format, factors=torch.float32, **options):
         for name, weight in weights.items():
             assert all(map(oracle.same_bits, [each.cpu() for each in engine[name].planes], _due(format, weight))), name
 
+    refuse = mock.Mock(side_effect=AssertionError("left to torch"))
     with (
         mock.patch.object(buckets, "BUCKET_BYTES", 30_000),
         mock.patch.object(planner, "MOST_QUANTIZED_VALUES", 128 * 160),
         Receiver(ShardSink(list(engine.values()))) as receiver,
         Bridge(source, [Remote(receiver.address)], **options) as bridge,
-        mock.patch.object(values, "floats", side_effect=AssertionError("left to torch")),
+        mock.patch.multiple(Quantizer, _run_in_torch=refuse, _decode_in_torch=refuse),
     ):
         for _ in range(2):
             source.tensors[1].neg_()

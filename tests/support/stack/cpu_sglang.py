@@ -22,6 +22,7 @@ from sglang.srt.layers.quantization.compressed_tensors.compressed_tensors import
 from sglang.srt.layers.quantization.fp8 import Fp8LinearMethod
 from sglang.srt.layers.rotary_embedding.base import RotaryEmbedding
 from sglang.srt.models import registry  # noqa: F401
+from sglang.srt.speculative.draft_utils import DraftBackendFactory
 
 
 def _blockwise_linear(method, layer, x, bias=None):
@@ -37,6 +38,8 @@ fp8.scaled_fp8_quant = utils.scaled_fp8_quant = _quantize
 CompressedTensorsConfig._check_scheme_supported = lambda _, least, *__, **___: least <= 90  # as on Hopper
 Fp8LinearMethod.apply = _blockwise_linear
 RotaryEmbedding.forward_cpu = RotaryEmbedding.forward_native
+DraftBackendFactory._create_backend = lambda *_, **__: None  # a draft is loaded, and never run
+torch.cuda.synchronize = lambda *_: None
 _tensor = torch.tensor
 torch.tensor = lambda *arguments, pin_memory=False, **keywords: _tensor(*arguments, **keywords)
 _set_start_method = multiprocessing.set_start_method

@@ -27,6 +27,8 @@ ADMIN = {"admin_api_key": "the key"}  # SGLang 1.0 lets nobody pause it or put i
 _YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 128}
 # What SGLang reads from DeepSeek's published configs.
 FOR_MLA = {"rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}, "moe_layer_freq": 1}
+MTP = {"speculative_algorithm": "EAGLE", "speculative_num_steps": 1, "speculative_eagle_topk": 1}
+MTP |= {"speculative_num_draft_tokens": 2}
 
 
 def release():
@@ -87,9 +89,8 @@ class Server:
         else:
             command = ["fp8sync.cli.main", "serve", str(model), "--engine", "sglang"]
         command += as_flags(settings(port=port, **changes))
-        cores = "|".join(
-            "0" * changes.get("tp_size", 1) * changes.get("dp_size", 1)
-        )  # else each rank needs a NUMA node
+        ranks = changes.get("tp_size", 1) * (1 if release() == "0.5.12" else changes.get("dp_size", 1))
+        cores = "|".join("0" * ranks)  # else each rank needs a NUMA node
         environment = {"SGLANG_CPU_OMP_THREADS_BIND": cores} | (environment or {})
         self._process = processes.context(environment).Process(target=_run, args=(self._folder, command, environment))
         self._process.start()
