@@ -38,7 +38,7 @@ def check(
     trainer_sizes = TrainerSizes.parse(*trainer or ())
     rollout_sizes = RolloutSizes.parse(*rollout or ())
     choice = Choice.of(format, only)
-    model = ModelConfig.read(hub.locate(model_dir)).choosing(choice)
+    model = ModelConfig.read(hub.locate(model_dir), may_be_foreign=format is not None).choosing(choice)
     verdict = run_check(model, trainer_sizes, rollout_sizes)
     common.tell(coverage(sharded_model(model).specs))
     if as_json:

@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from fp8sync.adapters.serving.access import api_key_from_environment
+from fp8sync.adapters.serving.settings import overrides_with
 from fp8sync.adapters.sglang import settings as sglang
 from fp8sync.adapters.versions import SGLANG, VLLM
 from fp8sync.adapters.vllm import settings as vllm
@@ -50,14 +51,14 @@ def serve(
         overrides = json.loads(hf_overrides)
     except ValueError as error:
         raise InputError(f"--hf-overrides is not JSON: {error}") from None
-    quantization = common.engine_config(model, format, only, ignore, engine)
+    ours = overrides_with(model, common.engine_config(model, format, only, ignore, engine))
     environment = {"FP8SYNC_INSECURE": "1"} if insecure else {}  # the workers' receivers read that
     if is_sglang:
-        command = ["sglang.launch_server", "--model-path", model, *_sglang_flags(quantization, overrides, context.args)]
+        command = ["sglang.launch_server", "--model-path", model, *_sglang_flags(ours, overrides, context.args)]
         if is_loopback(listening.host):  # else SGLang finds its address by aiming a socket at a public DNS server
             environment["SGLANG_HOST_IP"] = os.environ.get("SGLANG_HOST_IP", LOOPBACK)
     else:
-        settings = vllm.with_own(vllm.settings_with(quantization), {"hf_overrides": overrides})
+        settings = vllm.with_own(vllm.settings_with(ours), {"hf_overrides": overrides})
         command = ["vllm.entrypoints.cli.main", "serve", model, *_flags(settings, context.args)]
         environment["VLLM_SERVER_DEV_MODE"] = "1"
     if importlib.util.find_spec(engine.value) is None:
@@ -82,13 +83,13 @@ def _listening_of(given: list[str], is_sglang: bool) -> argparse.Namespace:
     return flags
 
 
-def _sglang_flags(quantization: dict[str, Any], overrides: Any, given: list[str]) -> list[str]:
+def _sglang_flags(ours: dict[str, Any], overrides: Any, given: list[str]) -> list[str]:
     """The user's JSON objects are joined with fp8sync's."""
     parser = argparse.ArgumentParser(prog="fp8sync serve", add_help=False, allow_abbrev=False)
     parser.add_argument("--json-model-override-args")
     parser.add_argument("--model-loader-extra-config")
     own, others = parser.parse_known_args(given)
-    settings = sglang.with_own(sglang.settings_with(quantization), {sglang.OVERRIDES: overrides})
+    settings = sglang.with_own(sglang.settings_with(ours), {sglang.OVERRIDES: overrides})
     return _flags(sglang.with_own(settings, vars(own)), others)
 
 

@@ -50,10 +50,17 @@ class ModelConfig:
     """The language model's settings, also where they are nested under `text_config`.
 
     `modelopt` is the content of `hf_quant_config.json`, which counts only where the config itself says too little.
+    A release in a foreign scheme, such as INT4, is refused. If it `may_be_foreign`, it is described as unquantized:
+    that is for callers who choose a format and never read its weights.
     """
 
     def __init__(
-        self, raw: Mapping[str, Any], where: str = "the config", modelopt: Mapping[str, Any] | None = None
+        self,
+        raw: Mapping[str, Any],
+        where: str = "the config",
+        modelopt: Mapping[str, Any] | None = None,
+        *,
+        may_be_foreign: bool = False,
     ) -> None:
         self.raw = raw
         self.where = where
@@ -69,17 +76,19 @@ class ModelConfig:
             where = f"{where} with its {MODELOPT_FILE}"
         self.declared: Declared | None = None
         if quantization:
-            self.declared = declared_by(quantization, where, self.get("expert_dtype"))
+            self.declared = declared_by(quantization, where, self.get("expert_dtype"), may_be_foreign=may_be_foreign)
+        self.is_foreign = bool(quantization) and self.declared is None
         self.scale_fmt = quantization.get("scale_fmt")
         self.ignored = self.declared.ignored if self.declared else IgnoreList()
         self.choice = Choice()
 
     @classmethod
-    def read(cls, location: str | os.PathLike[str]) -> "ModelConfig":
+    def read(cls, location: str | os.PathLike[str], *, may_be_foreign: bool = False) -> "ModelConfig":
         """Read the config at `location`, which is a model's folder or its `config.json`."""
         path = Path(location) if Path(location).is_file() else Path(location, "config.json")
         beside = path.with_name(MODELOPT_FILE)
-        return cls(read_json(path), str(path), read_json(beside) if beside.is_file() else None)
+        modelopt = read_json(beside) if beside.is_file() else None
+        return cls(read_json(path), str(path), modelopt, may_be_foreign=may_be_foreign)
 
     def choosing(self, choice: Choice) -> "ModelConfig":
         """The same model, with the user's choice of format over its own."""

@@ -64,8 +64,11 @@ def lacks_its_layers(quantization: Settings) -> bool:
     return not quantization or (is_mixed and "quantized_layers" not in quantization)
 
 
-def declared_by(quantization: Settings, where: str, expert_dtype: object = None) -> Declared:
-    """Raises for other schemes. DeepSeek-V4 has an `expert_dtype` beside its `quantization_config`."""
+def declared_by(quantization: Settings, where: str, expert_dtype: object, *, may_be_foreign: bool) -> Declared | None:
+    """What a config says. A scheme that is none of the formats raises, or gives None if it `may_be_foreign`.
+
+    DeepSeek-V4 has an `expert_dtype` beside its `quantization_config`.
+    """
     method = str(quantization.get("quant_method") or "").lower().replace("_", "-")
     if method.startswith("modelopt") or (not method and {"quant_algo", "quantization"} & quantization.keys()):
         method = "modelopt"
@@ -78,6 +81,8 @@ def declared_by(quantization: Settings, where: str, expert_dtype: object = None)
         formats = _READERS[method](quantization)
         entries = [name for key in IGNORE_KEYS for name in _names(settings_of(quantization), key)]
     except _Foreign as foreign:
+        if may_be_foreign:
+            return None
         raise unsupported(f"the model of {where}", str(foreign)) from None
     except InputError as error:
         raise InputError(f"{where}: {error}") from None

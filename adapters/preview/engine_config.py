@@ -7,7 +7,7 @@ from fp8sync.adapters.checkpoint import CheckpointSource
 from fp8sync.adapters.models import hub
 from fp8sync.adapters.models.assumed import planned_formats
 from fp8sync.adapters.models.choice import Choice
-from fp8sync.adapters.models.config import ModelConfig, read_json
+from fp8sync.adapters.models.config import ModelConfig
 from fp8sync.adapters.models.coverage import NOTHING, coverage
 from fp8sync.adapters.models.ignore import is_pattern
 from fp8sync.adapters.models.quantization import require_matches, served_layers
@@ -38,13 +38,12 @@ def config_and_coverage(
 ) -> tuple[dict[str, Any], str]:
     """That config, and a line on how much of the model it quantizes."""
     location = hub.locate(model_dir)
-    if choice.is_unquantized:  # however its release is stored
-        read_json(location if location.is_file() else location / "config.json")
+    model = ModelConfig.read(location, may_be_foreign=choice.format is not None)
+    if choice.is_unquantized:
         return {}, NOTHING
-    model = ModelConfig.read(location)
     own = model.declared if model.declared and not model.declared.is_blockwise else None
     unseen: list[str] = []
-    if any(location.glob("*.safetensors")):  # their headers know every family, and each tensor's real storage
+    if any(location.glob("*.safetensors")) and not model.is_foreign:  # their headers know every family and storage
         specs = CheckpointSource(location).specs
         if own and not _is_quantized(specs):
             specs = planned_formats(specs, model).specs

@@ -13,7 +13,7 @@ _IRRELEVANT = re.compile(
     r"^_|^(architectures|auto_map|transformers_version|(torch_|head_)?dtype|(quantization|compression)_config|use_cache"
     r"|return_dict|id2label|label2id|problem_type|num_labels|tokenizer_class|task_specific_params"
     r"|output_(attentions|hidden_states|router_logits|past|scores)|ignore_keys\w*"
-    r"|tie_word_embeddings"  # the tensors themselves are compared
+    r"|tie_word_embeddings|expert_dtype"  # the tensors themselves are compared
     r"|(bos|eos|pad|sep|unk|decoder_start)_token_id|\w*(dropout|pdrop|layerdrop|jitter)\w*|\w*init\w*_(range|std)"
     r"|\w*(aux|z)_loss\w*|seq_aux|gradient_checkpointing|pretraining_tp|ep_size|chunk_size_feed_forward"
     r"|num_nextn_predict_layers|\w*mtp\w*|attn_implementation|name_or_path|transformers_weights|unsloth\w*)$"

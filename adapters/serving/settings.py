@@ -1,25 +1,40 @@
-"""The `quantization_config` that each engine's settings are built around."""
+"""The changes to a model's config that each engine's settings are built around."""
 
 import os
 from collections.abc import Sequence
 from typing import Any
 
 from fp8sync.adapters.checkpoint import CheckpointSource
+from fp8sync.adapters.models import hub
+from fp8sync.adapters.models.config import ModelConfig
 from fp8sync.adapters.models.quantization import quantization_config
 from fp8sync.adapters.preview.engine_config import quantization_config_of
 from fp8sync.bridge.errors import InputError
 from fp8sync.bridge.formats import TensorSpec
 from fp8sync.bridge.interfaces import Source
 
+KEY = "quantization_config"
+
 Model = str | os.PathLike[str] | Source | Sequence[TensorSpec]
 
 
-def quantization_for(model: Model, ignore: Sequence[str], **choices: Any) -> dict[str, Any]:
-    """`model` is a folder, a hub id or a source. `choices` are as for `quantization_config`."""
+def overrides_for(model: Model, ignore: Sequence[str], **choices: Any) -> dict[str, Any]:
+    """The changes to the config of a folder, a hub id or a source. `choices` are as for `quantization_config`."""
     if isinstance(model, CheckpointSource):  # its config tells what its tensors do not, such as calibrated activations
         model = model.folder if (model.folder / "config.json").is_file() else model
     if not isinstance(model, os.PathLike | Source | Sequence):
         raise InputError(f"{type(model).__name__} is no folder, hub id or source: wrap a model in ModuleSource")
     if isinstance(model, str | os.PathLike):
-        return quantization_config_of(os.fspath(model), ignore, **choices)
-    return quantization_config(model, ignore, **choices)
+        return overrides_with(os.fspath(model), quantization_config_of(os.fspath(model), ignore, **choices))
+    return {KEY: quantization_config(model, ignore, **choices) or None}
+
+
+def overrides_with(model: str, quantization: dict[str, Any]) -> dict[str, Any]:
+    """The changes that give a folder or a hub id this `quantization_config`, and no other. An empty one is BF16."""
+    config = ModelConfig.read(hub.locate(model), may_be_foreign=True)
+    overrides: dict[str, Any] = {KEY: quantization or None}
+    if config.is_wrapper and config.raw["text_config"].get(KEY):  # vLLM turns to it if the outer one is empty
+        overrides["text_config"] = {KEY: None}
+    if "fp4" in str(config.get("expert_dtype")).lower():  # DeepSeek-V4's experts follow this key alone
+        overrides["expert_dtype"] = "fp8"
+    return overrides

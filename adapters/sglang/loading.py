@@ -11,11 +11,11 @@ from sglang.srt.model_loader import loader as loaders
 
 from fp8sync.adapters.replacing import replaced
 from fp8sync.adapters.serving import checkpoint_start
+from fp8sync.adapters.serving.settings import KEY
 from fp8sync.adapters.sglang.model import SglangModel
 from fp8sync.adapters.sglang.settings import MARK, OVERRIDES, engine_settings
 from fp8sync.adapters.sglang.sleep import Loose
 
-_KEY = "quantization_config"
 _READ_NO_CHECKPOINT = ("dummy", "sharded_state", "remote", "remote_instance")
 
 
@@ -63,11 +63,11 @@ def _checkpoint_to_convert(load_config: Any, config: Any) -> Path | None:
     overrides = config.model_override_args
     has_own_checkpoint = any(config.model_path != target.config.model_path for target in loaded[:1])
     is_quantized = config.quantization is not None
-    if load_config.load_format in _READ_NO_CHECKPOINT or has_own_checkpoint or not (is_quantized or _KEY in overrides):
+    if load_config.load_format in _READ_NO_CHECKPOINT or has_own_checkpoint or not (is_quantized or KEY in overrides):
         return None
     folder = checkpoint_start.download(config.model_path, config.revision, load_config.download_dir)
-    return folder if checkpoint_start.needs_conversion(folder, overrides.get(_KEY), is_quantized, _respell) else None
+    return folder if checkpoint_start.needs_conversion(folder, overrides.get(KEY), is_quantized, _respell) else None
 
 
 def _respell(folder: Path) -> Any:
-    return json.loads(engine_settings(folder)[OVERRIDES])[_KEY]
+    return json.loads(engine_settings(folder)[OVERRIDES])[KEY]

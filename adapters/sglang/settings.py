@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fp8sync.adapters.serving.settings import Model, quantization_for
+from fp8sync.adapters.serving.settings import KEY, Model, overrides_for
 from fp8sync.bridge.errors import InputError
 
 # A key of the loader's extra config. SGLang's loaders reject it, so an engine without the plug-in does not start.
@@ -49,18 +49,20 @@ def engine_settings(
 
     The arguments are those of vLLM's `engine_settings`.
     """
-    return settings_with(quantization_for(model, ignore, format=format, only=only, for_old_vllm=SPELLS_AS_OLD_VLLM))
+    return settings_with(overrides_for(model, ignore, format=format, only=only, for_old_vllm=SPELLS_AS_OLD_VLLM))
 
 
-def settings_with(quantization: dict[str, Any]) -> dict[str, Any]:
-    """For an engine with this `quantization_config`. An empty one stands for BF16, whatever the model's own says."""
+def settings_with(overrides: dict[str, Any]) -> dict[str, Any]:
+    """For an engine with these changes to its model's config."""
+    # SGLang takes its quantization from the outer config, and 0.5 would replace a nested config as a whole.
+    outer = {key: value for key, value in overrides.items() if key != "text_config"}
     settings = {
         "load_format": "dummy",
-        OVERRIDES: json.dumps({"quantization_config": quantization or None}),
+        OVERRIDES: json.dumps(outer),
         EXTRA: json.dumps({MARK: True}),
         "skip_server_warmup": True,  # its request would wait for the first sync
     }
-    return settings if quantization else settings | {"dtype": "bfloat16"}
+    return settings if overrides[KEY] else settings | {"dtype": "bfloat16"}
 
 
 def with_own(settings: dict[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from fp8sync.adapters.serving.settings import Model, quantization_for
+from fp8sync.adapters.serving.settings import KEY, Model, overrides_for
 from fp8sync.adapters.versions import OLD_VLLM
 from fp8sync.bridge.errors import InputError
 
@@ -26,18 +26,18 @@ def engine_settings(
     `ignore` names more modules to keep so. The config is spelled for the vLLM that is installed here, if any is.
     """
     is_old = OLD_VLLM.is_installed()
-    return settings_with(quantization_for(model, ignore, format=format, only=only, for_old_vllm=is_old))
+    return settings_with(overrides_for(model, ignore, format=format, only=only, for_old_vllm=is_old))
 
 
-def settings_with(quantization: dict[str, Any]) -> dict[str, Any]:
-    """For an engine with this `quantization_config`. An empty one stands for BF16, whatever the model's own says."""
+def settings_with(overrides: dict[str, Any]) -> dict[str, Any]:
+    """For an engine with these changes to its model's config."""
     settings = {
         "load_format": "dummy",
-        "hf_overrides": {"quantization_config": quantization or None},
+        "hf_overrides": overrides,
         "weight_transfer_config": {"backend": BACKEND},
         "scheduler_cls": SCHEDULER,
     }
-    return settings if quantization else settings | {"dtype": "bfloat16"}
+    return settings if overrides[KEY] else settings | {"dtype": "bfloat16"}
 
 
 def with_own(settings: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
@@ -45,4 +45,7 @@ def with_own(settings: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
     overrides = own.get("hf_overrides") or {}
     if not isinstance(overrides, dict):
         raise InputError(f"hf_overrides must be a dict, to be joined with fp8sync's, not {overrides!r}")
-    return settings | own | {"hf_overrides": settings["hf_overrides"] | overrides}
+    joined = settings["hf_overrides"] | overrides
+    if isinstance(nested := overrides.get("text_config"), dict):
+        joined["text_config"] = settings["hf_overrides"].get("text_config", {}) | nested
+    return settings | own | {"hf_overrides": joined}

@@ -11,11 +11,11 @@ from vllm.config import CUDAGraphMode, LoadConfig
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
 from fp8sync.adapters.serving import checkpoint_start
+from fp8sync.adapters.serving.settings import KEY
 from fp8sync.adapters.vllm.settings import engine_settings
 from fp8sync.adapters.vllm.worker.sink import VllmSink
 from fp8sync.bridge.errors import RefusedError
 
-_KEY = "quantization_config"
 _READ_NO_CHECKPOINT = (
     "dummy",
     *("sharded_state", "runai_streamer_sharded", "tensorizer"),  # what an engine has saved
@@ -81,12 +81,12 @@ def _checkpoint_to_convert(config: Any) -> Path | None:
     """The model's folder, if the engine is to start from it and vLLM cannot load it as it is."""
     model = config.model_config
     overrides = model.hf_overrides if isinstance(model.hf_overrides, dict) else {}
-    if config.load_config.load_format in _READ_NO_CHECKPOINT or not (config.quant_config or _KEY in overrides):
+    if config.load_config.load_format in _READ_NO_CHECKPOINT or not (config.quant_config or KEY in overrides):
         return None
     folder = checkpoint_start.download(model.model, model.revision, config.load_config.download_dir)
     is_quantized = config.quant_config is not None
-    return folder if checkpoint_start.needs_conversion(folder, overrides.get(_KEY), is_quantized, _respell) else None
+    return folder if checkpoint_start.needs_conversion(folder, overrides.get(KEY), is_quantized, _respell) else None
 
 
 def _respell(folder: Path) -> Any:
-    return engine_settings(folder)["hf_overrides"][_KEY]
+    return engine_settings(folder)["hf_overrides"][KEY]
