@@ -33,6 +33,8 @@ def overrides_with(model: str, quantization: dict[str, Any]) -> dict[str, Any]:
     """The changes that give a folder or a hub id this `quantization_config`, and no other. An empty one is BF16."""
     config = ModelConfig.read(hub.locate(model), may_be_foreign=True)
     overrides: dict[str, Any] = {KEY: quantization or None}
+    if config.raw.get("compression_config"):  # an older name, to which SGLang turns
+        overrides["compression_config"] = None
     if config.is_wrapper and config.raw["text_config"].get(KEY):  # vLLM turns to it if the outer one is empty
         overrides["text_config"] = {KEY: None}
     if "fp4" in str(config.get("expert_dtype")).lower():  # DeepSeek-V4's experts follow this key alone

@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 from sglang.srt.configs.load_config import LoadFormat
 from sglang.srt.model_loader import loader as loaders
 
+from fp8sync.adapters.models.config import MODELOPT_FILE
 from fp8sync.adapters.replacing import replaced
 from fp8sync.adapters.serving import checkpoint_start
 from fp8sync.adapters.serving.settings import KEY
 from fp8sync.adapters.sglang.model import SglangModel
 from fp8sync.adapters.sglang.settings import MARK, OVERRIDES, engine_settings
 from fp8sync.adapters.sglang.sleep import Loose
+from fp8sync.bridge.errors import RefusedError
 
 _READ_NO_CHECKPOINT = ("dummy", "sharded_state", "remote", "remote_instance")
 
@@ -32,6 +34,8 @@ loaded: list[Loaded] = []  # in this process: the target, then any draft
 
 def loader_for(stock: Callable[..., Any], load_config: Any, model_config: Any) -> Any:
     """SGLang's loader for an engine that takes syncs. It adds the model that it makes to `loaded`."""
+    if not loaded:
+        _require_no_other_scheme(model_config)
     load_config = copy.copy(load_config)
     extra = load_config.model_loader_extra_config
     load_config.model_loader_extra_config = {key: value for key, value in extra.items() if key != MARK}
@@ -56,6 +60,15 @@ def loader_for(stock: Callable[..., Any], load_config: Any, model_config: Any) -
 
     loader.load_model = load_and_note
     return loader
+
+
+def _require_no_other_scheme(config: Any) -> None:
+    """With no `quantization_config`, SGLang turns to a file that no override reaches."""
+    if config.quantization and config.model_override_args.get(KEY, {}) is None:
+        raise RefusedError(
+            f"bf16 was asked for, but SGLang would serve {config.quantization}: "
+            f"start it without --quantization, from a folder without {MODELOPT_FILE}"
+        )
 
 
 def _checkpoint_to_convert(load_config: Any, config: Any) -> Path | None:

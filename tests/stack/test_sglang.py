@@ -1,5 +1,7 @@
 """Syncs into real SGLang, against its own cold loads."""
 
+import json
+
 import pytest
 
 from fp8sync import Bridge, CheckpointSource, RefusedError, SglangServer, TensorSource
@@ -77,6 +79,14 @@ def test_a_setting_that_no_sync_works_with_keeps_the_engine_from_starting(tmp_pa
     tiny.write(tmp_path, "qwen3")
     with pytest.raises(AssertionError, match="does not work with --enable-streaming-session"):
         Server(tmp_path, enable_streaming_session=True).__enter__()
+
+
+def test_an_engine_that_would_be_quantized_does_not_start_as_bf16(tmp_path):
+    tiny.write(tmp_path, "qwen3")
+    modelopt = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "FP8", "exclude_modules": ["lm_head"]}}
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps(modelopt))
+    with pytest.raises(AssertionError, match="bf16 was asked for, but SGLang would serve modelopt"):
+        Server(tmp_path, format="bf16").__enter__()
 
 
 def test_new_scales_of_the_kv_cache_are_refused(tmp_path):
