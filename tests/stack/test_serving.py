@@ -116,14 +116,15 @@ class _Doomed(AlwaysPaused):
     def __init__(self, url, has_paused, operators_route):
         super().__init__(url, api_key=KEY)
         self._has_paused, self._operators_route = has_paused, operators_route
+        self._send, self._routes.request = self._routes.request, self._die_at_sleep
 
-    def _request(self, method, route, timeout, body=None):
+    def _die_at_sleep(self, method, route, timeout, body=None):
         if not route.startswith("/sleep"):
-            return super()._request(method, route, timeout, body)
+            return self._send(method, route, timeout, body)
         if self._has_paused:
-            super()._request(method, route, timeout)
+            self._send(method, route, timeout)
         if self._operators_route:
-            super()._request("POST", self._operators_route, timeout)
+            self._send("POST", self._operators_route, timeout)
         os._exit(9)
 
 

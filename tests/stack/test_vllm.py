@@ -13,6 +13,7 @@ import torch
 from fp8sync.adapters.checkpoint import CheckpointSource
 from fp8sync.adapters.models import families, parallel
 from fp8sync.adapters.models.config import ModelConfig
+from fp8sync.adapters.serving.routes import Routes
 from fp8sync.adapters.tensors import TensorSource
 from fp8sync.adapters.vllm import VllmLLM, VllmServer
 from fp8sync.bridge import Bridge, InputError, RefusedError, VerificationError
@@ -114,7 +115,7 @@ def test_a_server_is_written_cleared_and_left_running(moe, server, handle):
 @contextlib.contextmanager
 def routes_called(before_a_loan=lambda: None):
     routes = []
-    request = VllmServer._request
+    request = Routes.request
 
     def spy(engine, method, route, timeout, body=None):
         routes.append(route.partition("?")[0])
@@ -122,7 +123,7 @@ def routes_called(before_a_loan=lambda: None):
             before_a_loan()
         return request(engine, method, route, timeout, body)
 
-    with mock.patch.object(VllmServer, "_request", spy):
+    with mock.patch.object(Routes, "request", spy):
         yield routes
 
 

@@ -114,14 +114,14 @@ def test_two_engines_of_two_ranks_each_are_told_apart():
 
 
 def test_one_worker_of_two_is_too_few_without_the_external_launcher():
-    with mock.patch("fp8sync.adapters.vllm.client.base.roll_call", return_value=[Announcement("", rank=0, ranks=2)]):
+    with mock.patch("fp8sync.adapters.serving.handle.roll_call", return_value=[Announcement("", rank=0, ranks=2)]):
         with pytest.raises(PeerError, match="not all of the engine's workers"):
             VllmLLM(llm_with("mp", 2)).locate(Network(), 5)
 
 
 def test_an_engine_whose_guard_no_worker_reaches_is_refused():
     workers = [Announcement("", rank=0, ranks=1, misses_guard=True)]
-    with mock.patch("fp8sync.adapters.vllm.client.base.roll_call", return_value=workers):
+    with mock.patch("fp8sync.adapters.serving.handle.roll_call", return_value=workers):
         with pytest.raises(RefusedError, match="cannot reach its scheduler"):
             VllmLLM(llm_with("ray", 1)).locate(Network(), 5)
 
@@ -176,7 +176,7 @@ def continuing(engine, **worker):
     """The bridge's side of a handle whose one worker has announced these facts, and the notes for the report."""
     handle = Handle(engine, None, Network())
     with (
-        mock.patch("fp8sync.adapters.vllm.client.base.roll_call", return_value=[Announcement("", 0, 1, **worker)]),
+        mock.patch("fp8sync.adapters.serving.handle.roll_call", return_value=[Announcement("", 0, 1, **worker)]),
         mock.patch.object(engine, "_count_workers", return_value=None),
     ):
         return handle, handle.locate(5, None, "continue").notes
@@ -184,7 +184,7 @@ def continuing(engine, **worker):
 
 class OwnPause(VllmServer):
     def pause(self, running, in_flight, timeout):
-        self._request("POST", f"/pause?mode={in_flight}", timeout)
+        self._routes.request("POST", f"/pause?mode={in_flight}", timeout)
 
 
 @pytest.mark.parametrize(
@@ -198,9 +198,9 @@ class OwnPause(VllmServer):
 def test_an_engine_that_cannot_continue_gets_just_the_calls_of_keep_and_a_note(kind, worker, reason):
     engine = kind("http://127.0.0.1:1")
     handle, notes = continuing(engine, multimodal=True, **worker)
-    with mock.patch.object(engine, "_request") as request:
+    with mock.patch.object(engine._routes, "request") as request:
         handle.pause(True, "continue", 5), handle.clear_caches(5), handle.lend("loan")
-    with mock.patch.object(engine, "_request") as expected:
+    with mock.patch.object(engine._routes, "request") as expected:
         engine.pause(True, "keep", 5), engine.clear_caches(5), engine.lend("loan")
     assert request.call_args_list == expected.call_args_list
     assert not request.call_args.args[-1]["init_info"]["continues"]
