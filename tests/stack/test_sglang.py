@@ -9,7 +9,7 @@ from tests.stack import sglang_zoo
 from tests.support import oracle
 from tests.support.stack import architectures, tiny
 from tests.support.stack.engines import assert_same_ranks
-from tests.support.stack.format_syncs import Versions
+from tests.support.stack.format_syncs import Versions, rarely
 from tests.support.stack.sglang_engines import FOR_MLA, MTP, Server, cold_loads, equals_cold_loads
 from tests.support.stack.versions import kv_scales, tensors_of, two_versions
 
@@ -17,6 +17,7 @@ pytestmark = pytest.mark.sglang
 CHANGES = {"deepseek_v3": FOR_MLA, "qwen3_moe": {"mlp_only_layers": [], "attention_bias": False}}
 
 
+@pytest.mark.oldest_sglang
 @pytest.mark.parametrize(
     ("family", "changes"),
     [
@@ -24,7 +25,7 @@ CHANGES = {"deepseek_v3": FOR_MLA, "qwen3_moe": {"mlp_only_layers": [], "attenti
         ("qwen3", {"tp_size": 2}),
         ("qwen3_moe", {}),
         ("qwen3_moe", {"tp_size": 2}),
-        ("qwen3_moe", {"tp_size": 2, "ep_size": 2}),
+        rarely("qwen3_moe", {"tp_size": 2, "ep_size": 2}),
         ("deepseek_v3", {}),
         ("deepseek_v3", {"tp_size": 2}),
     ],
@@ -35,7 +36,7 @@ def test_blockwise_fp8_equals_a_cold_load(tmp_path, family, changes):
     assert equals_cold_loads(tmp_path, generate=family == "qwen3", **changes).verified
 
 
-@pytest.mark.parametrize(("format", "family"), [("fp8-tensor", "qwen3_moe"), ("fp8-channel", "deepseek_v3")])
+@pytest.mark.parametrize(("format", "family"), [("fp8-tensor", "qwen3_moe"), rarely("fp8-channel", "deepseek_v3")])
 def test_the_other_scalings_equal_a_cold_load(tmp_path, format, family):
     Versions.of(tmp_path, format, family, **CHANGES.get(family, {}))
     equals_cold_loads(tmp_path, generate=False, serve={"format": format})
@@ -95,12 +96,14 @@ def test_new_scales_of_the_kv_cache_are_refused(tmp_path):
         Bridge(TensorSource(tensors_of(a) | kv_scales(0.5, 0.25)), [server.handle()]).sync()
 
 
-@pytest.mark.parametrize("model_type", ["apertus", "deepseek_v3"])
+@pytest.mark.parametrize("model_type", ["apertus", rarely("deepseek_v3")])
 def test_a_transformers_model_equals_sglangs_own_load(model_type):
     """Apertus has parameters of one number, which its loader reads as such. DeepSeek's loader joins two weights."""
     assert str(sglang_zoo.judge(model_type)) == sglang_zoo.IN_PLACE
 
 
+@pytest.mark.exhaustive
+@pytest.mark.oldest_sglang
 def test_an_mtp_draft_equals_a_cold_load(tmp_path):
     two_versions(tmp_path, "deepseek_v3", lambda name: "eh_proj" in name, num_nextn_predict_layers=1, **FOR_MLA)
     assert equals_cold_loads(tmp_path, generate=False, **MTP).verified

@@ -73,6 +73,7 @@ def test_requests_wait_for_the_first_sync_whoever_resumes_it(folder, colds):
 
 
 @pytest.mark.parametrize("in_flight", ["keep", "continue", "wait", "abort"])
+@pytest.mark.oldest_sglang
 def test_a_sync_during_a_request(server, folder, in_flight):
     sync_during_a_request(server, folder, in_flight)
 
@@ -86,6 +87,7 @@ def _die_in_a_write(url, key, folder):
     Bridge(CheckpointSource(folder), [engine], link="tcp", staged=False, progress=die, timeout=4).sync()
 
 
+@pytest.mark.oldest_sglang
 def test_a_trainer_that_is_killed_in_a_write_leaves_requests_waiting_for_the_next(server, folder):
     sync(server, folder / "a")
     on_a = server.generate()
@@ -99,6 +101,7 @@ def test_a_trainer_that_is_killed_in_a_write_leaves_requests_waiting_for_the_nex
         assert request.result() == on_a
 
 
+@pytest.mark.oldest_sglang
 def test_requests_that_a_lost_trainer_had_held_are_let_in(server, folder):
     sync(server, folder / "a")
     on_a = server.generate()
@@ -109,6 +112,7 @@ def test_requests_that_a_lost_trainer_had_held_are_let_in(server, folder):
         assert [token for token, _ in request.result()] == [token for token, _ in on_a]
 
 
+@pytest.mark.oldest_sglang
 def test_weights_that_fail_the_read_back_are_not_served(server, folder):
     with wrong_digests(), pytest.raises(Exception, match="differ"):
         sync(server, folder / "b")
@@ -117,6 +121,7 @@ def test_weights_that_fail_the_read_back_are_not_served(server, folder):
     assert server.get("/ready").ok
 
 
+@pytest.mark.oldest_sglang
 def test_an_operators_pause_outlasts_a_sync(server, folder):
     sync(server, folder / "a")
     server.inspect("record_slowly", 0.05)
@@ -131,6 +136,7 @@ def test_an_operators_pause_outlasts_a_sync(server, folder):
     assert list(events)[-1]["completion_tokens"] == 40
 
 
+@pytest.mark.oldest_sglang
 def test_sleeping_weights_are_not_written(server, folder):
     sync(server, folder / "a")
     server.post("/release_memory_occupation", {"tags": ["weights"]})
@@ -141,6 +147,8 @@ def test_sleeping_weights_are_not_written(server, folder):
     assert sync(server, folder / "b").verified
 
 
+@pytest.mark.exhaustive
+@pytest.mark.oldest_sglang
 def test_replicas_behind_one_front_end_all_get_the_weights(folder, colds):
     with Server(folder / "bf16", dp_size=2) as server:
         sync(server, folder / "a")
@@ -167,6 +175,7 @@ def test_it_follows_a_store(folder, colds, tmp_path):
         assert server.generate() == colds["a"][1] and server.about["weight_version"] == "3"
 
 
+@pytest.mark.exhaustive
 def test_one_engine_relays_to_another(folder, colds):
     with Server(folder / "bf16") as one, Server(folder / "bf16") as other:
         with Bridge(CheckpointSource(folder / "b"), [one.handle(), other.handle()], link="tcp") as bridge:
