@@ -93,7 +93,7 @@ def _sync_fp32_masters(folder):
     assert not warned, [record.getMessage() for record in warned]
 
     with mock.patch("importlib.metadata.version", return_value="0.99.0"):
-        with mock.patch("fp8sync.adapters.vllm.worker.sink.place", side_effect=AttributeError("no attribute 'x'")):
+        with mock.patch("fp8sync.adapters.vllm.worker.placement.in_place", side_effect=AttributeError("no x")):
             with pytest.raises(RefusedError, match=r"tested with vllm 0\.24 to 0\.36, and 0\.99\.0 is installed"):
                 Bridge(ModuleSource(model.bfloat16()), [VllmLLM(engine.llm)]).sync()
 
