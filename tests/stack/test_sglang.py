@@ -36,7 +36,8 @@ def test_blockwise_fp8_equals_a_cold_load(tmp_path, family, changes):
     assert equals_cold_loads(tmp_path, generate=family == "qwen3", **changes).verified
 
 
-@pytest.mark.parametrize(("format", "family"), [("fp8-tensor", "qwen3_moe"), rarely("fp8-channel", "deepseek_v3")])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("format", "family"), [("fp8-tensor", "qwen3_moe"), ("fp8-channel", "deepseek_v3")])
 def test_the_other_scalings_equal_a_cold_load(tmp_path, format, family):
     Versions.of(tmp_path, format, family, **CHANGES.get(family, {}))
     equals_cold_loads(tmp_path, generate=False, serve={"format": format})
@@ -49,6 +50,7 @@ def test_bf16_equals_a_cold_load_with_gemmas_norms(tmp_path):
     assert equals_cold_loads(tmp_path, generate=False, serve={"format": "bf16"}).verified
 
 
+@pytest.mark.exhaustive
 def test_it_starts_from_a_bf16_checkpoint_with_the_oracles_bytes(tmp_path):
     tensors = tiny.write(tmp_path / "bf16", "qwen3")
     for name, version in (("a", tensors), ("b", tiny.randomize(tensors, 1))):
@@ -76,6 +78,7 @@ def test_a_trainer_that_does_not_fit_is_refused_at_connect(tmp_path):
         assert server.get("/ready").status_code == 503
 
 
+@pytest.mark.exhaustive
 def test_a_setting_that_no_sync_works_with_keeps_the_engine_from_starting(tmp_path):
     tiny.write(tmp_path, "qwen3")
     with pytest.raises(AssertionError, match="does not work with --enable-streaming-session"):
@@ -90,6 +93,7 @@ def test_an_engine_that_would_be_quantized_does_not_start_as_bf16(tmp_path):
         Server(tmp_path, format="bf16").__enter__()
 
 
+@pytest.mark.exhaustive
 def test_new_scales_of_the_kv_cache_are_refused(tmp_path):
     a, _ = two_versions(tmp_path, "llama")
     with Server(tmp_path / "bf16") as server, pytest.raises(RefusedError, match="KV-cache scales"):

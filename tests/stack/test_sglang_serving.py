@@ -168,6 +168,7 @@ def test_strangers_cannot_change_the_weights(folder, protection):
         assert sync(server, folder / "a", network=network).verified
 
 
+@pytest.mark.exhaustive
 def test_it_follows_a_store(folder, colds, tmp_path):
     with Bridge(CheckpointSource(folder / "a"), [Store(str(tmp_path))]) as bridge:
         bridge.sync(step=3)
@@ -206,6 +207,7 @@ def _in_process(folder, scratch):
     return outputs
 
 
+@pytest.mark.exhaustive
 def test_an_engine_in_the_trainers_process(folder, colds, tmp_path):
     expected = [[token for token, _ in colds[name][1]] for name in "ab"]
     assert processes.alone(_in_process, folder, tmp_path) == expected
