@@ -1,6 +1,8 @@
 """What SGLang's releases keep in different places."""
 
+import importlib.util
 import pkgutil
+import sys
 from typing import Any
 
 import sglang
@@ -9,8 +11,10 @@ _IS_1 = not sglang.__version__.startswith("0.")
 
 
 def data_parallel_rank(scheduler: Any) -> int:
-    parallel = pkgutil.resolve_name("sglang.srt.runtime_context:get_parallel")() if _IS_1 else None
-    return int((parallel or getattr(scheduler, "ps", scheduler)).dp_rank or 0)
+    parallel = getattr(scheduler, "ps", scheduler)
+    if _IS_1 or not hasattr(parallel, "dp_rank"):
+        parallel = pkgutil.resolve_name("sglang.srt.runtime_context:get_parallel")()
+    return int(parallel.dp_rank or 0)
 
 
 def batches_under_way(scheduler: Any) -> list[tuple[Any, Any]]:
@@ -25,22 +29,24 @@ def sleeping_tags(scheduler: Any) -> set[str]:
 
 
 def label_tokens(scheduler: Any, weight_version: int) -> None:
-    """From now on. Before 1.0, only the front end has a version, with which it labels whole answers."""
-    if _IS_1:
+    """From now on. In early releases, only the front end has a version, with which it labels whole answers."""
+    if _IS_1 or hasattr(scheduler, "record_weight_version_change"):
         scheduler.record_weight_version_change(str(weight_version))
 
 
 def drop_embeddings() -> None:
     """Of images and the like."""
-    cache = pkgutil.resolve_name(f"sglang.srt.managers.{'mm_schedule' if _IS_1 else 'mm_utils'}").embedding_cache
+    module = "mm_schedule" if importlib.util.find_spec("sglang.srt.managers.mm_schedule") else "mm_utils"
+    cache = pkgutil.resolve_name(f"sglang.srt.managers.{module}").embedding_cache
     if cache is not None:
         cache.clear()
 
 
 def why_no_updates(model: Any) -> str | None:
-    """Some optimizations of 1.0 keep copies of weights that nothing refreshes."""
-    updater = "sglang.srt.model_executor.model_runner_components.weight_updater"
-    return pkgutil.resolve_name(updater)._unsupported_derived_weight_cache_error(model) if _IS_1 else None
+    """Some optimizations of later releases keep copies of weights that nothing refreshes."""
+    updater = sys.modules.get("sglang.srt.model_executor.model_runner_components.weight_updater")
+    check = getattr(updater, "_unsupported_derived_weight_cache_error", None)
+    return check(model) if check else None
 
 
 def draft_scope() -> Any:
