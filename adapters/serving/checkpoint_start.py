@@ -63,12 +63,19 @@ def needs_conversion(folder: Path, asked: Any, is_quantized: bool, respell: Call
 
     `respell` gives the config that `engine_settings` makes of a quantized checkpoint's own.
     """
-    own = read_json(folder / CONFIG).get("quantization_config") if (folder / CONFIG).is_file() else None
+    has_config = (folder / CONFIG).is_file()
     if not is_quantized:
-        return bool(own)
+        return has_config and _declares_a_scheme(folder)
+    own = read_json(folder / CONFIG).get("quantization_config") if has_config else None
     if asked and asked != own and not _is_respelling(asked, folder, respell):
         return True
     return bool(asked or own) and _is_unquantized(folder)
+
+
+def _declares_a_scheme(folder: Path) -> bool:
+    """In any of the places where releases do, such as `text_config`."""
+    config = ModelConfig.read(folder, may_be_foreign=True)
+    return bool(config.declared) or config.is_foreign
 
 
 def _is_respelling(asked: Any, folder: Path, respell: Callable[[Path], Any]) -> bool:

@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import save_file
 
 from fp8sync.adapters.checkpoint import CheckpointSource
+from fp8sync.adapters.serving.checkpoint_start import needs_conversion
 from fp8sync.adapters.vllm import engine_settings
 from fp8sync.bridge import InputError
 from tests.stack import zoo
@@ -54,6 +55,20 @@ def _conversions(folder, model_type, quantization, format):
 def test_the_engine_holds_the_chosen_format(tmp_path, model_type, quantization, format, conversions):
     """Gemma 3 has its scheme in `text_config`."""
     assert alone(_conversions, tmp_path, model_type, quantization, format) == conversions
+
+
+@pytest.mark.parametrize(
+    ("config", "is_converted"),
+    [
+        ({}, False),
+        ({"quantization_config": BLOCKWISE}, True),
+        ({"text_config": {"quantization_config": BLOCKWISE}}, True),
+        ({"text_config": {"quantization_config": AWQ}}, True),
+    ],
+)
+def test_an_engine_in_bf16_does_not_load_a_quantized_release_as_it_is(tmp_path, config, is_converted):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert needs_conversion(tmp_path, None, is_quantized=False, respell=None) == is_converted
 
 
 def _write_deepseek_v4(folder):
