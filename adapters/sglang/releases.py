@@ -45,8 +45,8 @@ def drop_embeddings() -> None:
 def why_no_updates(model: Any) -> str | None:
     """Some optimizations of later releases keep copies of weights that nothing refreshes."""
     updater = sys.modules.get("sglang.srt.model_executor.model_runner_components.weight_updater")
-    check = getattr(updater, "_unsupported_derived_weight_cache_error", None)
-    return check(model) if check else None
+    check = "_unsupported_derived_weight_cache_error"
+    return getattr(updater, check)(model) if _IS_1 or hasattr(updater, check) else None
 
 
 def draft_scope() -> Any:
