@@ -88,7 +88,7 @@ class BenchModel:
         """How many quantized values differ from those that `keep` saw, and how many there are."""
         changed = 0
         total = 0
-        for _, held, _, *_ in self.twins:
+        for _, held, *_ in self.twins:
             for box in values.portions(held, self.device):
                 now, kept = (values.decode(held.part(box), [buffer]) for buffer in self.buffers)
                 changed += int((now != kept).sum())

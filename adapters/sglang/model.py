@@ -26,9 +26,8 @@ class SglangModel:
         self.root = root
         self.dtype = config.dtype
         self.scope = releases.draft_scope if config.is_draft_model else contextlib.nullcontext
-        self.post_loads: dict[
-            Any, dict[str, Any]
-        ] = {}  # the modules whose loaders end with that step, and its keywords
+        # The modules whose loaders end with `post_load_weights`, and its keywords.
+        self.post_loads: dict[Any, dict[str, Any]] = {}
         self._names = {module: name for name, module in root.named_modules()}
         for module in self._names:  # else the dummy loader would make them random
             module._non_persistent_buffers_set.update(module._buffers.keys() & _CONSTANTS)
