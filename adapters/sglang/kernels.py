@@ -2,7 +2,11 @@
 
 from typing import Any
 
+import torch
+
 from fp8sync.adapters.serving.kernel_layouts import Marlin
+from fp8sync.adapters.serving.kernel_layouts.marlin_nvfp4 import Encoding
+from fp8sync.adapters.serving.kernel_layouts.planewise import Matrix
 from fp8sync.adapters.serving.model import Kernel
 from fp8sync.bridge.errors import RefusedError
 
@@ -17,6 +21,20 @@ _ON_MARLIN = {
 _QUANTIZED = {*_FP8, *_ON_MARLIN, "CompressedTensorsW8A8MXFp8"}
 _PLAIN = {"UnquantizedLinearMethod", "UnquantizedEmbeddingMethod"}
 _UNQUANTIZED = {*_PLAIN, "UnquantizedFusedMoEMethod"}
+_ADVICE = {"Mxfp4MoEMethod": "serve this model's experts in nvfp4 or FP8"}
+
+
+class _Marlin(Marlin):
+    """SGLang's copy of the kernel leaves the bias as it is, and the values of NVFP4's scales."""
+
+    def rearranged(self, matrix: Matrix) -> list[str]:
+        return [matrix.values, matrix.scales]
+
+    def encoding_of(self, scales: torch.Tensor) -> Encoding:
+        return Encoding.as_given(scales.device)
+
+    def is_gated(self) -> bool:
+        return bool(self.module.moe_runner_config.is_gated)
 
 
 def kernel_of(name: str, module: Any) -> Kernel | None:
@@ -26,15 +44,13 @@ def kernel_of(name: str, module: Any) -> Kernel | None:
     if method is None or kind.endswith("KVCacheMethod") or not module._parameters:
         return None
     if kind not in _QUANTIZED | _UNQUANTIZED:
-        raise RefusedError(
-            f"the engine quantizes {name} with {kind}, which fp8sync does not fill: "
-            "start it with `fp8sync serve --engine sglang`, or with SGLang's engine_settings"
-        )
+        advice = _ADVICE.get(kind, "start it with `fp8sync serve --engine sglang`, or with SGLang's engine_settings")
+        raise RefusedError(f"the engine quantizes {name} with {kind}, which fp8sync does not fill: {advice}")
     return Kernel(
         name=kind,
         method=type(method),
         is_quantized=kind in _QUANTIZED,
         is_plain=kind in _PLAIN,
-        layouts={_ON_MARLIN[kind]: Marlin} if kind in _ON_MARLIN else {},
+        layouts={_ON_MARLIN[kind]: _Marlin} if kind in _ON_MARLIN else {},
         is_calibrated=kind not in _ON_MARLIN,
     )

@@ -43,15 +43,21 @@ def loader_for(stock: Callable[..., Any], load_config: Any, model_config: Any) -
     if to_convert := _checkpoint_to_convert(load_config, model_config):
         load_config.load_format, load_config.model_loader_extra_config = LoadFormat.DUMMY, {}
     loader = stock(load_config, model_config)
-    load_model, build = loader.load_model, loaders._initialize_model
+    load_model, build, randomize = loader.load_model, loaders._initialize_model, loaders.initialize_dummy_weights
     built: list[SglangModel] = []
 
     def build_and_record(*arguments: Any, **keywords: Any) -> Any:
         built.append(SglangModel(build(*arguments, **keywords), model_config))
         return built[-1].root
 
+    def randomize_validly(root: Any) -> None:
+        randomize(root)
+        for name, parameter in root.named_parameters():
+            if name.endswith("_global_scale"):  # NVFP4's post-processing raises if those of fused parts differ
+                parameter.data.fill_(1)
+
     def load_and_note(**keywords: Any) -> Any:
-        with replaced(loaders, _initialize_model=build_and_record):
+        with replaced(loaders, _initialize_model=build_and_record, initialize_dummy_weights=randomize_validly):
             root = load_model(**keywords)
         model = next((each for each in built if each.root is root), None) or SglangModel(root, model_config)
         loose = Loose(root, with_buffers=model_config.is_draft_model)

@@ -268,7 +268,7 @@ def _every_largest_scale():
         values = scales.view(torch.float8_e4m3fn).bfloat16().repeat_interleave(4)[None]  # vLLM reorders each four
         codes, factor = theirs.nvfp4_marlin_process_scales(values, a_dtype=torch.bfloat16)
         codes = codes.view(torch.uint8)[0, ::4]
-        encoding = Encoding.of(scales)
+        encoding = Encoding.stretched(scales)
         assert torch.equal(encoding.encode[scales.int()], codes)
         assert encoding.gain == theirs.nvfp4_marlin_process_global_scale(torch.ones(1), torch.bfloat16) / factor
         # Of all that the kernel could hold, only vLLM's code reads back as the given scale.

@@ -9,7 +9,7 @@ from tests.stack import sglang_zoo
 from tests.support import oracle
 from tests.support.stack import architectures, tiny
 from tests.support.stack.engines import assert_same_ranks
-from tests.support.stack.format_syncs import Versions, rarely
+from tests.support.stack.format_syncs import Versions, rarely, write_bf16
 from tests.support.stack.sglang_engines import FOR_MLA, MTP, Server, cold_loads, equals_cold_loads
 from tests.support.stack.versions import kv_scales, tensors_of, two_versions
 
@@ -41,6 +41,26 @@ def test_blockwise_fp8_equals_a_cold_load(tmp_path, family, changes):
 def test_the_other_scalings_equal_a_cold_load(tmp_path, format, family):
     Versions.of(tmp_path, format, family, **CHANGES.get(family, {}))
     equals_cold_loads(tmp_path, generate=False, serve={"format": format})
+
+
+@pytest.mark.parametrize(
+    ("format", "family", "ranks"),
+    [("nvfp4", "qwen3_moe", 1), rarely("nvfp4", "qwen3_moe", 2), rarely("mxfp4", "qwen3", 1)],
+)
+def test_fp4_goes_through_marlins_layout_and_equals_a_cold_load(tmp_path, format, family, ranks):
+    changes = CHANGES.get(family, {"attention_bias": True})
+    Versions.of(tmp_path, {"nvfp4": "nvfp4 compressed"}.get(format, format), family, **changes)
+    report = equals_cold_loads(tmp_path, generate=False, serve={"format": format}, tp_size=ranks)
+    assert (report.verified, report.engines[0].notes) == (True, ())
+
+
+@pytest.mark.exhaustive
+def test_mxfp4_experts_and_mxfp8_are_refused_by_name(tmp_path):
+    write_bf16(tmp_path, mlp_only_layers=[])
+    with Server(tmp_path, format="mxfp4") as server, pytest.raises(RefusedError, match=r"Mxfp4MoEMethod.* in nvfp4"):
+        Bridge(CheckpointSource(tmp_path), [server.handle()]).sync()
+    with pytest.raises(AssertionError, match="does not support w8a8 mxfp8"), Server(tmp_path, format="mxfp8"):
+        pytest.fail("Hopper has no kernel for it")
 
 
 @pytest.mark.newest_sglang

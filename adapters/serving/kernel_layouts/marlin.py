@@ -27,6 +27,13 @@ class Marlin(PlanewiseLayout):
     def rearranged(self, matrix: Matrix) -> list[str]:
         return [key for key in (matrix.values, matrix.scales, matrix.bias) if key in self.loaded]
 
+    def encoding_of(self, scales: torch.Tensor) -> Encoding:
+        return Encoding.stretched(scales)
+
+    def is_gated(self) -> bool:
+        """Whether each expert has a gate beside its up projection."""
+        return bool(self.module.moe_config.is_act_and_mul)
+
     def pack_matrix(self, matrix: Matrix, loaded: Mapping[str, torch.Tensor]) -> torch.Tensor | None:
         values = as_stack(loaded[matrix.values])
         live_values = self._tiled(matrix, matrix.live_values)
@@ -34,14 +41,14 @@ class Marlin(PlanewiseLayout):
         portions = self.portions(matrix) if is_padded else [slice(None)]  # padding makes a copy
         for experts in portions:
             self._shuffle(matrix, values[experts], live_values[experts], self._tiling)
-        if matrix.bias in loaded:
+        if matrix.bias in self.rearranged(matrix):
             self._pack_bias(matrix, loaded[matrix.bias])
         scales = as_stack(loaded[matrix.scales])
         live_scales = self._tiled(matrix, matrix.scales)
         if not self.format.tensor_scale:
             self._shuffle(matrix, scales, live_scales, marlin_tiles.SCALES)
             return None
-        encoding = self._encodings[matrix] = Encoding.of(scales)
+        encoding = self._encodings[matrix] = self.encoding_of(scales)
         self._shuffle(matrix, scales, live_scales, marlin_tiles.SCALES, encoding.encode)
         return encoding.gain
 
@@ -57,12 +64,12 @@ class Marlin(PlanewiseLayout):
         table = self._encodings[matrix].encode if self.format.tensor_scale else None
         yield ReadBack(matrix.values, marlin_tiles.differs(values, live_values, self._tiling))
         yield ReadBack(matrix.scales, marlin_tiles.differs(scales, live_scales, marlin_tiles.SCALES, table))
-        if matrix.bias in loaded:
+        if matrix.bias in self.rearranged(matrix):
             yield ReadBack(matrix.bias, differ(self._unpack_bias(matrix, loaded), loaded[matrix.bias]))
 
     def unpack_others(self, matrix: Matrix, given: Mapping[str, torch.Tensor] | None) -> dict[str, torch.Tensor]:
         found = {}
-        if matrix.bias in self.loaded:
+        if matrix.bias in self.rearranged(matrix):
             found[matrix.bias] = self._unpack_bias(matrix, given)
         live_scales = self._tiled(matrix, matrix.scales)
         if not self.format.tensor_scale:
@@ -74,7 +81,7 @@ class Marlin(PlanewiseLayout):
 
     def _parts(self, matrix: Matrix) -> int:
         """The experts' gate and up are padded apart, but a linear layer as a whole."""
-        return 2 if matrix.prefix == "w13_" and self.module.moe_config.is_act_and_mul else 1
+        return 2 if matrix.prefix == "w13_" and self.is_gated() else 1
 
     def _tiled(self, matrix: Matrix, key: str) -> torch.Tensor:
         """A live tensor's bytes, in the shape that they have before the shuffle: [matrices, padded rows, bytes]."""

@@ -139,5 +139,6 @@ class PlanewiseLayout(KernelLayout):
         """Whether the live scalars are not the derived ones, or those do not stand for the tensor's scale."""
         is_wrong = scalars.parts_differ | self.live(scalars.live_key).isinf().any()
         for key, tensor in scalars.derived.items():
-            is_wrong |= (self.live(key).view(torch.int32) != tensor.view(torch.int32)).any()
+            live = self.live(key)
+            is_wrong |= differ(live, tensor.to(live.dtype).view(live.shape))  # SGLang keeps them in BF16
         return is_wrong

@@ -48,7 +48,8 @@ class _Survey(Trace):
     def _prepare(self) -> None:
         for target in self.targets:
             if (target.module, target.key) in self._formats:
-                target.twin.weight_loader = functools.partial(self._note, target)  # type: ignore[attr-defined]
+                note = functools.partial(self._note, target)
+                vars(target.twin).update(weight_loader=note, _weight_loader=note)  # a property may read the second
                 target.module._parameters[target.key] = None
                 target.module._parameters[target.key.removesuffix(_PACKED)] = target.twin
 
