@@ -6,6 +6,7 @@ from typing import Any
 
 from fp8sync.adapters.models import families
 from fp8sync.adapters.models.config import ModelConfig
+from fp8sync.adapters.models.deepseek_v4 import FP8_EXPERTS, has_expert_dtype
 from fp8sync.bridge.errors import InputError, some
 from fp8sync.bridge.formats import TensorSpec
 
@@ -103,6 +104,8 @@ def joined(own: Settings, base: Settings) -> Settings:
 def fit(config: Settings, specs: Sequence[TensorSpec]) -> None:
     """Correct what the tensors' names and shapes tell for certain."""
     config.pop("transformers_weights", None)  # it names a file of the folder that the weights came from
+    if has_expert_dtype(config):
+        config |= FP8_EXPERTS
     embedding = embedding_of(specs)
     head = head_of(specs)
     if embedding and (head is None or head.shape[0] == embedding.shape[0]):

@@ -9,6 +9,8 @@ _Rule = tuple[str, str | Callable[[re.Match[str]], str]]  # a pattern, and its r
 _IN_ANY_MODEL: list[_Rule] = [
     (r"\.block_sparse_moe\.experts$", ".mlp.experts"),  # MiniMax-M2
     (r"\.mamba\.", ".mixer."),  # Granite's hybrids
+    (r"\.linear_attn\.(?=[ab]_proj$)", ".linear_attn.in_proj_ba."),  # Olmo-Hybrid
+    (r"\.linear_attn\.o_proj$", ".linear_attn.out_proj"),
     (r"vision_tower\.(encoder|head)\.", r"vision_tower.vision_model.\1."),  # SigLIP and CLIP
     (r"^h\.", "transformer.h."),  # the published GPT-2 and BLOOM
     (r"^model\.(?=language_model\.model\.)", ""),  # ShieldGemma 2
@@ -34,6 +36,12 @@ def _rules_of_family(layers: Collection[str]) -> list[_Rule]:
         return [
             (r"\.self_attn\.", "."),
             (r"^model\.layers\.(\d+)\.mamba\.", lambda match: f"model.{depth + int(match[1])}.mixer."),
+        ]
+    if hybrids := sum(name.endswith(".mamba_decoder.mamba.out_proj") for name in layers):  # Zamba2
+        return [
+            (r"^model\.layers\.(\d+)\.(mamba_decoder\.)?mamba\.", lambda match: f"{hybrids + int(match[1])}.mixer."),
+            (r"^model\.layers\.(\d+)\.(?=linear$)", lambda match: f"{hybrids + int(match[1])}."),
+            (r"\.layers\.\d+\.shared_transformer(\.self_attn)?", ""),
         ]
     if "multi_modal_projector.linear" in layers:  # PaliGemma
         return [(r"^language_model\.(?=model\.)", "")]

@@ -7,11 +7,13 @@ from typing import Any
 from fp8sync.adapters.checkpoint import CheckpointSource
 from fp8sync.adapters.models import hub
 from fp8sync.adapters.models.config import ModelConfig
+from fp8sync.adapters.models.deepseek_v4 import FP8_EXPERTS, has_expert_dtype, is_deepseek_v4
 from fp8sync.adapters.models.quantization import quantization_config
 from fp8sync.adapters.preview.engine_config import quantization_config_of
 from fp8sync.bridge.errors import InputError
 from fp8sync.bridge.formats import TensorSpec
 from fp8sync.bridge.interfaces import Source
+from fp8sync.bridge.sender.assembly import gather_specs
 
 KEY = "quantization_config"
 
@@ -26,7 +28,8 @@ def overrides_for(model: Model, ignore: Sequence[str], **choices: Any) -> dict[s
         raise InputError(f"{type(model).__name__} is no folder, hub id or source: wrap a model in ModuleSource")
     if isinstance(model, str | os.PathLike):
         return overrides_with(os.fspath(model), quantization_config_of(os.fspath(model), ignore, **choices))
-    return {KEY: quantization_config(model, ignore, **choices) or None}
+    specs = gather_specs(model) if isinstance(model, Source) else model
+    return {KEY: quantization_config(specs, ignore, **choices) or None} | (FP8_EXPERTS if is_deepseek_v4(specs) else {})
 
 
 def overrides_with(model: str, quantization: dict[str, Any]) -> dict[str, Any]:
@@ -37,6 +40,4 @@ def overrides_with(model: str, quantization: dict[str, Any]) -> dict[str, Any]:
         overrides["compression_config"] = None
     if config.is_wrapper and config.raw["text_config"].get(KEY):  # vLLM turns to it if the outer one is empty
         overrides["text_config"] = {KEY: None}
-    if "fp4" in str(config.get("expert_dtype")).lower():  # DeepSeek-V4's experts follow this key alone
-        overrides["expert_dtype"] = "fp8"
-    return overrides
+    return overrides | FP8_EXPERTS if has_expert_dtype(config.raw) else overrides

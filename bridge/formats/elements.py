@@ -9,6 +9,7 @@ E4M3 = "float8_e4m3fn"
 E8M0 = "float8_e8m0fnu"  # a power of two: 2 ** (byte - 127)
 E2M1 = "float4_e2m1fn"  # two in a byte, the even column in the low half
 FLOATS = ("bfloat16", "float16", "float32")
+INDICES = ("int32", "int64")  # as of a table of experts
 FLOAT_SCALES = ("float32", "bfloat16", "float16")
 _INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
 DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in (*FLOATS, E4M3, "float64", "bool", *_INTEGERS)}

@@ -8,7 +8,7 @@ import torch
 
 from fp8sync.bridge import kernels
 from fp8sync.bridge.formats import DTYPES, Box, Recipe, forward_dtype
-from fp8sync.bridge.formats.elements import divide
+from fp8sync.bridge.formats.elements import INDICES, divide
 from fp8sync.bridge.kernels import self_check, values
 from fp8sync.bridge.kernels.jobs import Job, JobTable, Launch, Row, Variant
 from fp8sync.bridge.layout import Held, Memory
@@ -21,6 +21,8 @@ def fused_variant(job: Job, device: torch.device, recipe: Recipe, reverse: bool 
     """The kernel for `job`, or None if it is left to torch. The first call for a kernel can take seconds."""
     have, want = job.source.spec.format, job.target.spec.format
     if job.source.transposed != job.target.transposed or have.block or (have == want and not job.update):
+        return None
+    if have.dtype in INDICES:
         return None
     variant = Variant.of(job.source, want, recipe, job.update)
     if not (want.block or job.update):
@@ -92,7 +94,7 @@ class Quantizer:
             self._launch(launch, reverse=False)
 
     def infinite(self) -> list[str]:
-        """The tensors in whose quantizing the last run met an infinity or a NaN."""
+        """The tensors in whose quantizing the last run met an infinity or a NaN, or whose indices overflowed."""
         return [self._jobs[number].source.spec.name for number in np.flatnonzero(self._infinite.cpu()).tolist()]
 
     def _decode_in_torch(self, number: int, memory: Memory) -> None:
@@ -104,6 +106,8 @@ class Quantizer:
         for box in values.portions(source, self._device) if source.spec.format.block else [source.box]:
             found = values.decode(source.part(box), memory.buffers)
             written[box.within(target.box)] = _reciprocal(found) if inverts else found
+            if source.spec.format.dtype in INDICES:
+                self._infinite[number] |= (written != found).any()
 
     def _run_in_torch(self, number: int, memory: Memory, reverse: bool) -> None:
         source, target, cells, _, update = self._jobs[number]

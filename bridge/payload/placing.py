@@ -37,7 +37,7 @@ class Placing:
 
     def _keep(self, step: PieceStep) -> Held:
         source = step.source
-        if step.readable is Readable.ONCE:
+        if step.readable is Readable.ONCE or step.casts_indices:
             # Data and scales may come at different times, so they are converted only once both are kept.
             kept = self.kept.hold(source.region if source.spec.format.block else step.region, step.piece.transposed)
             self.kept_jobs.append(self._job(step, source, kept))

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from fp8sync.bridge.errors import PeerError
 from fp8sync.bridge.formats import ALIGNED, FLOATS, Format, Region, TensorSpec, fits
+from fp8sync.bridge.formats.elements import INDICES
 from fp8sync.bridge.layout import Held, Layout
 from fp8sync.bridge.low_rank import LowRank
-from fp8sync.bridge.plan.planner import can_be_made
+from fp8sync.bridge.plan.planner import can_be_cast, can_be_made
 from fp8sync.bridge.protocol.messages import Piece
 
 
@@ -30,6 +31,11 @@ class PieceStep(NamedTuple):
     readable: Readable
     update: LowRank | None  # is added to `source`
 
+    @property
+    def casts_indices(self) -> bool:
+        """Only the cast itself shows an overflow, so it is done before anything is sent."""
+        return self.piece.convert and self.source.spec.format.dtype in INDICES
+
 
 def steps_for(pieces: Sequence[Piece], layout: Layout, bucket_bytes: int) -> list[PieceStep]:
     by_name = defaultdict(list)
@@ -49,7 +55,7 @@ def steps_for(pieces: Sequence[Piece], layout: Layout, bucket_bytes: int) -> lis
 
 def _can_repeat(step: PieceStep) -> bool:
     """The planes of a quantized source may come in different buffers, and could not be screened one at a time."""
-    return step.readable is Readable.ONCE and not step.source.spec.format.block
+    return step.readable is Readable.ONCE and not (step.source.spec.format.block or step.casts_indices)
 
 
 def _as_sent(piece: Piece, source: Held) -> Region:
@@ -83,8 +89,8 @@ def _can_give(spec: TensorSpec, piece: Piece) -> bool:
         return not Region(spec, box).splits_a_block and (spec.format.shared_plane is not None or not piece.compared)
     format = piece.format
     if not piece.quantize:
-        has_values = spec.format.dtype in FLOATS or spec.format.block is not None
-        return has_values and format.dtype in FLOATS and not (piece.compared or Region(spec, box).splits_a_block)
+        can_be_read = format.dtype in FLOATS if spec.format.block else can_be_cast(spec.format, format)
+        return can_be_read and not (piece.compared or Region(spec, box).splits_a_block)
     if spec.format.dtype not in FLOATS or piece.compared or not (can_be_made(format) and fits(spec.shape, format)):
         return False
     if format.shared_plane is not None and len(list(spec.by_matrix(box))) > 1:

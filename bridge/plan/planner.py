@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from fp8sync.bridge.errors import RefusedError, some
 from fp8sync.bridge.formats import ALIGNED, FLOATS, SAFE_CUT, Box, Format, Region, TensorSpec, cover_once
+from fp8sync.bridge.formats.elements import INDICES
 from fp8sync.bridge.plan.catalog import Catalog, Share
 
 MOST_QUANTIZED_VALUES = 8 << 20  # in one piece; one that is cast or dequantized has at most as many bytes
@@ -191,9 +192,13 @@ def _way_into_plain(have: Format, want: Format) -> Way | str:
         return Way.EXACT
     if want.dtype in FLOATS and have.block:
         return Way.DEQUANTIZE
-    if want.dtype in FLOATS and have.dtype in FLOATS:
+    if can_be_cast(have, want):
         return Way.CAST
     return f"it is {have} in the trainer and {want} in the receiver"
+
+
+def can_be_cast(have: Format, want: Format) -> bool:
+    return any(have.dtype in kind and want.dtype in kind for kind in (FLOATS, INDICES))
 
 
 def _first_cut(boxes: list[Box], region: Region) -> str | None:

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fp8sync.adapters.tensors import ShardSink, TensorSource, shards_of
-from fp8sync.bridge import Bridge, Receiver, Remote
+from fp8sync.bridge import Bridge, Receiver, Remote, SyncError
 from fp8sync.bridge.formats import DTYPES
 from tests.support import oracle
 from tests.support.casts import PAIRS, SHAPES, streamed, weights
@@ -78,3 +78,19 @@ def test_an_engine_that_converts_on_arrival_keeps_no_scratch_memory(arenas):
             for _ in range(2):
                 bridge.sync()
                 assert {storage.expired() for size, storage in arenas if size} == {True}
+
+
+@pytest.mark.parametrize("options", [{}, {"verify": False}, {"link": "tcp", "delta": True}], ids=str)
+@pytest.mark.parametrize("source", [TensorSource, Making, streamed])
+def test_a_table_of_indices_is_narrowed_unless_one_would_change(bucket_bytes, source, options):
+    table = torch.arange(-3, 597).view(300, 2) * 3_000_001  # FP32 would round them
+    served = {"table": torch.zeros(300, 2, dtype=torch.int32)}
+    expected = table.int()
+    with Receiver(ShardSink(shards_of(served))) as receiver:
+        with Bridge(source({"table": table}), [Remote(receiver.address)], **options) as bridge:
+            assert bridge.sync().verified == options.get("verify", True)
+            assert torch.equal(served["table"], expected)
+            table[7, 1] = 1 << 31
+            with pytest.raises(SyncError, match=r"overflow.*table"):
+                bridge.sync()
+    assert torch.equal(served["table"], expected)

@@ -1,10 +1,7 @@
 """Models that transformers does not save as it loaded them. The oracle is a checkpoint in the published layout."""
 
-import re
-
 import pytest
 import torch
-from safetensors.torch import save_file
 
 from fp8sync.adapters.checkpoint import export_checkpoint
 from fp8sync.adapters.torch import ModuleSource
@@ -13,46 +10,12 @@ from tests.support.commands import read_checkpoint
 from tests.support.stack import architectures
 from tests.support.stack.modules import offered, saved
 
-# By model type: changes to the tiny config, and what leads from the names that transformers saves to the published.
-PUBLISHED = {
-    "deepseek_v4": (
-        {"head_dim": 512, "num_key_value_heads": 1, "o_groups": 2, "o_lora_rank": 128},
-        {r"^model\.": "", "^embed_tokens": "embed", r"^hc_head\.hc": "hc_head", r"\.attn\.norm\.": ".attn.kv_norm."},
-    ),
-    "kimi_linear": ({}, {r"(?<=layers\.0\.)block_sparse_moe": "mlp"}),
-    "hy_v4": (
-        {},
-        {
-            r"hc_pre\.(?=hc_head\.)": "",
-            r"hc_pre\.(hc_attn_layer|hc_mlp_layer)": r"\1.hc_pre",
-            r"(?<!self_attn\.)linear_gate": "gate_proj",
-        },
-    ),
-    "olmo_hybrid": (
-        {"num_key_value_heads": 4, "linear_num_key_heads": 4},
-        {r"(?<=\.)attention_layer_norm": "input_layernorm", "feedforward_layer_norm": "post_attention_layernorm"},
-    ),
-}
+PUBLISHED = ["deepseek_v4", "kimi_linear", "hy_v4", "olmo_hybrid"]
 
 
 def publish(folder, model_type):
-    changes, renamings = PUBLISHED[model_type]
-    config = architectures.write(folder, model_type, **changes).config
-    tensors = {}
-    for name, tensor in saved(folder).items():
-        for pattern, replacement in renamings.items():
-            name = re.sub(pattern, replacement, name)
-        tensors[name] = tensor
-    if model_type == "olmo_hybrid":  # transformers saves three equal parts
-        keys = config.linear_num_key_heads * config.linear_key_head_dim
-        names = [f"model.layers.0.linear_attn.{part}_conv1d.weight" for part in "qkv"]
-        tensors.update(
-            zip(names, torch.cat([tensors[name] for name in names]).tensor_split([keys, 2 * keys]), strict=True)
-        )
-    tensors = {name: tensor.clone() for name, tensor in tensors.items()}
-    (folder / "model.safetensors").unlink()
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    return tensors
+    architectures.write(folder, model_type)
+    return {name: tensor.clone() for name, tensor in saved(folder).items()}
 
 
 def assert_published(tensors, published):

@@ -1,6 +1,6 @@
 """Syncs each architecture that transformers and vLLM share, tiny, and holds the engine against vLLM's own loader.
 
-    python -m tests.stack.zoo [MODEL_TYPE...] [--format F] [--jobs N] [--markdown]
+    python -m tests.stack.zoo [MODEL_TYPE...] [--format F] [--cold] [--jobs N] [--markdown]
 
 It prints a line for each, and exits with 1 if any is wrong. It needs the environment that tests/stack/run sets up.
 """
@@ -24,13 +24,14 @@ from unittest import mock
 
 import torch
 
-from fp8sync.adapters.checkpoint import CheckpointSource
+from fp8sync.adapters.checkpoint import CheckpointSource, export_checkpoint
 from fp8sync.adapters.torch import ModuleSource
 from fp8sync.adapters.vllm import VllmLLM, engine_settings
 from fp8sync.bridge import Bridge, InputError, SyncError
 from fp8sync.cli.main import main as fp8sync_command
 from tests.support import oracle
 from tests.support.stack import architectures, cpu_vllm, decoding, engines, gpu_only, processes
+from tests.support.stack.inspection import all_bits
 
 IN_PLACE = "in place"
 SLOW = "post-processed"
@@ -38,10 +39,20 @@ REFUSED = "refused"
 WRONG = "WRONG"
 SKIPPED = "skipped"
 
-VISION_LANGUAGE = ["gemma3", "gemma4", "glm5_next", "qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe"]
+VISION_LANGUAGE = [
+    "gemma3",
+    "gemma4",
+    "glm5_next",
+    "inkling_mm_model",
+    "qwen3_5",
+    "qwen3_5_moe",
+    "qwen3_vl",
+    "qwen3_vl_moe",
+]
 # Attention's own scales come from no BF16 checkpoint.
 _KV_SCALES = ("q_scale", "k_scale", "v_scale", "prob_scale")
 _SECONDS = 300
+_HELD = "held.json"  # by the engine after the sync
 # Some hybrid models have no prefix cache on a CPU, and some need larger pages than the other tests' models.
 _ENGINE_OPTIONS = {"enable_prefix_caching": False, "kv_cache_memory_bytes": 1 << 27}
 
@@ -65,11 +76,12 @@ def model_types():
     return sorted(shared.union(VISION_LANGUAGE))
 
 
-def judge(model_type, source="module", engine=None, quiet=False, format=None, **changes):
+def judge(model_type, source="module", engine=None, quiet=False, format=None, cold=False, **changes):
     """The verdict on one architecture, reached in processes of its own.
 
     `source` is "module" or "checkpoint". `engine` holds more keywords for `LLM`; `changes` go to the model's config.
-    `format` names one besides blockwise FP8.
+    `format` names one besides blockwise FP8. With `cold`, all that the engine holds must also equal what it holds
+    after loading an export, which shows stale copies of weights.
     """
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, "model")
@@ -79,6 +91,8 @@ def judge(model_type, source="module", engine=None, quiet=False, format=None, **
         verdict = apart(quiet, _sync, folder, reference, source, engine or {}, format)
         if verdict.outcome == SKIPPED and apart(quiet, _starts_plainly, folder, engine or {}) is True:
             return Verdict(REFUSED, f"with fp8sync's settings, {verdict.why}")
+        if cold and verdict.outcome in (IN_PLACE, SLOW):
+            return apart(quiet, _against_an_export, folder, engine or {}, format) or verdict
         return verdict
 
 
@@ -100,6 +114,7 @@ def _run_step(quiet, step, arguments):
         os.dup2(nowhere, 1)
         os.dup2(nowhere, 2)
     os.environ["HF_HUB_OFFLINE"] = "1"
+    torch.use_deterministic_algorithms(True, warn_only=True)  # it fills uninitialized memory
     if importlib.util.find_spec("sglang") is None:
         allow_on_cpu()
     return step(*arguments)
@@ -123,24 +138,23 @@ def _prepare(folder, reference, model_type, changes):
     return None
 
 
-def _quantization(folder, format):
-    if format:
-        return engine_settings(folder, format)["hf_overrides"]["quantization_config"]
-    status, output, complaint = run_config(folder)
-    if status:
-        raise InputError(complaint)
-    return json.loads(output)
+def _overrides(folder, format):
+    overrides = engine_settings(folder, format)["hf_overrides"]
+    if not format:
+        status, output, complaint = run_config(folder)
+        assert not status and json.loads(output) == overrides["quantization_config"], complaint
+    return overrides
 
 
 def _sync(folder, reference, source, options, format):
     try:
-        quantization = _quantization(folder, format)
+        overrides = _overrides(folder, format)
     except InputError as error:
         return Verdict(REFUSED, f"by fp8sync config: {error}")
     # An engine that runs on transformers' own classes changes how they are built, so the trainer comes first.
     model = architectures.load(folder) if source == "module" else None
     try:
-        engine = start_engine(folder, quantization, all_formats=bool(format), **options)
+        engine = start_engine(folder, {}, all_formats=bool(format), **{"hf_overrides": overrides} | options)
     except Exception as error:
         return Verdict(SKIPPED, f"the engine does not start: {brief(error)}")
     try:
@@ -152,8 +166,19 @@ def _sync(folder, reference, source, options, format):
     compare = decoded_differences if format else differences
     if wrong := compare(model_of(engine), torch.load(reference)):
         return Verdict(WRONG, f"{len(wrong)} tensors, such as {wrong[0]}")
+    folder.with_name(_HELD).write_text(json.dumps(all_bits(model_of(engine))))
     is_slow = any("post-processing" in note for note in report.engines[0].notes)
     return Verdict(SLOW if is_slow else IN_PLACE)
+
+
+def _against_an_export(folder, options, format):
+    export = folder.with_name("export")
+    export_checkpoint(CheckpointSource(folder), export, format=format or "fp8-block")
+    cold = all_bits(model_of(start_engine(export, None, all_formats=bool(format), **options)))
+    synced = json.loads(folder.with_name(_HELD).read_text())
+    if stale := sorted(name for name in cold | synced if cold.get(name) != synced.get(name)):
+        return Verdict(WRONG, f"{len(stale)} tensors differ from a cold load's, such as {stale[0]}")
+    return None
 
 
 def _starts_plainly(folder, options):
@@ -199,7 +224,12 @@ def _register(folder):
     from vllm import ModelRegistry
 
     (name,) = json.loads(Path(folder, "config.json").read_text())["architectures"]
-    ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
+    load = (
+        gpu_only.deepseek_v4_for_nvidia
+        if name == "DeepseekV4ForCausalLM"
+        else ModelRegistry.models[name].load_model_cls
+    )
+    ModelRegistry.register_model(name, load())
 
 
 def load_reference(folder):
@@ -212,6 +242,8 @@ def load_reference(folder):
 
     _register(folder)
     options = engines.settings(worker_extension_cls=None, **_ENGINE_OPTIONS)
+    if "laguna" in Path(folder, "config.json").read_text():  # vLLM misses its router's bias, which has two names
+        options["model_loader_extra_config"] = {"enable_weights_track": False}
     config = EngineArgs(str(folder), **options).create_engine_config()
     with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
         distributed.init_distributed_environment(1, 0, os.environ["RENDEZVOUS"], 0, "gloo")
@@ -270,6 +302,7 @@ def main():
     parser.add_argument("--markdown", action="store_true", help="print a table")
     parser.add_argument("--source", choices=["module", "checkpoint"], default="module")
     parser.add_argument("--format", help="one besides blockwise FP8")
+    parser.add_argument("--cold", action="store_true", help="also compare with a cold load of an export")
     parser.add_argument("--verbose", action="store_true", help="show the libraries' output, and whole reasons")
     arguments = parser.parse_args()
 
@@ -279,7 +312,8 @@ def main():
     forking = multiprocessing.get_context("fork")
     processes.context = lambda environment=None: forking
     chosen = arguments.model_types or model_types()
-    judge_one = functools.partial(judge, source=arguments.source, format=arguments.format, quiet=not arguments.verbose)
+    choices = {name: getattr(arguments, name) for name in ("source", "format", "cold")}
+    judge_one = functools.partial(judge, quiet=not arguments.verbose, **choices)
     counts = Counter()
     if arguments.markdown:
         print("| Model type | Result |\n|---|---|", flush=True)

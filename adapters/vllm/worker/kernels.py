@@ -69,6 +69,8 @@ def kernel_of(name: str, module: Any, *, is_gpt_oss: bool = False) -> Kernel | N
     kind = type(method).__name__
     if kind in _NO_LAYERS:
         return None
+    if "process_weights_after_loading" in vars(method):  # on a copy of the layer, it would still change the live one
+        raise RefusedError(f"the model has replaced the post-processing of {name}, which a sync cannot repeat")
     if kind in _QUANTIZED:
         _require_supported(name, module, method)
     elif kind not in _UNQUANTIZED:

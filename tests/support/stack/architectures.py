@@ -4,9 +4,9 @@ import copy
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file, save_file
 
 from tests.support import oracle
+from tests.support.stack import published
 
 LAYERS = 2
 
@@ -68,6 +68,8 @@ _QWEN3_VL = {
     "rope_parameters": _SECTIONED_ROPE | {"mrope_section": [24, 20, 20]},
     "vision_config": {"deepstack_visual_indexes": [0]},
 }
+_QWEN4 = _QWEN3_5 | {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 128}
+_QWEN4 |= {"indexer_budget": 2048, "indexer_compress_ratio": 4, "output_gate_type": "sigmoid"}
 _GEMMA4 = {"per_layer_config": {"1": {"head_dim": 128}}, "hidden_size_per_layer_input": 128}
 _GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 384}
 
@@ -76,6 +78,13 @@ ADDITIONS = {
     "afmoe": {"score_func": "sigmoid", "route_norm": True, "mup_enabled": False, "n_group": 1, "topk_group": 1},
     "deepseek_v3": _BIASED_ROUTER,
     "deepseek_v32": _BIASED_ROUTER,
+    "deepseek_v4": {
+        "topk_method": "noaux_tc",
+        "head_dim": 512,
+        "num_key_value_heads": 1,
+        "o_groups": 2,
+        "o_lora_rank": 128,
+    },
     "falcon": {"ffn_hidden_size": 4 * TEXT["hidden_size"]},
     "gemma3n_text": {"intermediate_size": 640},
     "gemma4": _GEMMA4 | _GEMMA4_EXPERTS | {"hidden_size_per_layer_input": 0, "vision_config": {"standardize": True}},
@@ -87,10 +96,34 @@ ADDITIONS = {
     "granitemoehybrid": {"mamba_n_heads": 8, "mamba_d_head": 64, "layer_types": ["mamba", "attention"]},
     "hunyuan_v1_dense": {"head_dim": 64},
     "hunyuan_v1_moe": {"head_dim": 64},
-    "hy_v3": {"first_k_dense_replace": 1, "expert_hidden_dim": 384},
+    "hy_v3": {"first_k_dense_replace": 1, "expert_hidden_dim": 384, "route_norm": True, "qk_norm": True},
+    "inkling_mm_model": {
+        **dict.fromkeys(("use_embed_norm", "use_gate_bias", "use_global_scale", "norm_after_topk"), True),
+        **{"q_bias": False, "o_bias": False, "gate_activation": "sigmoid", "final_logit_softcapping": None},
+        **{"swa_num_attention_heads": 4, "swa_num_key_value_heads": 2, "head_dim": 128, "local_layer_ids": [0]},
+    },
+    "kimi_linear": {
+        "linear_attn_config": {
+            "kda_layers": [1],
+            "full_attn_layers": [2],
+            "head_dim": 128,
+            "num_heads": 4,
+            "short_conv_kernel_size": 4,
+        },
+        **{"mla_use_nope": True, "first_k_dense_replace": 1, "num_experts_per_token": 2},
+    },
+    "laguna": {"num_attention_heads_per_layer": [4, 4]},
     "lfm2": _ONE_CONVOLUTION | {"block_dim": 256, "conv_dim": 256},
     "lfm2_moe": _ONE_CONVOLUTION | {"num_dense_layers": 1},
+    "longcat_flash": {
+        **{"mla_scale_q_lora": True, "mla_scale_kv_lora": True},
+        **{"zero_expert_type": "identity", "zero_expert_num": 4, "moe_topk": 2, "moe_intermediate_size": 384},
+    },
     "mamba2": {"num_heads": 8, "n_groups": 1},
+    "mimo_v2_flash": _BIASED_ROUTER
+    | {"hybrid_layer_pattern": [0, 1], "moe_layer_freq": [0, 1], "layernorm_epsilon": 1e-5, "head_dim": 192}
+    | {"swa_head_dim": 192, "swa_v_head_dim": 128, "swa_num_attention_heads": 4, "swa_num_key_value_heads": 4}
+    | {"sliding_window_size": 128, "add_swa_attention_sink_bias": True, "partial_rotary_factor": 0.334},
     # vLLM reads `rotary_dim`, and transformers only the factor.
     "minimax_m2": {
         "rotary_dim": 32,
@@ -99,10 +132,22 @@ ADDITIONS = {
         "use_routing_bias": True,
     },
     "nemotron": {"num_key_value_heads": 2},
+    "olmo_hybrid": {"num_key_value_heads": 4, "linear_num_key_heads": 4, "linear_allow_neg_eigval": False},
     "qwen3_5": _QWEN3_5,
     "qwen3_5_moe": _QWEN3_5,
     "qwen3_vl": _QWEN3_VL,
     "qwen3_vl_moe": _QWEN3_VL | {"norm_topk_prob": True},
+    "qwen4_exp": _QWEN4 | {"vision_config": {"deepstack_visual_indexes": []}},
+    "qwen4_exp_text": _QWEN4,
+    "zamba2": {
+        **{"attention_hidden_size": 512, "attention_head_dim": 128, "kv_channels": 64, "num_query_groups": 4},
+        **{
+            "num_key_value_heads": 4,
+            "mamba_headdim": 64,
+            "hybrid_layer_ids": [1],
+            "use_shared_attention_adapter": True,
+        },
+    },
     "zaya": {"num_experts_per_tok": 1},
 }
 
@@ -159,8 +204,7 @@ def write(folder, model_type, seed=0, **changes):
     model = build(tiny_config(model_type, **changes))
     randomize(model, seed)
     model.save_pretrained(folder)
-    if model_type in _AS_PUBLISHED:
-        _rewrite(Path(folder, "model.safetensors"), _AS_PUBLISHED[model_type])
+    published.rewrite(Path(folder, "model.safetensors"), model.config)
     return model
 
 
@@ -187,33 +231,6 @@ def randomize(model, seed):
             tensor.copy_(1 + torch.randint(-8, 9, tensor.shape, generator=generator) / 64)
         if name.endswith("balancing_biases"):  # transformers sets ZAYA's last one whenever it loads the model
             tensor[-1] = -1
-
-
-def _with_transposed_experts(name, tensor):
-    is_stack = name.endswith(("experts.gate_up_proj", "experts.down_proj"))
-    return name, tensor.transpose(1, 2) if is_stack else tensor
-
-
-def _with_the_towers_prefix(name, tensor):
-    return name.replace("vision_tower.", "vision_tower.vision_model."), tensor
-
-
-def _with_embeddings_in_the_plural(name, tensor):
-    return name.replace(".embedding.", ".embeddings."), tensor  # transformers 5.9 saves the singular
-
-
-# transformers loads these either way, but saves a new model in a way that vLLM cannot load.
-_AS_PUBLISHED = {
-    "gemma3": _with_the_towers_prefix,
-    "nemotron_h": _with_embeddings_in_the_plural,
-    "qwen3_vl_moe": _with_transposed_experts,
-}
-
-
-def _rewrite(path, change):
-    tensors = dict(change(name, tensor) for name, tensor in load_file(path).items())
-    path.unlink()  # the tensors are mapped from it
-    save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path, {"format": "pt"})
 
 
 def _public(config):

@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import os
+from unittest import mock
 
 import torch
 
@@ -14,10 +16,20 @@ def install():
     if not cpu_vllm.is_024():  # it has no MLA for the CPU
         _sparse_attention()
         _linear_attention()
+    os.environ["VLLM_KIMI_K3_GEMM_AR"] = "0"  # a kernel in the CuTe DSL
     _unquantized_experts()
     _experts_without_a_gate()
     _compiled_activations()
     _towers_without_a_processor()
+
+
+def deepseek_v4_for_nvidia():
+    """The class that users run. vLLM has another one for CPUs."""
+    from vllm.models.deepseek_v4.nvidia import flashmla, model
+
+    flashmla.compute_fp8_einsum_recipe = lambda: ((1, 128, 128), False)  # as on Hopper
+    torch.cuda.Stream = torch.cuda.Event = mock.Mock
+    return model.DeepseekV4ForCausalLM
 
 
 def _sparse_attention():

@@ -25,6 +25,20 @@ def _parameters(model):
     return {name: tensor.data for name, tensor in found.items() if tensor.numel()}
 
 
+def all_bits(model):
+    """A hash of each tensor that the modules and their attention back ends hold, registered or not."""
+    found = {}
+    for name, module in model.named_modules():
+        held = vars(getattr(module, "impl", module)) | vars(module) | module._buffers | module._parameters
+        found |= {f"{name}.{key}": tensor for key, tensor in held.items() if torch.is_tensor(tensor)}
+    return {
+        name: hashlib.sha1(oracle.raw(tensor.data).numpy()).hexdigest()
+        for name, tensor in found.items()
+        if tensor.numel()
+        and not (tensor.is_meta or name.endswith(".kv_cache") or _READ_ONLY_WHILE_LOADING.search(name))
+    }
+
+
 def _checksum(model):
     """A tensor, so that a GPU computes it in turn with the forward passes, and nothing waits for it."""
     flat = (tensor.contiguous().view(-1).view(torch.uint8) for tensor in _parameters(model).values())
