@@ -1,13 +1,14 @@
 """What an exported checkpoint holds: each tensor's format and spelling, and the config that describes them."""
 
 import copy
+import math
 import re
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from fp8sync.adapters.checkpoint import description
 from fp8sync.adapters.checkpoint.description import Settings
-from fp8sync.adapters.checkpoint.stacks import unstack
+from fp8sync.adapters.checkpoint.stacks import loads_whole, unstack
 from fp8sync.adapters.checkpoint.writer import Blueprint
 from fp8sync.adapters.models.choice import Choice
 from fp8sync.adapters.models.declared import Declared
@@ -19,7 +20,7 @@ from fp8sync.bridge.formats import BF16, FP8, Box, Format, Region, TensorSpec
 from fp8sync.bridge.layout import Held
 
 # These were calibrated for a config that the export replaces.
-_ACTIVATION_SCALE = re.compile(r"\.(input_scale(_2)?|input_global_scale|\w*output_scale)$")
+_ACTIVATION_SCALE = re.compile(r"\.(input_scale(_2)?|input_global_scale|(prob_)?output_scale)$")
 _DEFAULTS = (Choice(), Choice(FP8))  # these leave blockwise FP8 as it is
 _OF_VOCABULARY = re.compile(r"\.(embed_tokens|head|lm_head)\.weight$")
 _ONE_EXPERT = re.compile(r"(.*\.experts)\.\d+\.")
@@ -66,7 +67,7 @@ def contents_of(
     kept_config = declared if is_quantized and declared and not declared.is_blockwise and not choice.format else None
     layers = served_layers(specs, ignore, choice, trusts_storage=kept_config is not None)
     formats = {**_blockwise_as_it_is(specs, ignore, choice), **layers.formats}
-    lacking = [spec for spec in _lacking(base, specs, config) if not _ACTIVATION_SCALE.search(spec.name)]
+    lacking = [spec for spec in _lacking(base, specs, config) if not _is_stale_scale(spec, ())]
     # What the base has in one of the export's own formats can stay in it.
     formats |= {name: format for name, format in stored_layers(lacking).formats.items() if format in formats.values()}
     layers = stored_layers([*specs, *lacking])._replace(formats=formats)
@@ -88,7 +89,7 @@ def contents_of(
         quantized |= {
             spec.name: ExportedTensor(spec) for spec in specs if spec.format.block and spec.name not in linear
         }
-    own = [spec for spec in specs if not _is_stale_scale(spec.name, quantized if kept_config else ())]
+    own = [spec for spec in specs if not _is_stale_scale(spec, quantized if kept_config else ())]
     targets = [quantized.get(spec.name) or _plain(spec, choice) for spec in (*own, *lacking)]
     return Contents(targets[: len(own)], targets[len(own) :], config, kept_config is not None)
 
@@ -106,12 +107,13 @@ def _blockwise_as_it_is(specs: Sequence[TensorSpec], ignore: Sequence[str], choi
     }
 
 
-def _is_stale_scale(name: str, calibrated: Collection[str]) -> bool:
+def _is_stale_scale(spec: TensorSpec, calibrated: Collection[str]) -> bool:
     """Whether this is an activation scale, of a layer whose weight is not among the `calibrated`."""
-    match = _ACTIVATION_SCALE.search(name)
-    if match is None:
+    match = _ACTIVATION_SCALE.search(spec.name)
+    if match is None or math.prod(spec.shape) > 1:  # a vector of such a name is a parameter
         return False
-    return not calibrated or (match[1].startswith("input") and f"{name[: match.start()]}.weight" not in calibrated)
+    weight = f"{spec.name[: match.start()]}.weight"
+    return not calibrated or (match[1].startswith("input") and weight not in calibrated)
 
 
 def _plain(spec: TensorSpec, choice: Choice) -> ExportedTensor:
@@ -127,7 +129,7 @@ def _quantized_targets(layers: ServedLayers, *, keeps_spelling: bool) -> dict[st
         is_stacked = any(len(spec.shape) > 2 for spec in group.values())
         if keeps_spelling:
             targets |= {spec.name: ExportedTensor(spec) for spec in group.values()}
-        elif is_stacked and method != "mxfp4" and (method, format.scheme) != ("fp8", FP8.scheme):
+        elif is_stacked and not loads_whole(name, group, method, format):
             projections, transposed = unstack(name, group)
             by_rows = format.transposed() if format.columnwise else format
             for spec in group.values():

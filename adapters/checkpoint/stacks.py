@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from fp8sync.adapters.models.fusion import Group
 from fp8sync.bridge.errors import InputError
-from fp8sync.bridge.formats import Box
+from fp8sync.bridge.formats import FP8, Box, Format
 
 
 class Projection(NamedTuple):
@@ -21,10 +21,22 @@ class Unstacked(NamedTuple):
     transposed: bool  # the stacks are [experts, in, out]
 
 
+def loads_whole(experts: str, group: Group, method: str, format: Format) -> bool:
+    """Whether vLLM finds the scales of these stacks as they are, in a checkpoint with this `quant_method`."""
+    is_blockwise = (method, format.scheme) == ("fp8", FP8.scheme)
+    return method == "mxfp4" or (is_blockwise and _granites(experts)[0] not in group)
+
+
+def _granites(experts: str) -> tuple[str, str]:
+    """Granite's stacks lie beside the router."""
+    block = experts.removesuffix(".experts")
+    return f"{block}.input_linear", f"{block}.output_linear"
+
+
 def unstack(experts: str, group: Group) -> Unstacked:
     """The projections of the stacks `gate_up_proj` and `down_proj`. Their shapes tell which way round they lie."""
-    both = group.get(f"{experts}.gate_up_proj")
-    down = group.get(f"{experts}.down_proj")
+    usual = f"{experts}.gate_up_proj", f"{experts}.down_proj"
+    both, down = map(group.get, usual if usual[0] in group else _granites(experts))
     if both is None or down is None or len(group) > 2:
         raise _unknown(experts, group)
     count, rows, cols = down.shape

@@ -17,6 +17,7 @@ FUSED = {
     "fused_qkv_a_proj": ("q_a_proj", "kv_a_proj_with_mqa"),
     "fused_wqa_wkv": ("wq_a", "wkv"),
     "in_proj_qkvz": ("in_proj_qkv", "in_proj_z"),
+    "qkvr": ("wq_du", "wk_dv", "wv_dv", "wr_du"),
 }
 """Each fused layer's parts, in the order of its rows."""
 FUSED_INTO = {part: fused for fused, parts in FUSED.items() for part in parts}
@@ -26,9 +27,9 @@ _LINEAR_ATTENTION = {
     ("self_attn.", "in_proj_qkvbfg_a"): ("q_proj", "k_proj", "v_proj", "b_proj", "f_a_proj", "g_a_proj"),
     ("linear_attn.", "in_proj_qkvz"): ("q_proj", "k_proj", "v_proj", "g_proj"),
 }
-_DOWN = ("down_proj", "w2", "output_linear")
+_DOWN = ("down_proj", "w2", "w2_weight", "output_linear")
 _EMBEDDING = re.compile(r"(embed(?!\w*proj)\w*|(^|\.)w[tp]e)$")
-_EXPERT = re.compile(r"(.*)\.experts\.(\d+\.\w+|(gate_up|gate|up|down)_proj)")
+_EXPERT = re.compile(r"(.*)\.experts\.(\d+\.\w+|(gate_up|gate|up|down)_proj|w(13|2)_weight)")
 _STACK_BESIDE_ROUTER = re.compile(r"(.*)\.((gate|up|down)_proj|(in|out)put_linear)")
 
 

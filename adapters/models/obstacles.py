@@ -72,6 +72,8 @@ def _model_rules(specs: Sequence[TensorSpec]) -> list[tuple[re.Pattern[str], str
         rules.append((re.compile(r"\.self_attn\."), "vLLM runs this model's attention in BF16"))
     if any(spec.name.endswith("c_attn.weight") and spec.shape[-1] == 3 * spec.shape[0] for spec in specs):  # GPT-2
         rules.append((re.compile(r"\.(c_attn|c_fc|c_proj)$"), "it is stored transposed, and its scales would not be"))
+    if any(spec.name.endswith(".attn.wq_du.weight") for spec in specs):  # Inkling
+        rules.append((re.compile(r"\.(w13_dn|experts\.w13_weight)$"), "its gate and up rows take turns in each block"))
     return rules
 
 

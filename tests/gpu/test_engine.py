@@ -14,10 +14,9 @@ import torch
 
 from fp8sync.adapters.checkpoint import CheckpointSource
 from fp8sync.adapters.tensors import TensorSource
-from fp8sync.adapters.vllm import VllmLLM, VllmServer
+from fp8sync.adapters.vllm import VllmLLM, VllmServer, engine_settings
 from fp8sync.bridge import Bridge, RefusedError, status_of
 from fp8sync.bridge.sender.engine_update import EngineUpdate
-from tests.stack import zoo
 from tests.support import oracle
 from tests.support.stack import architectures, tiny
 from tests.support.stack.engines import CUTLASS, InProcess, Server, assert_same_ranks, cold_loads
@@ -190,35 +189,43 @@ def test_a_draft_that_sleep_has_discarded_is_not_served(tmp_path):
     alone(_draft_that_the_trainer_lacks, tmp_path, {"speculative_config": speculation, **MLA})
 
 
-def _glm5_on_the_gpu(folder, quantization):
-    """Its attention cannot run without FlashAttention, so the engine only loads."""
+def _only_loading(folder, overrides):
+    """These models' attention cannot run without FlashAttention."""
     from vllm.v1.worker.gpu_worker import Worker
     from vllm.v1.worker.worker_base import CompilationTimes
 
     Worker.compile_or_warm_up_model = lambda _: CompilationTimes(0.0, 0.0)
     Worker.determine_available_memory = lambda worker: worker.cache_config.kv_cache_memory_bytes
-    options = MLA | {"attention_backend": None}
-    if quantization is None:
+    options = {"enforce_eager": True, "compilation_config": {"mode": 0}, "kv_cache_memory_bytes": 1 << 28}
+    if "expert_dtype" in json.loads((folder / "cold/config.json").read_text()):  # DeepSeek-V4 needs these, and DeepGEMM
+        options |= {"attention_backend": None, "kv_cache_dtype": "fp8", "block_size": 256, "tokenizer_mode": "hf"}
+    else:
+        options |= CUTLASS | {"attention_backend": None}
+    if overrides is None:
         return InProcess(folder / "cold", **options).inspect("bits")
-    engine = InProcess(folder / "bf16", quantization, **options)
+    engine = InProcess(folder / "bf16", {}, hf_overrides=overrides, **options)
     with Bridge(CheckpointSource(folder / "bf16"), [VllmLLM(engine.llm)]) as bridge:
-        assert not bridge.sync().engines[0].notes
+        report = bridge.sync()
+    assert report.verified and not report.engines[0].notes
     return engine.inspect("bits")
 
 
-def _write_glm5(folder):
-    architectures.write(folder / "bf16", "glm_moe_dsa")
-    quantization = json.loads(zoo.run_config(folder / "bf16")[1])
-    listed = quantization["ignored_layers"]
+def _write_both_checkpoints(folder, model_type):
+    architectures.write(folder / "bf16", model_type)
+    overrides = engine_settings(folder / "bf16")["hf_overrides"]
+    listed = overrides["quantization_config"]["ignored_layers"]
     tensors = tensors_of(folder / "bf16")
-    for name in [name for name, t in tensors.items() if t.dim() == 2 and "embed" not in name]:
-        if name.removesuffix(".weight") not in listed:
+    for name in [name for name, t in tensors.items() if t.dim() == 2 and name.endswith(".weight")]:
+        if name.removesuffix(".weight") not in listed and "embed" not in name:
             tensors[name], tensors[name + "_scale_inv"] = oracle.quantize(tensors[name])
-    tiny.save(folder / "cold", folder / "bf16", tensors)
-    return quantization
+    config = tiny.save(folder / "cold", folder / "bf16", tensors) / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | overrides))
+    return overrides
 
 
-def test_glm5s_parameters_equal_a_cold_load(tmp_path):
-    quantization = alone(_write_glm5, tmp_path)
-    synced, cold = [Ranks(1, _glm5_on_the_gpu, tmp_path, given) for given in (quantization, None)]
+@pytest.mark.parametrize("model_type", ["glm_moe_dsa", "deepseek_v4", "kimi_linear"])
+def test_the_parameters_of_models_with_sparse_or_linear_attention_equal_a_cold_load(tmp_path, model_type):
+    overrides = alone(_write_both_checkpoints, tmp_path, model_type)
+    as_given = {"VLLM_USE_DEEP_GEMM_E8M0": "0", "VLLM_KIMI_K3_GEMM_AR": "0"}
+    synced, cold = [Ranks(1, _only_loading, tmp_path, given, environment=as_given) for given in (overrides, None)]
     assert_same_ranks(synced.results()[0], cold.results()[0])

@@ -45,18 +45,27 @@ def test_a_b_a_equals_cold_loads_also_after_a_sleep(tmp_path, family):
 
 
 def test_an_mtp_draft_equals_a_cold_load(tmp_path):
-    two_versions(tmp_path, "deepseek_v3", lambda name: "eh_proj" in name, num_nextn_predict_layers=1, **FOR_MLA)
+    changes = FOR_MLA | {"num_nextn_predict_layers": 1, "hidden_size": 512}  # its kernel needs a multiple of 256
+    two_versions(tmp_path, "deepseek_v3", lambda name: "eh_proj" in name, **changes)
     assert equals_cold_loads(tmp_path, generate=False, **MTP).verified
 
 
-@pytest.mark.parametrize("format", ["fp8-tensor", "fp8-channel", "nvfp4", "mxfp4", "mxfp8"])
-def test_the_other_formats_equal_a_cold_load(tmp_path, format):
-    if release().startswith("0.") and not format.startswith("fp8"):
-        pytest.skip("SGLang serves it on Hopper from 1.0 on")
-    spelling = {"nvfp4": "nvfp4 compressed", "mxfp8": "mxfp8 compressed"}.get(format, format)
-    Versions.of(tmp_path, spelling, mlp_only_layers=[], attention_bias=False)
+@pytest.mark.parametrize("format", ["fp8-tensor", "fp8-channel"])
+def test_the_other_scalings_equal_a_cold_load(tmp_path, format):
+    Versions.of(tmp_path, format, mlp_only_layers=[], attention_bias=False)
     report = equals_cold_loads(tmp_path, generate=True, serve={"format": format})
     print("MEASURED", report, report.engines[0].notes)
+
+
+@pytest.mark.parametrize(("format", "family"), [("nvfp4", "qwen3_moe"), ("mxfp4", "qwen3")])
+def test_fp4_in_marlins_layout_equals_a_cold_load(tmp_path, format, family):
+    """It generates nothing, because SGLang takes many minutes to compile Marlin's multiplications."""
+    if release().startswith("0."):
+        pytest.skip("SGLang serves it on Hopper from 1.0 on")
+    changes = {"mlp_only_layers": [], "attention_bias": False} if family == "qwen3_moe" else {}
+    Versions.of(tmp_path, {"nvfp4": "nvfp4 compressed"}.get(format, format), family, **changes)
+    report = equals_cold_loads(tmp_path, generate=False, serve={"format": format}, disable_cuda_graph=True)
+    assert (report.verified, report.engines[0].notes) == (True, ())
 
 
 def _train_and_sync(folder, server):

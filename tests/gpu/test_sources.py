@@ -9,9 +9,10 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 
+from fp8sync import CheckpointSource, compare_formats
 from fp8sync.adapters.module import fetching
 from fp8sync.adapters.stream import StreamSource
-from fp8sync.adapters.tensors import ShardSink, shards_of
+from fp8sync.adapters.tensors import ShardSink, TensorSource, shards_of
 from fp8sync.adapters.torch import ModuleSource
 from fp8sync.bridge import Bridge, Receiver, Remote
 from fp8sync.bridge.payload import buckets
@@ -83,3 +84,19 @@ def test_each_kind_is_quantized_on_the_gpu_as_the_whole_model_would_be(tmp_path,
     for (kind, tensors), receiver in zip(served.items(), receivers, strict=True):
         receiver.close()
         oracle.assert_same(tensors, rl.due_from(merged if "LoRA" in kind else saved(tmp_path)))
+
+
+def test_formats_are_compared_on_the_gpu_as_on_the_cpu(tmp_path):
+    rl.write_model(tmp_path, "qwen3_moe")
+    on_gpu, on_cpu = (compare_formats(CheckpointSource(tmp_path), device=device).formats for device in (None, "cpu"))
+    for name, cost in on_cpu.items():
+        assert on_gpu[name].bytes == cost.bytes and on_gpu[name].kl == pytest.approx(cost.kl, rel=0.05, abs=1e-6)
+
+
+def test_a_table_of_indices_is_narrowed_beside_a_weight_that_a_kernel_casts():
+    tensors = {"table": torch.arange(600, device="cuda").view(300, 2) * 3_000_001, "w": torch.randn(256, 256).cuda()}
+    served = {"table": torch.zeros_like(tensors["table"], dtype=torch.int32), "w": tensors["w"].bfloat16().zero_()}
+    with Receiver(ShardSink(shards_of(served))) as receiver:
+        with Bridge(TensorSource(tensors), [Remote(receiver.address)]) as bridge:
+            assert bridge.sync().verified
+    assert all(torch.equal(served[name], tensor.to(served[name].dtype)) for name, tensor in tensors.items())

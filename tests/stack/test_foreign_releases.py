@@ -7,8 +7,9 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from fp8sync.adapters.checkpoint import CheckpointSource
+from fp8sync.adapters.checkpoint import CheckpointSource, export_checkpoint
 from fp8sync.adapters.serving.checkpoint_start import needs_conversion
+from fp8sync.adapters.torch import ModuleSource
 from fp8sync.adapters.vllm import engine_settings
 from fp8sync.bridge import InputError
 from tests.stack import zoo
@@ -85,3 +86,11 @@ def test_a_format_is_needed_and_replaces_deepseek_v4s_fp4_experts(tmp_path):
         engine_settings(tmp_path)
     overrides = engine_settings(tmp_path, "fp8-block")["hf_overrides"]
     assert (overrides["expert_dtype"], overrides["quantization_config"]["weight_block_size"]) == ("fp8", [128, 128])
+
+
+def test_deepseek_v4s_experts_are_fp8_for_a_live_model_and_in_its_export(tmp_path):
+    architectures.write(tmp_path / "model", "deepseek_v4", expert_dtype="fp4")
+    source = ModuleSource(architectures.load(tmp_path / "model"))
+    assert engine_settings(source)["hf_overrides"]["expert_dtype"] == "fp8"
+    export_checkpoint(source, tmp_path / "export")
+    assert json.loads((tmp_path / "export/config.json").read_text())["expert_dtype"] == "fp8"

@@ -9,12 +9,15 @@ import subprocess
 import sys
 
 import torch
+from typer.testing import CliRunner
 
 from fp8sync.adapters.store import Follower
+from fp8sync.bridge.formats import SCHEMES
+from fp8sync.cli.main import app
 from tests.support import oracle
 from tests.support.commands import COMMAND, free_port
 from tests.support.rigs import Collector
-from tests.support.snippets import ROOT, snippets
+from tests.support.snippets import ROOT, commands, snippets
 from tests.support.stack import architectures, engines, rl
 from tests.support.stack.processes import alone
 
@@ -72,3 +75,10 @@ def test_the_pages_on_choosing_a_format_the_store_and_trl(tmp_path):
     with Collector() as collector, contextlib.closing(Follower(str(tmp_path / "run"), [collector.engine])) as follower:
         assert follower.sync().step == 1
     assert oracle.same_bits(collector.latest["model.norm.weight"], norm)
+
+
+def test_the_command_for_choosing_a_format(tmp_path):
+    rl.write_model(tmp_path)
+    (words,) = commands("docs/choosing.md", {"HuggingFaceTB/SmolLM2-135M-Instruct": tmp_path})
+    table = CliRunner().invoke(app, words[1:])
+    assert table.exit_code == 0 and all(format in table.output for format in SCHEMES)

@@ -1,5 +1,6 @@
 """A real SGLang engine in service: what it holds back, whom it lets in, and what a dead trainer leaves."""
 
+import contextlib
 import os
 import signal
 import time
@@ -23,6 +24,7 @@ from fp8sync import (
 from fp8sync.adapters.sglang import engine_settings
 from tests.support import oracle
 from tests.support.commands import fp8sync, free_port
+from tests.support.snippets import commands
 from tests.support.stack import processes, sglang_engines
 from tests.support.stack.engines import assert_same_ranks
 from tests.support.stack.sglang_engines import ADMIN, PROMPT, Server, cold_loads
@@ -168,12 +170,21 @@ def test_strangers_cannot_change_the_weights(folder, protection):
         assert sync(server, folder / "a", network=network).verified
 
 
-@pytest.mark.exhaustive
-def test_it_follows_a_store(folder, colds, tmp_path):
-    with Bridge(CheckpointSource(folder / "a"), [Store(str(tmp_path))]) as bridge:
-        bridge.sync(step=3)
-    with Server(folder / "bf16", follow=tmp_path) as server:
-        assert server.generate() == colds["a"][1] and server.about["weight_version"] == "3"
+def test_the_manuals_commands_serve_follow_a_store_and_look_at_an_engine(folder, colds, tmp_path):
+    for step, name in ((40, "a"), (41, "b")):
+        with Bridge(CheckpointSource(folder / name), [Store(str(tmp_path))]) as bridge:
+            bridge.sync(step=step)
+    places = {"MODEL": folder / "bf16", "Qwen/Qwen3-8B": folder / "bf16", "s3://bucket/run": tmp_path}
+    *serves, _ = commands("docs/sglang.md", places) + commands("docs/store.md", places)
+    with contextlib.ExitStack() as stack:
+        plain, newest, rolled_back = [stack.push(Server(*words[2:])) for words in serves]
+        assert newest.ready().generate() == colds["b"][1] and newest.about["weight_version"] == "41"
+        assert rolled_back.ready().generate() == colds["a"][1] and rolled_back.about["weight_version"] == "40"
+        places |= {"http://a:8000": plain.ready().url, "http://b:8000": newest.url, "http://127.0.0.1:8000": plain.url}
+        fp8sync(*commands("docs/store.md", places)[-1][1:], "--versions=1")
+        assert plain.generate() == colds["b"][1]
+        status, doctor = (fp8sync(*words[1:]).out for words in commands("docs/troubleshooting.md", places))
+        assert "(step 41), whole" in status and "SGLang" in doctor
 
 
 @pytest.mark.exhaustive

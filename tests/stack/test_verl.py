@@ -46,6 +46,7 @@ def test_megatron_colocated_and_separate_with_a_secret_and_as_the_older_trainer_
 def test_a_servers_settings_follow_the_load_format_and_leave_room_for_lora_on_a_quantized_base(tmp_path):
     rl.write_model(tmp_path / "bf16")
     rl.write_quantized_model(tmp_path / "fp8")
+    rl.write_model(tmp_path / "moe", "qwen3_moe")
     with_verl("-m", "tests.support.stack.verl_settings", tmp_path, **ON_A_CPU)
 
 

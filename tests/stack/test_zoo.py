@@ -12,6 +12,7 @@ from fp8sync.bridge import Bridge
 from tests.stack import zoo
 from tests.support import oracle
 from tests.support.stack import architectures
+from tests.support.stack.format_syncs import rarely
 from tests.support.stack.processes import alone
 
 VARIED = [
@@ -28,6 +29,7 @@ VARIED = [
     "gpt_oss",
     "phi3",
 ]
+UNUSUAL = ["hy_v3", "hy_v4", "inkling_mm_model", "mimo_v2_flash", "olmo_hybrid", "qwen4_exp", "zamba2"]
 
 
 @pytest.mark.newest_trl
@@ -35,6 +37,16 @@ VARIED = [
 @pytest.mark.parametrize("model_type", VARIED)
 def test_a_transformers_model_goes_in_place(model_type):
     assert str(zoo.judge(model_type)) == zoo.IN_PLACE
+
+
+@pytest.mark.parametrize("model_type", ["deepseek_v4", "kimi_linear", *map(rarely, UNUSUAL)])
+def test_all_that_an_engine_holds_equals_a_cold_load_of_an_export(model_type):
+    assert str(zoo.judge(model_type, cold=True)) == zoo.IN_PLACE
+
+
+@pytest.mark.exhaustive
+def test_a_stack_that_is_loaded_row_by_row_goes_through_the_loader():
+    assert str(zoo.judge("inkling_mm_model", n_routed_experts=48)) == zoo.IN_PLACE
 
 
 def test_glm5_next_goes_in_place_from_a_checkpoint():

@@ -55,6 +55,7 @@ _SECONDS = 300
 _HELD = "held.json"  # by the engine after the sync
 # Some hybrid models have no prefix cache on a CPU, and some need larger pages than the other tests' models.
 _ENGINE_OPTIONS = {"enable_prefix_caching": False, "kv_cache_memory_bytes": 1 << 27}
+_ENGINE_OPTIONS |= {"tokenizer_mode": "hf"}  # some models' own modes need a tokenizer
 
 
 class Verdict(NamedTuple):

@@ -26,6 +26,7 @@ from fp8sync.bridge.formats import (
 )
 from fp8sync.bridge.layout import Held, Place
 
+_MOST_REGIONS = 1 << 15  # of one tensor. Beyond that, planning them takes longer than running its loader
 _MOST_RANKS = 64  # that the advice considers
 
 
@@ -89,10 +90,12 @@ class WeightRegions:
         spec = source.spec
         rows, cols = spec.format.unit
         length, unit = (spec.box.cols, cols) if source.box.cols < spec.box.cols else (spec.shape[-2], rows)
-        is_sharded = getattr(self.target.module, "tp_size", 2) > 1
+        is_sharded = getattr(self.target.module, "tp_size", 2) > 1 and source.box.rows > 1
         raise RefusedError(
             f"the engine cuts {spec.name} at {source.box}, inside a block of {here.spec.format}. "
-            + advice_on_cut(length, unit, is_sharded=is_sharded, has_experts=self.weight.matrices > 1)
+            + advice_on_cut(
+                length, unit, is_sharded=is_sharded, has_experts=self.weight.matrices > 1 and source.box.rows > 1
+            )
         )
 
     def fused(self) -> Iterator[tuple[str, ...]]:
@@ -152,6 +155,8 @@ class PlainRegions:
             for box, offset, stride, transposed in rectangles_of(*write) if source.name not in but else ():
                 place = Place(buffer, offset * itemsize, stride * itemsize)
                 self.held.append(Held(source, box, place, transposed=transposed))
+            if len(self.held) > _MOST_REGIONS:
+                raise NotInPlace(f"its loader takes {source.name} row by row")
 
     def constants(self) -> Iterator[tuple[Held, float]]:
         """What the loaders fill and no tensor then overwrites, each with its value."""

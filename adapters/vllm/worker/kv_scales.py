@@ -47,6 +47,10 @@ def reset(model: Any) -> None:
     for layer in layers_of(model):
         _assign(layer, {name: 1.0 for name in _COPIES if hasattr(layer, name)})
         _assign(layer, {name: _NOT_LOADED for name in KV_SCALES if hasattr(layer, name)})
+    for module in model.modules():
+        for name in module._buffers.keys() & KV_SCALES:  # Inkling's attention has them as constants
+            module._buffers[name].fill_(1)
+            module._non_persistent_buffers_set.add(name)
 
 
 def has_own_scales(layer: Any) -> bool:

@@ -70,6 +70,9 @@ _QWEN3_VL = {
 }
 _QWEN4 = _QWEN3_5 | {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 128}
 _QWEN4 |= {"indexer_budget": 2048, "indexer_compress_ratio": 4, "output_gate_type": "sigmoid"}
+_INKLING_TOWER = {"text_hidden_size": 256, "decoder_dmodel": 256}
+_INKLING_VISION = {"patch_size": 4, "n_layers": 2, "n_channels": 3, "use_vision_norm": True}
+_INKLING_VISION |= {"vision_encoder_type": "hmlp"}
 _GEMMA4 = {"per_layer_config": {"1": {"head_dim": 128}}, "hidden_size_per_layer_input": 128}
 _GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 384}
 
@@ -101,6 +104,9 @@ ADDITIONS = {
         **dict.fromkeys(("use_embed_norm", "use_gate_bias", "use_global_scale", "norm_after_topk"), True),
         **{"q_bias": False, "o_bias": False, "gate_activation": "sigmoid", "final_logit_softcapping": None},
         **{"swa_num_attention_heads": 4, "swa_num_key_value_heads": 2, "head_dim": 128, "local_layer_ids": [0]},
+        "mlp_layer_types": ["dense", "sparse"],
+        "vision_config": _INKLING_TOWER | _INKLING_VISION,
+        "audio_config": _INKLING_TOWER | {"audio_mode": "dmel", "use_audio_norm": True, "mel_vocab_size": 16},
     },
     "kimi_linear": {
         "linear_attn_config": {

@@ -12,15 +12,16 @@ from tests.support import oracle
 # Attention's own scales, and the activation scales of compressed-tensors' experts.
 _READ_ONLY_WHILE_LOADING = re.compile(r"\.(q|k|v|prob)_(scale|zero_point)$|w(13|2)_input_global_scale$")
 _MOSTLY_BUFFERS = re.compile(r"\._(q|k|v)_scale$")  # parameters only in vLLM 0.24's cold load of compressed-tensors
+_DERIVED = ("W_UV", "W_UK_T", "hc_attn_fn_broadcast")
 
 
 def _parameters(model):
-    """Those that kernels read, with MLA's derived tensors and the constants of experts' kernels."""
+    """Those that kernels read, with tensors that are derived from them, and the constants of experts' kernels."""
     found = {name: tensor for name, tensor in model.named_parameters() if not getattr(tensor, "retired", False)}
     found = {name: tensor for name, tensor in found.items() if not _READ_ONLY_WHILE_LOADING.search(name)}
     found = {name: tensor for name, tensor in found.items() if not _MOSTLY_BUFFERS.search(name)}
     for name, module in model.named_modules():
-        found |= {f"{name}.{key}": getattr(module, key) for key in ("W_UV", "W_UK_T") if hasattr(module, key)}
+        found |= {f"{name}.{key}": getattr(module, key) for key in _DERIVED if getattr(module, key, None) is not None}
         found |= {f"{name}.{key}": value for key, value in vars(module).items() if key.startswith("_experts_")}
     return {name: tensor.data for name, tensor in found.items() if tensor.numel()}
 

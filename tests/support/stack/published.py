@@ -1,4 +1,4 @@
-"""Checkpoints in their makers' layout. transformers loads those, but saves a new model in a way that vLLM cannot load."""
+"""Checkpoints in their makers' layout. transformers loads those, but saves a new model in one that vLLM cannot load."""
 
 import re
 

@@ -77,7 +77,7 @@ def _run(folder, command, environment):
 class Server:
     """`fp8sync serve --engine sglang` or, if `cold`, SGLang by itself. It starts at once; `with` waits for it."""
 
-    def __init__(self, model, cold=False, environment=None, **changes):
+    def __init__(self, model, *flags, cold=False, environment=None, **changes):
         port = free_port()
         self.url = f"http://127.0.0.1:{port}"
         self.key = changes.get("admin_api_key") or changes.get("api_key")
@@ -88,7 +88,7 @@ class Server:
             command = ["sglang.launch_server", "--model-path", str(model), "--skip-server-warmup"]
         else:
             command = ["fp8sync.cli.main", "serve", str(model), "--engine", "sglang"]
-        command += as_flags(settings(port=port, **changes))
+        command += [*flags, *as_flags(settings(port=port, **changes))]
         ranks = changes.get("tp_size", 1) * (1 if release() == "0.5.12" else changes.get("dp_size", 1))
         cores = "|".join("0" * ranks)  # else each rank needs a NUMA node
         environment = {"SGLANG_CPU_OMP_THREADS_BIND": cores} | (environment or {})

@@ -27,6 +27,7 @@ from verl.workers.rollout.replica import get_rollout_replica_class
 
 from fp8sync.bridge import Bridge
 from tests.support import oracle
+from tests.support.snippets import commands
 from tests.support.stack import ray_cluster, rl, verl_on_cpu
 
 ROLE = "actor_rollout"
@@ -42,12 +43,13 @@ SMALL_AND_ON_A_CPU = """
 """.split()  # noqa: SIM905
 
 
-def configure(folder, overrides):
+def configure(folder, overrides, as_typed=()):
+    """With the README's switch. `overrides` are those under `actor_rollout_ref`."""
     settings = [f"model.path={folder}", *SMALL_AND_ON_A_CPU, *overrides]
     groups = ["model_engine=megatron"] if "actor.strategy=megatron" in overrides else []
-    the_switch = "actor_rollout_ref.rollout.checkpoint_engine.backend=fp8sync"
+    (the_switch,) = commands("README.md", {})[-1]
     with hydra.initialize_config_dir(str(Path(verl.__file__).parent / "trainer/config"), version_base=None):
-        listed = [*groups, the_switch, *(f"++actor_rollout_ref.{setting}" for setting in settings)]
+        listed = [*groups, the_switch, *as_typed, *(f"++actor_rollout_ref.{setting}" for setting in settings)]
         return hydra.compose("ppo_trainer", listed).actor_rollout_ref
 
 

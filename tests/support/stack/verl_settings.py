@@ -1,6 +1,6 @@
 """Checks the settings that verl's servers give vLLM, with no server: python -m tests.support.stack.verl_settings FOLDER
 
-FOLDER has a tiny model as `bf16` and as `fp8`. tests/stack/test_verl.py sets up the environment.
+FOLDER has tiny models as `bf16`, `fp8` and `moe`. tests/stack/test_verl.py sets up the environment.
 """
 
 import sys
@@ -9,11 +9,12 @@ from pathlib import Path
 from verl.utils.config import omega_conf_to_dataclass
 
 from fp8sync.adapters.verl.vllm_server import Fp8SyncServer
+from tests.support.snippets import commands
 from tests.support.stack.verl_run import configure
 
 
-def settings(folder, *overrides):
-    config = configure(folder, overrides)
+def settings(folder, *overrides, as_typed=()):
+    config = configure(folder, overrides, as_typed)
     server = object.__new__(Fp8SyncServer)
     server.config, server.model_config = map(omega_conf_to_dataclass, (config.rollout, config.model))
     keywords = {}
@@ -36,3 +37,5 @@ if __name__ == "__main__":
         assert unquantized(fp8, lora) == ["self_attn.o_proj", "mlp.down_proj"]
     assert unquantized(fp8, "model.lora_rank=4", "model.target_modules=[q_proj,o_proj]") == ["self_attn.o_proj"]
     assert unquantized(fp8, "model.lora.rank=4", "model.lora.target_modules=[linear_proj]") == ["self_attn.o_proj"]
+    from_the_manual = settings(Path(sys.argv[1], "moe"), as_typed=[word for (word,) in commands("docs/verl.md", {})])
+    assert from_the_manual["hf_overrides"]["quantization_config"]["format"] == "nvfp4-pack-quantized"
