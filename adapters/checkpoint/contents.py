@@ -8,15 +8,16 @@ from typing import NamedTuple
 
 from fp8sync.adapters.checkpoint import description
 from fp8sync.adapters.checkpoint.description import Settings
-from fp8sync.adapters.checkpoint.stacks import loads_whole, unstack
+from fp8sync.adapters.checkpoint.stacks import loads_as_layers, loads_whole, unstack
 from fp8sync.adapters.checkpoint.writer import Blueprint
 from fp8sync.adapters.models.choice import Choice
 from fp8sync.adapters.models.declared import Declared
+from fp8sync.adapters.models.fusion import module_of
 from fp8sync.adapters.models.ignore import IgnoreList
 from fp8sync.adapters.models.quantization import is_master, served_layers, stored_layers
 from fp8sync.adapters.models.spellings import ServedLayers, spelled
 from fp8sync.bridge.errors import InputError
-from fp8sync.bridge.formats import BF16, FP8, Box, Format, Region, TensorSpec
+from fp8sync.bridge.formats import BF16, FP8, WHOLE, Box, Format, Region, TensorSpec
 from fp8sync.bridge.layout import Held
 
 # These were calibrated for a config that the export replaces.
@@ -129,6 +130,8 @@ def _quantized_targets(layers: ServedLayers, *, keeps_spelling: bool) -> dict[st
         is_stacked = any(len(spec.shape) > 2 for spec in group.values())
         if keeps_spelling:
             targets |= {spec.name: ExportedTensor(spec) for spec in group.values()}
+        elif is_stacked and loads_as_layers(layers.groups):
+            targets |= {spec.name: _as_a_layer(spec, format, method) for spec in group.values()}
         elif is_stacked and not loads_whole(name, group, method, format):
             projections, transposed = unstack(name, group)
             by_rows = format.transposed() if format.columnwise else format
@@ -142,6 +145,13 @@ def _quantized_targets(layers: ServedLayers, *, keeps_spelling: bool) -> dict[st
                 spec.name: ExportedTensor(spelled(spec.name, spec.shape, format, method)) for spec in group.values()
             }
     return targets
+
+
+def _as_a_layer(stack: TensorSpec, format: Format, method: str) -> ExportedTensor:
+    if format.planes[-1].block == (WHOLE, WHOLE):
+        raise InputError(f"vLLM cannot load {stack.name} with one scale for each expert: use fp8-block")
+    layer = spelled(f"{module_of(stack)}.weight", stack.shape, format, method)
+    return ExportedTensor(TensorSpec(stack.name, stack.shape, layer.format), [(layer, stack.box)])
 
 
 def _lacking(theirs: Sequence[TensorSpec], own: Sequence[TensorSpec], config: Settings) -> list[TensorSpec]:

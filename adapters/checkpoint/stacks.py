@@ -1,6 +1,6 @@
 """Storing stacks of experts one expert at a time, since only so does vLLM load their scales in every format."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from fp8sync.adapters.models.fusion import Group
@@ -25,6 +25,11 @@ def loads_whole(experts: str, group: Group, method: str, format: Format) -> bool
     """Whether vLLM finds the scales of these stacks as they are, in a checkpoint with this `quant_method`."""
     is_blockwise = (method, format.scheme) == ("fp8", FP8.scheme)
     return method == "mxfp4" or (is_blockwise and _granites(experts)[0] not in group)
+
+
+def loads_as_layers(layers: Iterable[str]) -> bool:
+    """Whether vLLM wants this model's stacks whole, and named as linear layers are. ZAYA's loader does."""
+    return any(".router_mlp." in name for name in layers)
 
 
 def _granites(experts: str) -> tuple[str, str]:

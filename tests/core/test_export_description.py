@@ -177,3 +177,10 @@ def test_a_step_during_an_export_leaves_nothing_behind(tmp_path):
     with mock.patch("os.pwrite", write_and_step), pytest.raises(InputError, match="weights changed"):
         export_checkpoint(TensorSource(tensors), tmp_path / "out")
     assert not os.listdir(tmp_path)
+
+
+def test_parameters_that_are_named_like_activation_scales_are_kept(tmp_path):
+    kept = {"model.altup.correct_output_scale": torch.ones(1), "model.mixer.output_scale": torch.rand(128)}
+    calibrated = {"model.layers.0.mlp.down_proj.output_scale": torch.ones(())}
+    export_checkpoint(trainer(model() | kept | calibrated, CONFIG), tmp_path / "out")
+    assert read_checkpoint(tmp_path / "out").keys() & (kept | calibrated).keys() == kept.keys()

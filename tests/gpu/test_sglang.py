@@ -64,7 +64,7 @@ def test_fp4_in_marlins_layout_equals_a_cold_load(tmp_path, format, family):
         pytest.skip("SGLang serves it on Hopper from 1.0 on")
     changes = {"mlp_only_layers": [], "attention_bias": False} if family == "qwen3_moe" else {}
     Versions.of(tmp_path, {"nvfp4": "nvfp4 compressed"}.get(format, format), family, **changes)
-    report = equals_cold_loads(tmp_path, generate=False, serve={"format": format}, disable_cuda_graph=True)
+    report = equals_cold_loads(tmp_path, generate=False, serve={"format": format}, disable_decode_cuda_graph=True)
     assert (report.verified, report.engines[0].notes) == (True, ())
 
 

@@ -29,7 +29,8 @@ VARIED = [
     "gpt_oss",
     "phi3",
 ]
-UNUSUAL = ["hy_v3", "hy_v4", "inkling_mm_model", "mimo_v2_flash", "olmo_hybrid", "qwen4_exp", "zamba2"]
+UNUSUAL = ["gemma3n_text", "granitemoe", "granitemoehybrid", "hy_v3", "hy_v4", "inkling_mm_model", "mimo_v2_flash"]
+UNUSUAL += ["olmo_hybrid", "qwen4_exp", "zamba2", "zaya"]
 
 
 @pytest.mark.newest_trl

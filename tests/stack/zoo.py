@@ -174,7 +174,10 @@ def _sync(folder, reference, source, options, format):
 
 def _against_an_export(folder, options, format):
     export = folder.with_name("export")
-    export_checkpoint(CheckpointSource(folder), export, format=format or "fp8-block")
+    try:
+        export_checkpoint(CheckpointSource(folder), export, format=format or "fp8-block")
+    except InputError as error:
+        return Verdict(REFUSED, f"its export: {error}")
     cold = all_bits(model_of(start_engine(export, None, all_formats=bool(format), **options)))
     synced = json.loads(folder.with_name(_HELD).read_text())
     if stale := sorted(name for name in cold | synced if cold.get(name) != synced.get(name)):

@@ -12,6 +12,7 @@ from tests.support import oracle
 # Attention's own scales, and the activation scales of compressed-tensors' experts.
 _READ_ONLY_WHILE_LOADING = re.compile(r"\.(q|k|v|prob)_(scale|zero_point)$|w(13|2)_input_global_scale$")
 _MOSTLY_BUFFERS = re.compile(r"\._(q|k|v)_scale$")  # parameters only in vLLM 0.24's cold load of compressed-tensors
+_NO_WEIGHTS = (".kv_cache", "input_scale")  # weight-only kernels leave the latter uninitialized
 _DERIVED = ("W_UV", "W_UK_T", "hc_attn_fn_broadcast")
 
 
@@ -36,7 +37,7 @@ def all_bits(model):
         name: hashlib.sha1(oracle.raw(tensor.data).numpy()).hexdigest()
         for name, tensor in found.items()
         if tensor.numel()
-        and not (tensor.is_meta or name.endswith(".kv_cache") or _READ_ONLY_WHILE_LOADING.search(name))
+        and not (tensor.is_meta or name.endswith(_NO_WEIGHTS) or _READ_ONLY_WHILE_LOADING.search(name))
     }
 
 
