@@ -21,7 +21,7 @@ class _Batch(NamedTuple):
 
     numbers: list[int]
     sizes: list[int]  # of the whole factors
-    thirds: list[int]  # for each factor: its elements before this rank's, this rank's, and those after them
+    splits: list[int]  # for each factor: its elements before this rank's, this rank's, and those after them
 
 
 class Factors:
@@ -48,17 +48,17 @@ class Factors:
                 batch = self._batches[shard.group if shard else None, factor.dtype]
                 batch.numbers.append(number)
                 batch.sizes.append(size)
-                batch.thirds.extend([span.start, len(span), size - span.stop])
+                batch.splits.extend([span.start, len(span), size - span.stop])
         self.are_in_place = not (self._batches or self._specs)
         self._gathered: dict[int, torch.Tensor] = {}
 
     def gather(self, local: Sequence[torch.Tensor]) -> None:
         """Collective, if any is sharded. `local` has this rank's part of each."""
         self._gathered = {}
-        for (group, dtype), (numbers, sizes, thirds) in self._batches.items():
+        for (group, dtype), (numbers, sizes, splits) in self._batches.items():
             total = torch.zeros(sum(sizes), dtype=dtype, device=self._device)
             own = list(map(torch.Tensor.flatten, map(local.__getitem__, numbers)))
-            torch._foreach_copy_(total.split(thirds)[1::3], own)
+            torch._foreach_copy_(total.split(splits)[1::3], own)
             if group:
                 dist.all_reduce(total, group=group)  # exact, since all other ranks add zeros
             wholes = map(torch.Tensor.view, total.split(sizes), map(self._shapes.__getitem__, numbers))

@@ -4,6 +4,7 @@ import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -27,12 +28,20 @@ from fp8sync.bridge.formats import SAFE_CUT, Format, Recipe, TensorSpec, matrix
 from fp8sync.bridge.layout import Held, Layout, Place
 
 
-def forms_of(state: Mapping[str, Weight]) -> list[tuple[object, ...]]:
-    """All that a layout depends on: everything about the tensors but their values and addresses."""
-    forms: list[tuple[object, ...]] = []
+class Form(NamedTuple):
+    """All that a layout depends on: everything about a weight but its values and addresses."""
+
+    key: str
+    identity: tuple[object, ...]  # what an offload leaves as it is
+    storage: list[tuple[object, ...]]
+
+
+def forms_of(state: Mapping[str, Weight]) -> list[Form]:
+    forms = []
     for (key, weight), holder in zip(state.items(), first_holders(state), strict=True):
         adapters = list(map(settings_of, weight.adapters)) if isinstance(weight, Adapted) else None
-        forms.append((key, holder, weight.shape, adapters, [_form_of(key, each) for each in all_stored(weight)]))
+        storage = [_form_of(key, each) for each in all_stored(weight)]
+        forms.append(Form(key, (key, holder, weight.shape, adapters), storage))
     return forms
 
 
@@ -124,7 +133,7 @@ class ModuleLayout:
         if self._kept is None:
             return
         state = read_state(self._model)
-        if [form[:4] for form in forms_of(state)] != [form[:4] for form in self.forms]:
+        if [form.identity for form in forms_of(state)] != [form.identity for form in self.forms]:
             return self.let_go()
         named = _stored_of({name: state[key] for name, key in self._keys.items()})
         if not have_equal_samples((self._kept[number], local_part(*named[number])) for number in self._sampled):
@@ -224,7 +233,7 @@ class ModuleLayout:
             state = read_state(self._model)
             for now, planned in itertools.zip_longest(forms_of(state), self.forms):
                 if now != planned:
-                    key = (planned or now)[0]
+                    key = (planned or now).key
                     raise InputError(
                         f"{key} has changed its shape, strides, type, device or ties since the plan was made"
                     )

@@ -9,6 +9,7 @@ the oracle's quantization of it. No server starts, since most attention back end
 import argparse
 import functools
 import inspect
+import json
 import multiprocessing
 import sys
 import tempfile
@@ -43,6 +44,10 @@ _NO_ATTENTION = {
     "disable_cuda_graph": True,
     "disable_radix_cache": True,
 }  # no attention is built
+_FUSED_ONLY_IN_BF16 = {"kimi_linear"}  # with any quantization_config, SGLang builds other layers
+_EVERY_LAYER = ["layers", "lm_head", "gate_proj", "up_proj", "down_proj"]  # shared experts have no other name
+_ALL_IGNORED = {"quant_method": "fp8", "activation_scheme": "dynamic", "ignored_layers": _EVERY_LAYER}
+_FP8_IN_NAME_ONLY = {"json_model_override_args": json.dumps({"quantization_config": _ALL_IGNORED})}
 _SCHEDULERS = []  # each holds the scope in which its model's settings apply
 
 
@@ -107,11 +112,16 @@ def _prepare(folder, model_type):
         architectures.write(folder, model_type, **_ADDITIONS.get(model_type, {}))
     except Exception as error:
         return Verdict(SKIPPED, f"transformers does not build it: {zoo.brief(error)}")
+    return _save_reference(folder, {})
+
+
+def _save_reference(folder, settings):
     try:
-        model = _build(folder)
+        model = _build(folder, **settings)
     except Exception as error:
         return Verdict(SKIPPED, f"SGLang does not load it: {zoo.brief(error)}")
-    torch.save((_tensors(model), {name: each.data for name, each in model.named_parameters()}), folder / "reference.pt")
+    weights = {name: each.data for name, each in model.named_parameters() if not name.endswith(zoo.KV_SCALES)}
+    torch.save((_tensors(model), weights), folder / "reference.pt")
     return None
 
 
@@ -146,7 +156,8 @@ def _sync(folder, format):
 def judge(model_type, quiet=False):
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        steps = (_prepare, folder, model_type), (_sync, folder, "bf16"), (_sync, folder, "fp8-block")
+        unfused = [(_save_reference, folder, _FP8_IN_NAME_ONLY)] if model_type in _FUSED_ONLY_IN_BF16 else []
+        steps = (_prepare, folder, model_type), (_sync, folder, "bf16"), *unfused, (_sync, folder, "fp8-block")
         return next(filter(None, (zoo.apart(quiet, *step) for step in steps)), Verdict(IN_PLACE))
 
 

@@ -37,6 +37,12 @@ def test_blockwise_fp8_equals_a_cold_load(tmp_path, family, changes):
 
 
 @pytest.mark.exhaustive
+def test_data_parallel_attention_equals_a_cold_load(tmp_path):
+    two_versions(tmp_path, "deepseek_v3", **FOR_MLA)
+    assert equals_cold_loads(tmp_path, generate=False, tp_size=2, attn_dp_size=2).verified
+
+
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("format", "family"), [("fp8-tensor", "qwen3_moe"), ("fp8-channel", "deepseek_v3")])
 def test_the_other_scalings_equal_a_cold_load(tmp_path, format, family):
     Versions.of(tmp_path, format, family, **CHANGES.get(family, {}))

@@ -50,7 +50,7 @@ VISION_LANGUAGE = [
     "qwen3_vl_moe",
 ]
 # Attention's own scales come from no BF16 checkpoint.
-_KV_SCALES = ("q_scale", "k_scale", "v_scale", "prob_scale")
+KV_SCALES = ("q_scale", "k_scale", "v_scale", "prob_scale")
 _SECONDS = 300
 _HELD = "held.json"  # by the engine after the sync
 # Some hybrid models have no prefix cache on a CPU, and some need larger pages than the other tests' models.
@@ -260,7 +260,7 @@ def load_reference(folder):
 def _weights(model):
     """The parameters and persistent buffers."""
     tensors = model.state_dict()
-    return {name: tensor for name, tensor in tensors.items() if name.rpartition(".")[2].lstrip("_") not in _KV_SCALES}
+    return {name: tensor for name, tensor in tensors.items() if name.rpartition(".")[2].lstrip("_") not in KV_SCALES}
 
 
 def differences(model, reference):
