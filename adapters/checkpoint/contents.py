@@ -68,7 +68,8 @@ def contents_of(
     kept_config = declared if is_quantized and declared and not declared.is_blockwise and not choice.format else None
     layers = served_layers(specs, ignore, choice, trusts_storage=kept_config is not None)
     formats = {**_blockwise_as_it_is(specs, ignore, choice), **layers.formats}
-    lacking = [spec for spec in _lacking(base, specs, config) if not _is_stale_scale(spec, ())]
+    activation_scales = _activation_scales([*specs, *base])
+    lacking = [spec for spec in _lacking(base, specs, config) if spec.name not in activation_scales]
     # What the base has in one of the export's own formats can stay in it.
     formats |= {name: format for name, format in stored_layers(lacking).formats.items() if format in formats.values()}
     layers = stored_layers([*specs, *lacking])._replace(formats=formats)
@@ -90,7 +91,8 @@ def contents_of(
         quantized |= {
             spec.name: ExportedTensor(spec) for spec in specs if spec.format.block and spec.name not in linear
         }
-    own = [spec for spec in specs if not _is_stale_scale(spec, quantized if kept_config else ())]
+    stale = {name for name in activation_scales if _is_stale(name, quantized if kept_config else ())}
+    own = [spec for spec in specs if spec.name not in stale]
     targets = [quantized.get(spec.name) or _plain(spec, choice) for spec in (*own, *lacking)]
     return Contents(targets[: len(own)], targets[len(own) :], config, kept_config is not None)
 
@@ -108,13 +110,17 @@ def _blockwise_as_it_is(specs: Sequence[TensorSpec], ignore: Sequence[str], choi
     }
 
 
-def _is_stale_scale(spec: TensorSpec, calibrated: Collection[str]) -> bool:
-    """Whether this is an activation scale, of a layer whose weight is not among the `calibrated`."""
-    match = _ACTIVATION_SCALE.search(spec.name)
-    if match is None or math.prod(spec.shape) > 1:  # a vector of such a name is a parameter
-        return False
-    weight = f"{spec.name[: match.start()]}.weight"
-    return not calibrated or (match[1].startswith("input") and weight not in calibrated)
+def _activation_scales(specs: Sequence[TensorSpec]) -> set[str]:
+    """A vector that has such a name, and belongs to no matrix, is a parameter."""
+    matrices = {module_of(spec) for spec in specs if len(spec.shape) > 1}
+    named = (spec for spec in specs if _ACTIVATION_SCALE.search(spec.name))
+    return {spec.name for spec in named if math.prod(spec.shape) == 1 or spec.name.rpartition(".")[0] in matrices}
+
+
+def _is_stale(activation_scale: str, calibrated: Collection[str]) -> bool:
+    """Whether its layer's weight is not among the `calibrated`."""
+    module, _, kind = activation_scale.rpartition(".")
+    return not calibrated or (kind.startswith("input") and f"{module}.weight" not in calibrated)
 
 
 def _plain(spec: TensorSpec, choice: Choice) -> ExportedTensor:

@@ -182,5 +182,6 @@ def test_a_step_during_an_export_leaves_nothing_behind(tmp_path):
 def test_parameters_that_are_named_like_activation_scales_are_kept(tmp_path):
     kept = {"model.altup.correct_output_scale": torch.ones(1), "model.mixer.output_scale": torch.rand(128)}
     calibrated = {"model.layers.0.mlp.down_proj.output_scale": torch.ones(())}
+    calibrated["model.layers.0.mlp.down_proj.input_scale"] = torch.ones(2)  # as for fused parts
     export_checkpoint(trainer(model() | kept | calibrated, CONFIG), tmp_path / "out")
     assert read_checkpoint(tmp_path / "out").keys() & (kept | calibrated).keys() == kept.keys()

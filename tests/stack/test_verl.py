@@ -6,6 +6,7 @@ import re
 import pytest
 
 from tests.support.stack import rl
+from tests.support.stack.format_syncs import rarely
 from tests.support.stack.verl_environment import ON_A_CPU, with_verl
 
 
@@ -37,9 +38,10 @@ def test_fsdp2_colocated_and_separate_into_engines_that_loaded_the_checkpoint(tm
 MEGATRON = ("actor.strategy=megatron", "actor.megatron.forward_only=True")
 
 
-def test_megatron_colocated_and_separate_with_a_secret_and_as_the_older_trainer_does(tmp_path):
+@pytest.mark.parametrize("modes", ["colocated", rarely("colocated,separate")])
+def test_megatron_with_a_secret_and_as_the_older_trainer_does(tmp_path, modes):
     environment = {"AS_THE_OLDER_TRAINER": "1", "FP8SYNC_SECRET": "the secret of this test"}
-    run(tmp_path, 1, "colocated,separate", *MEGATRON, **environment)
+    run(tmp_path, 1, modes, *MEGATRON, **environment)
     assert (tmp_path / "host").read_text() == "127.0.0.2", "the bridge does not listen on the address of Ray's node"
 
 

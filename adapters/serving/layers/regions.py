@@ -90,12 +90,11 @@ class WeightRegions:
         spec = source.spec
         rows, cols = spec.format.unit
         length, unit = (spec.box.cols, cols) if source.box.cols < spec.box.cols else (spec.shape[-2], rows)
-        is_sharded = getattr(self.target.module, "tp_size", 2) > 1 and source.box.rows > 1
+        is_by_rank = source.box.rows > 1  # a loader that takes single rows cuts blocks however it is sharded
+        is_sharded = is_by_rank and getattr(self.target.module, "tp_size", 2) > 1
         raise RefusedError(
             f"the engine cuts {spec.name} at {source.box}, inside a block of {here.spec.format}. "
-            + advice_on_cut(
-                length, unit, is_sharded=is_sharded, has_experts=self.weight.matrices > 1 and source.box.rows > 1
-            )
+            + advice_on_cut(length, unit, is_sharded=is_sharded, has_experts=is_by_rank and self.weight.matrices > 1)
         )
 
     def fused(self) -> Iterator[tuple[str, ...]]:
