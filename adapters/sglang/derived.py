@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from fp8sync.adapters.serving.layers.written import WrittenLayers
+from fp8sync.adapters.serving.trace import Trace
 from fp8sync.adapters.serving.twins import Target, has_form_of
 from fp8sync.adapters.sglang.model import SglangModel
 from fp8sync.bridge.errors import RefusedError, SyncError, some
@@ -17,12 +18,13 @@ _KV_SCALES = ("k_scale", "v_scale")
 class KvScales:
     """A `SideBuffer` that takes nothing: SGLang's CUDA graphs hold the scales of a KV cache as numbers."""
 
-    def __init__(self, targets: Sequence[Target], device: torch.device) -> None:
+    def __init__(self, trace: Trace, device: torch.device) -> None:
         self.targets: Collection[Target] = [
-            each for each in targets if each.key in _KV_SCALES and hasattr(each.module, "k_scale_float")
+            each for each in trace.targets if each.key in _KV_SCALES and hasattr(each.module, "k_scale_float")
         ]
         self.live = torch.zeros(1, device=device)
-        if names := [name for target in self.targets for name in target.sources]:
+        if any(target.writes or target.computed for target in self.targets):  # its loader reads them as numbers
+            names = [name for name in trace.reads if name.endswith(_KV_SCALES)]
             raise RefusedError(f"SGLang cannot take new KV-cache scales: name {some(names, 3)} in leave_out")
 
     def regions(self, buffer: int) -> Iterator[Held]:

@@ -62,7 +62,7 @@ class SglangSink(EngineSink):
         self._require_no_stale_copies()
         self._models.layers.require_writable(self._models.target.model)
         placing = Placing(self._models, offered, pulse)
-        kv_scales = KvScales(placing.trace.targets, self.device)
+        kv_scales = KvScales(placing.trace, self.device)
         written = self.loaded if placing.updates_draft else self.loaded[:1]
         self._derived = Derived([each.model for each in written], kv_scales)
         return placing.in_place(kv_scales, kv_scales.targets)

@@ -119,11 +119,15 @@ def test_an_engine_that_would_be_quantized_does_not_start_as_bf16(tmp_path):
         Server(tmp_path, format="bf16").__enter__()
 
 
-@pytest.mark.exhaustive
-def test_new_scales_of_the_kv_cache_are_refused(tmp_path):
+def test_new_scales_of_the_kv_cache_are_refused_unless_they_are_left_out(tmp_path):
     a, _ = two_versions(tmp_path, "llama")
-    with Server(tmp_path / "bf16") as server, pytest.raises(RefusedError, match="KV-cache scales"):
-        Bridge(TensorSource(tensors_of(a) | kv_scales(0.5, 0.25)), [server.handle()]).sync()
+    scales = kv_scales(0.5, 0.25)
+    source = TensorSource(tensors_of(a) | scales)
+    with Server(tmp_path / "bf16") as server:
+        with pytest.raises(RefusedError, match=r"KV-cache scales: name model\.layers\.0\.self_attn\.k_scale"):
+            Bridge(source, [server.handle()]).sync()
+        with Bridge(source, [server.handle()], leave_out=list(scales)) as bridge:
+            assert bridge.sync().verified
 
 
 @pytest.mark.parametrize("model_type", ["apertus", rarely("deepseek_v3")])
