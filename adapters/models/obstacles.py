@@ -101,6 +101,8 @@ def _experts_misfit(experts: Group, format: Format) -> str | None:
     """Why Marlin, which runs these formats on Hopper, cannot tile the experts. It does not pad their hidden size."""
     if format.scheme not in (MXFP8.scheme, NVFP4.scheme, MXFP4.scheme):
         return None
+    if format.scheme is MXFP4.scheme and lacks_a_gate(experts):
+        return "vLLM's Marlin has no mxfp4 experts without a gate"
     hidden = hidden_size(experts)
     width = expert_width(experts)
     if format.scheme is NVFP4.scheme:
@@ -119,8 +121,6 @@ def misfit_on_old_vllm(group: Group, format: Format) -> str | None:
     """Why a vLLM before 0.35 cannot run these layers in `format`, though later ones can."""
     if format.scheme is not MXFP4.scheme or format.columnwise or not holds_experts(group):
         return None
-    if lacks_a_gate(group):
-        return "this vLLM has no mxfp4 experts without a gate"
     if expert_width(group) % _MARLIN_TILE:
         return f"this vLLM needs the width of mxfp4 experts to be a multiple of {_MARLIN_TILE}"
     return None

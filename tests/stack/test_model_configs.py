@@ -106,7 +106,7 @@ def _ungated(folder, format):
     sizes = {"mamba_num_heads": 8, "mamba_head_dim": 64, "n_groups": 1}
     architectures.write(folder, "nemotron_h", layers_block_type=["mamba", "attention", "moe"], **sizes)
     _, are_quantized = _experts_are_quantized(folder, format)
-    assert are_quantized or format == "mxfp4"
+    assert are_quantized == (format != "mxfp4")
 
 
 @pytest.mark.oldest_versions
