@@ -111,7 +111,7 @@ def _blockwise_as_it_is(specs: Sequence[TensorSpec], ignore: Sequence[str], choi
 
 
 def _activation_scales(specs: Sequence[TensorSpec]) -> set[str]:
-    """A vector that has such a name, and belongs to no matrix, is a parameter."""
+    """The names of the calibrated activation scales. A vector that is named so, beside no matrix, is a parameter."""
     matrices = {module_of(spec) for spec in specs if len(spec.shape) > 1}
     named = (spec for spec in specs if _ACTIVATION_SCALE.search(spec.name))
     return {spec.name for spec in named if math.prod(spec.shape) == 1 or spec.name.rpartition(".")[0] in matrices}
@@ -130,13 +130,14 @@ def _plain(spec: TensorSpec, choice: Choice) -> ExportedTensor:
 
 def _quantized_targets(layers: ServedLayers, *, keeps_spelling: bool) -> dict[str, ExportedTensor]:
     method = layers.method
+    stacks_are_layers = loads_as_layers(layers.groups)
     targets: dict[str, ExportedTensor] = {}
     for name, format in layers.formats.items():
         group = layers.groups[name]
         is_stacked = any(len(spec.shape) > 2 for spec in group.values())
         if keeps_spelling:
             targets |= {spec.name: ExportedTensor(spec) for spec in group.values()}
-        elif is_stacked and loads_as_layers(layers.groups):
+        elif is_stacked and stacks_are_layers:
             targets |= {spec.name: _as_a_layer(spec, format, method) for spec in group.values()}
         elif is_stacked and not loads_whole(name, group, method, format):
             projections, transposed = unstack(name, group)
@@ -154,6 +155,7 @@ def _quantized_targets(layers: ServedLayers, *, keeps_spelling: bool) -> dict[st
 
 
 def _as_a_layer(stack: TensorSpec, format: Format, method: str) -> ExportedTensor:
+    """A stack of experts that is stored whole, under the names that a linear layer's tensors have."""
     if format.planes[-1].block == (WHOLE, WHOLE):
         raise InputError(f"vLLM cannot load {stack.name} with one scale for each expert: use fp8-block")
     layer = spelled(f"{module_of(stack)}.weight", stack.shape, format, method)

@@ -32,7 +32,7 @@ NEVER_QUANTIZED = re.compile(
             r"eh_proj$|^mtp\.fc$",  # the input of multi-token prediction
             r"in_proj_(ba|a|b)$|\.(a|b|f_b|g_b|x|dt)_proj$",  # the gates of linear attention and of state-space layers
             r"indexer\.(wk|weights_proj)$|\.compressor\.",  # sparse attention
-            r"hyper_connection",
+            r"hyper_connection",  # Qwen4-Exp's mixers of residual streams
         )
     )
 )

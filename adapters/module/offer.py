@@ -32,8 +32,14 @@ class Form(NamedTuple):
     """All that a layout depends on: everything about a weight but its values and addresses."""
 
     key: str
-    identity: tuple[object, ...]  # what an offload leaves as it is
+    holder: object  # the same for tied weights
+    shape: tuple[int, ...]
+    adapters: object
     storage: list[tuple[object, ...]]
+
+    def without_storage(self) -> "Form":
+        """What an offload leaves as it is."""
+        return self._replace(storage=[])
 
 
 def forms_of(state: Mapping[str, Weight]) -> list[Form]:
@@ -41,7 +47,7 @@ def forms_of(state: Mapping[str, Weight]) -> list[Form]:
     for (key, weight), holder in zip(state.items(), first_holders(state), strict=True):
         adapters = list(map(settings_of, weight.adapters)) if isinstance(weight, Adapted) else None
         storage = [_form_of(key, each) for each in all_stored(weight)]
-        forms.append(Form(key, (key, holder, weight.shape, adapters), storage))
+        forms.append(Form(key, holder, weight.shape, adapters, storage))
     return forms
 
 
@@ -133,7 +139,7 @@ class ModuleLayout:
         if self._kept is None:
             return
         state = read_state(self._model)
-        if [form.identity for form in forms_of(state)] != [form.identity for form in self.forms]:
+        if [form.without_storage() for form in forms_of(state)] != [form.without_storage() for form in self.forms]:
             return self.let_go()
         named = _stored_of({name: state[key] for name, key in self._keys.items()})
         if not have_equal_samples((self._kept[number], local_part(*named[number])) for number in self._sampled):

@@ -25,7 +25,7 @@ _ADVICE = {"Mxfp4MoEMethod": "serve this model's experts in nvfp4 or FP8"}
 
 
 class _Marlin(Marlin):
-    """SGLang's copy of the kernel leaves the bias as it is, and the values of NVFP4's scales."""
+    """Marlin's layout in SGLang, which neither shuffles the bias nor stretches NVFP4's scales."""
 
     def rearranged(self, matrix: Matrix) -> list[str]:
         return [matrix.values, matrix.scales]

@@ -246,7 +246,7 @@ def load_reference(folder):
 
     _register(folder)
     options = engines.settings(worker_extension_cls=None, **_ENGINE_OPTIONS)
-    if "laguna" in Path(folder, "config.json").read_text():  # vLLM misses its router's bias, which has two names
+    if "laguna" in Path(folder, "config.json").read_text():  # else vLLM rejects its own load, which drops a bias
         options["model_loader_extra_config"] = {"enable_weights_track": False}
     config = EngineArgs(str(folder), **options).create_engine_config()
     with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
