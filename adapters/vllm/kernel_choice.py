@@ -30,6 +30,7 @@ def _put_marlin_first() -> None:
         return
     from vllm.model_executor.kernels import linear
     from vllm.model_executor.layers.fused_moe.oracle import mxfp4
+    from vllm.model_executor.layers.quantization.quark.schemes import QuarkOCP_MX
     from vllm.model_executor.layers.quantization.utils.humming import priority
 
     def behind_marlin(backends: list[Any]) -> list[Any]:
@@ -41,6 +42,21 @@ def _put_marlin_first() -> None:
 
     linear.prefers_humming = priority.prefers_humming = _amended(priority.prefers_humming, lambda _: False)
     mxfp4._get_priority_backends_for_gpt_oss = _amended(mxfp4._get_priority_backends_for_gpt_oss, behind_marlin)
+    QuarkOCP_MX.create_weights = _noting_sizes(QuarkOCP_MX.create_weights)
+
+
+def _noting_sizes(create_weights: Callable[..., None]) -> Callable[..., None]:
+    """Marlin reads two sizes from its layer. Replicated layers lack them, and Quark's MXFP4 does not add them."""
+
+    @functools.wraps(create_weights)
+    def create_and_note(
+        scheme: Any, layer: Any, output_partition_sizes: list[int], input_size_per_partition: int, **keywords: Any
+    ) -> None:
+        create_weights(scheme, layer, output_partition_sizes, input_size_per_partition, **keywords)
+        layer.output_size_per_partition = sum(output_partition_sizes)
+        layer.input_size_per_partition = input_size_per_partition
+
+    return create_and_note
 
 
 def _amended(function: Callable[..., Any], amend: Callable[[Any], Any]) -> Callable[..., Any]:

@@ -80,10 +80,10 @@ def _with_a_layer_ignored(folder, model_type, format):
 
 @pytest.mark.parametrize(
     ("model_type", "format"),
-    [("falcon_h1", None), ("minicpm3", None), rarely("falcon_h1", "nvfp4"), rarely("minicpm3", "mxfp4")],
+    [("falcon_h1", None), ("minicpm3", "mxfp4"), rarely("falcon_h1", "nvfp4"), rarely("minicpm3", None)],
 )
 def test_an_ignored_layer_stays_unquantized_or_is_refused(tmp_path, model_type, format):
-    """vLLM has its own names for Falcon-H1's layers, and none for one of MiniCPM3's."""
+    """vLLM has its own names for Falcon-H1's layers, and none for one of MiniCPM3's, which is also replicated."""
     alone(_with_a_layer_ignored, tmp_path, model_type, format)
 
 
