@@ -17,7 +17,7 @@ from fp8sync.adapters.models.ignore import IgnoreList
 from fp8sync.adapters.models.quantization import is_master, served_layers, stored_layers
 from fp8sync.adapters.models.spellings import ServedLayers, spelled
 from fp8sync.bridge.errors import InputError
-from fp8sync.bridge.formats import BF16, FP8, WHOLE, Box, Format, Region, TensorSpec
+from fp8sync.bridge.formats import BF16, FP8, Box, Format, Region, TensorSpec
 from fp8sync.bridge.layout import Held
 
 # These were calibrated for a config that the export replaces.
@@ -156,7 +156,7 @@ def _quantized_targets(layers: ServedLayers, *, keeps_spelling: bool) -> dict[st
 
 def _as_a_layer(stack: TensorSpec, format: Format, method: str) -> ExportedTensor:
     """A stack of experts that is stored whole, under the names that a linear layer's tensors have."""
-    if format.planes[-1].block == (WHOLE, WHOLE):
+    if format.planes[-1].spans_a_matrix:
         raise InputError(f"vLLM cannot load {stack.name} with one scale for each expert: use fp8-block")
     layer = spelled(f"{module_of(stack)}.weight", stack.shape, format, method)
     return ExportedTensor(TensorSpec(stack.name, stack.shape, layer.format), [(layer, stack.box)])

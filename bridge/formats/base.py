@@ -38,6 +38,10 @@ class PlaneFormat(NamedTuple):
     def itemsize(self) -> int:
         return DTYPES[self.dtype].itemsize
 
+    @property
+    def spans_a_matrix(self) -> bool:
+        return self.block == (WHOLE, WHOLE)
+
 
 class Format(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, cache_hash=True):
     """An element type and, if quantized, the block shape and scale type. A value is its element times its scales.

@@ -43,17 +43,13 @@ def sharing_of(specs: Iterable[TensorSpec], fused: Iterable[Sequence[str]]) -> d
     by_name = {spec.name: spec for spec in specs if spec.format.shared_plane is not None}
     leaders: dict[str, str] = {}
     for group in fused:
-        members = sorted(name for name in group if name in by_name and _spans_the_matrix(by_name[name].format))
+        members = sorted(name for name in group if name in by_name and by_name[name].format.planes[-1].spans_a_matrix)
         if len({(by_name[name].format, by_name[name].shape[:-2]) for name in members}) > 1:
             raise RefusedError(f"{some(members)} share a scale, but differ in their format or their number of matrices")
         for name in members:
             if leaders.setdefault(name, members[0]) != members[0]:
                 raise RefusedError(f"{name} shares its scale with both {leaders[name]} and {members[0]}")
     return {name: Sharing(spec.format, leaders.get(name, name)) for name, spec in by_name.items()}
-
-
-def _spans_the_matrix(format: Format) -> bool:
-    return format.planes[-1].block == (WHOLE, WHOLE)
 
 
 def settle(plan: Plan, regions: Sequence[Region], sharing: Mapping[str, Sharing], *, regrid: bool) -> set[str]:

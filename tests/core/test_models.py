@@ -263,6 +263,16 @@ def test_check_and_config_work_from_a_config_file_alone(tmp_path):
     assert "config.json" in fp8sync("check", tmp_path / "nowhere", status=2).err
 
 
+def test_config_names_the_other_keys_that_an_engine_must_override(tmp_path):
+    shape = SHAPES["deepseek-v3"] | {"num_hidden_layers": 4}
+    (tmp_path / "config.json").write_text(json.dumps(shape))
+    plain = fp8sync("config", tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps(shape | {"expert_dtype": "fp4"}))
+    with_key = fp8sync("config", tmp_path)
+    assert "overrides" not in plain.err and '{"expert_dtype": "fp8"}' in with_key.err
+    assert with_key.json() == plain.json()
+
+
 def test_an_ignore_that_matches_nothing_is_an_error(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(SHAPES["qwen3-0.6b"]))
     sound = [f"--ignore={entry}" for entry in ("lm_head", "model.layers.0", "*.o_proj", "gate_up_proj")]

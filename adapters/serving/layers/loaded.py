@@ -22,8 +22,6 @@ from fp8sync.bridge.formats import (
     MXFP4,
     MXFP8,
     NVFP4,
-    WHOLE,
-    PlaneFormat,
     TensorSpec,
     fits,
 )
@@ -86,7 +84,7 @@ class Layer:
     def tensor_scales(self) -> dict[str, int]:
         """The keys of the scales that span a matrix, each with the number of matrices."""
         last_planes = ((weight, weight.spec.format.planes[-1]) for weight in self.weights)
-        return {weight.keys[-1]: weight.matrices for weight, plane in last_planes if spans_a_matrix(plane)}
+        return {weight.keys[-1]: weight.matrices for weight, plane in last_planes if plane.spans_a_matrix}
 
     @property
     def kind(self) -> tuple[object, ...]:
@@ -96,10 +94,6 @@ class Layer:
         widths = tuple(getattr(self.module, "logical_widths", ()))
         kernel = self.kernel.method, self.kernel.name, self.layout, self.needs_activation_scales
         return type(self.module), kernel, widths, forms, frozenset(vars(self.module))
-
-
-def spans_a_matrix(plane: PlaneFormat) -> bool:
-    return plane.block == (WHOLE, WHOLE)
 
 
 def _weight(layer: str, key: str, loaded: dict[str, torch.Tensor]) -> QuantizedWeight:
@@ -125,7 +119,7 @@ def _is_plane(spec: TensorSpec, index: int, tensor: torch.Tensor) -> bool:
     plane = spec.format.planes[index]
     if tensor.dtype != DTYPES[plane.dtype] or not tensor.is_contiguous():
         return False
-    if spans_a_matrix(plane):  # The engine has one for each fused part, of which there are few
+    if plane.spans_a_matrix:  # The engine has one for each fused part, of which there are few
         stack = spec.shape[:-2]
         parts = tensor.shape[len(stack) :]
         return tensor.shape[: len(stack)] == stack and len(parts) <= 1 and math.prod(parts) < spec.shape[-2]

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping
 from itertools import pairwise
 
 from fp8sync.adapters.rectangles import NotInPlace, Rectangle, footprint, rectangles_of
-from fp8sync.adapters.serving.layers.loaded import QuantizedWeight, spans_a_matrix
+from fp8sync.adapters.serving.layers.loaded import QuantizedWeight
 from fp8sync.adapters.serving.model import Kernel
 from fp8sync.adapters.serving.packing import Packing
 from fp8sync.adapters.serving.twins import Target
@@ -99,7 +99,7 @@ class WeightRegions:
 
     def fused(self) -> Iterator[tuple[str, ...]]:
         """The groups of the trainer's tensors that lie under one scale."""
-        if not spans_a_matrix(self.weight.spec.format.planes[-1]):
+        if not self.weight.spec.format.planes[-1].spans_a_matrix:
             return
         sources: dict[int, dict[tuple[str, int], None]] = defaultdict(dict)  # their names and matrices, by matrix
         for held, box in zip(self.held, self.boxes, strict=True):

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from fp8sync.adapters.serving.layers.loaded import spans_a_matrix
 from fp8sync.adapters.serving.layers.regions import WeightRegions
 from fp8sync.adapters.serving.model import EngineModel
 from fp8sync.adapters.serving.trace import Trace
@@ -60,7 +59,7 @@ def _claims(regions: WeightRegions) -> Iterator[_Claim]:
             source = _checkpoint_tensor(regions, held.spec, index)
             if source is None:
                 continue
-            if spans_a_matrix(weight.spec.format.planes[index]):
+            if weight.spec.format.planes[index].spans_a_matrix:
                 parts = weight.records[index].numel() // weight.matrices
                 yield _Claim(source, 0, module, key, range(matrix * parts, (matrix + 1) * parts))
             else:
