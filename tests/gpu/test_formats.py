@@ -6,9 +6,11 @@ import math
 import pytest
 from safetensors.torch import load_file
 
+from fp8sync.adapters.checkpoint import CheckpointSource
 from fp8sync.adapters.tensors import TensorSource
 from fp8sync.adapters.vllm import VllmLLM, engine_settings
 from fp8sync.bridge import Bridge, RefusedError
+from tests.support.stack import architectures
 from tests.support.stack.engines import InProcess, _load_cold, assert_same_ranks
 from tests.support.stack.format_syncs import Versions, a_b_a, write_bf16
 from tests.support.stack.marlin_shuffle import triton_equals_torch
@@ -107,6 +109,19 @@ def test_experts_of_odd_sizes_are_served_with_no_kernel_flag(tmp_path):
     are_quantized = {("nvfp4", 288, 128): False, ("mxfp4", 288, 128): False, ("nvfp4", 320, 96): True}
     running = [Ranks(1, _sync_odd_experts, tmp_path / f"{case[0]}-{case[1]}", *case) for case in are_quantized]
     assert [ranks.results()[0] for ranks in running] == [(True, each) for each in are_quantized.values()]
+
+
+def _sync_replicated_layers(folder):
+    architectures.write(folder, "minicpm3")
+    engine = InProcess(folder, all_formats=True, **engine_settings(folder, "mxfp4"))
+    with Bridge(CheckpointSource(folder), [VllmLLM(engine.llm)]) as bridge:
+        report = bridge.sync()
+    assert report.verified and report.converted["model.layers.0.self_attn.q_a_proj.weight"] == "quantized"
+    assert all(map(math.isfinite, engine.generate()[1]))
+
+
+def test_replicated_layers_are_served_in_mxfp4(tmp_path):
+    alone(_sync_replicated_layers, tmp_path)
 
 
 def _connect_is_refused(versions):
