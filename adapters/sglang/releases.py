@@ -1,8 +1,10 @@
 """What SGLang's releases keep in different places."""
 
 import importlib.util
+import inspect
 import pkgutil
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import sglang
@@ -45,8 +47,11 @@ def drop_embeddings() -> None:
 def why_no_updates(model: Any) -> str | None:
     """Some optimizations of later releases keep copies of weights that nothing refreshes."""
     updater = sys.modules.get("sglang.srt.model_executor.model_runner_components.weight_updater")
-    check = "_unsupported_derived_weight_cache_error"
-    return getattr(updater, check)(model) if _IS_1 or hasattr(updater, check) else None
+    name = "_unsupported_derived_weight_cache_error"
+    if not (_IS_1 or hasattr(updater, name)):
+        return None
+    check: Callable[..., str | None] = getattr(updater, name)
+    return check(model) if inspect.signature(check).parameters else check()  # 0.5.17 to 0.5.20 look at no model
 
 
 def draft_scope() -> Any:
