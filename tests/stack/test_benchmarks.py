@@ -4,9 +4,12 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 from tests.support.snippets import ROOT
 
 
+@pytest.mark.exhaustive
 def test_the_scenes_run_and_verify_on_a_tiny_model(tmp_path):
     scenes, out = ["first", "idle", "offload", "lora", "masters-moved", "masters-pinned"], tmp_path / "scenes.json"
     command = ["benchmarks.scenes", "--shape=tiny-moe", "--repeats=2", f"--out={out}", "--scenes", *scenes]

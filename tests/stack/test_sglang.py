@@ -70,6 +70,7 @@ def test_mxfp4_experts_and_mxfp8_are_refused_by_name(tmp_path):
 
 
 @pytest.mark.newest_sglang
+@pytest.mark.middle_sglang
 def test_bf16_equals_a_cold_load_with_gemmas_norms(tmp_path):
     for seed, name in enumerate(("a", "b", "bf16")):
         architectures.write(tmp_path / name, "gemma2", seed, hidden_act="gelu_pytorch_tanh", sliding_window=64)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import requests
+import torch
 
 from fp8sync import (
     Bridge,
@@ -238,6 +239,7 @@ def test_one_bridge_feeds_vllm_and_sglang(folder, colds):
 def _the_example(folder):
     from examples import sglang_loop
 
+    torch.backends.cuda.enable_flash_sdp(False)  # on a CPU too, where its backward pass now and then gives NaN
     return sglang_loop.train(str(folder), **sglang_engines.settings(port=free_port()))
 
 

@@ -25,23 +25,27 @@ def install():
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
     # Where the processor has these, vLLM would repack weights with compiled operators.
     torch.cpu._is_avx512_bf16_supported = torch.cpu._is_amx_tile_supported = lambda: False
-    old = is_024()
-    if old:
-        _platform_of_024()
+    if _release() < (0, 30):
+        _platform_before_030()
     _platform()
     operators = torch.ops._C
     operators.init_cpu_memory_env = operators.silu_and_mul = _nothing
     torch.accelerator.synchronize = torch.accelerator.empty_cache = torch.accelerator.empty_host_cache = _nothing
     _attention()
-    _batches_of_024(operators) if old else _batches_of_035(operators)
+    _first_model_runner(operators)
+    _second_model_runner(operators)
     _fp8_kernels()
     _models()
 
 
-def is_024():
+def _release():
     import vllm
 
-    return vllm.__version__.startswith("0.24")
+    return vllm.__version_tuple__[:2]
+
+
+def is_024():
+    return _release() == (0, 24)
 
 
 def linear_kernel(name):
@@ -55,7 +59,7 @@ def _nothing(*_, **__):
     return None
 
 
-def _platform_of_024():
+def _platform_before_030():
     import vllm.platforms
     from vllm.platforms.cpu import CpuPlatform
     from vllm.utils import network_utils, platform_utils, torch_utils
@@ -127,14 +131,15 @@ def _map_slots(pages, slots, states, bounds, positions, page_size, *_):
         slots[tokens] = pages[row][positions[tokens] // page_size].long() * page_size + positions[tokens] % page_size
 
 
-def _batches_of_024(operators):
+def _first_model_runner(operators):
     def map_slots(bounds, positions, pages, slots, page_size):
         _map_slots(pages, slots, range(len(bounds) - 1), bounds, positions, page_size)
 
     operators.compute_slot_mapping_kernel_impl = map_slots
+    operators.greedy_argmax = lambda logits: logits.argmax(-1)
 
 
-def _batches_of_035(operators):
+def _second_model_runner(operators):
     def gather_pages(pages, batch_pages, states, *_):
         for at, row in enumerate(states.tolist()):
             batch_pages[at] = pages[row]

@@ -39,15 +39,16 @@ def settings(**changes):
     """Those of a small engine. They have nothing to do with syncs."""
     common = {"skip_tokenizer_init": True, "max_total_tokens": 4096, "max_running_requests": 4, "random_seed": 0}
     common |= {"grammar_backend": "none", "sampling_backend": "pytorch"}
+    has_piecewise_graphs = release().startswith(("0.5.12", "0.5.13"))
     if GPU:
         common |= {"attention_backend": "triton", "mem_fraction_static": 0.9, "disable_flashinfer_autotune": True}
-        if release() == "0.5.12":
+        if has_piecewise_graphs:
             common |= {"cuda_graph_max_bs": 2, "disable_piecewise_cuda_graph": True}
         else:
             common |= {"cuda_graph_max_bs_decode": 2, "disable_prefill_cuda_graph": True}
     else:
         common |= {"device": "cpu", "attention_backend": "torch_native", "disable_overlap_schedule": True}
-        common |= {"disable_piecewise_cuda_graph": True} if release() == "0.5.12" else {}
+        common |= {"disable_piecewise_cuda_graph": True} if has_piecewise_graphs else {}
     return common | changes
 
 
