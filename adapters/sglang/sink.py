@@ -68,7 +68,7 @@ class SglangSink(EngineSink):
         return placing.in_place(kv_scales, kv_scales.targets)
 
     def _require_no_stale_copies(self) -> None:
-        """SGLang 1.0 knows which of its optimizations keep copies of weights that nothing refreshes."""
+        """From 0.5.17 on, SGLang knows which of its optimizations keep copies of weights that nothing refreshes."""
         if reason := releases.why_no_updates(self._models.both):
             raise RefusedError(f"SGLang takes no new weights as it was started: {reason}")
 

@@ -46,7 +46,10 @@ def _put_marlin_first() -> None:
 
 
 def _noting_sizes(create_weights: Callable[..., None]) -> Callable[..., None]:
-    """Marlin reads two sizes from its layer. Replicated layers lack them, and Quark's MXFP4 does not add them."""
+    """`create_weights`, which also gives the layer the two sizes that Marlin reads from it.
+
+    Replicated layers lack them, and Quark's MXFP4 does not add them.
+    """
 
     @functools.wraps(create_weights)
     def create_and_note(

@@ -132,6 +132,8 @@ def _map_slots(pages, slots, states, bounds, positions, page_size, *_):
 
 
 def _first_model_runner(operators):
+    """The operators with which vLLM's older model runner, as in 0.24, lays out a batch and samples."""
+
     def map_slots(bounds, positions, pages, slots, page_size):
         _map_slots(pages, slots, range(len(bounds) - 1), bounds, positions, page_size)
 
@@ -140,6 +142,8 @@ def _first_model_runner(operators):
 
 
 def _second_model_runner(operators):
+    """The same for its newer model runner, as in 0.35."""
+
     def gather_pages(pages, batch_pages, states, *_):
         for at, row in enumerate(states.tolist()):
             batch_pages[at] = pages[row]
